@@ -1,0 +1,1 @@
+"""A CPU-GPU co-scheduler for agentic LLM workloads."""

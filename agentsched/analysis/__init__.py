@@ -1,0 +1,1 @@
+"""What is made from requests and spans once a run has ended."""

@@ -1,0 +1,46 @@
+"""The errors that callers are meant to catch, and the checks that raise the commonest one."""
+
+import difflib
+import math
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """An argument, a file or a model cannot be used. The message names the cause; the CLI exits with 2."""
+
+
+class Rejected(RuntimeError):
+    """The scheduler refused a request before any of its work began."""
+
+
+class ToolError(RuntimeError):
+    """A tool call gave no result: it timed out, its worker died, or a value could not be pickled."""
+
+
+class LlmError(RuntimeError):
+    """An LLM call gave no reply."""
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Accept None, which stands for a default, or a whole number of at least `minimum`."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < minimum):
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def check_amount(name: str, value: object, *, zero: bool = False) -> None:
+    """Accept None or a finite number above 0; with `zero`, 0 as well."""
+    if value is None:
+        return
+    number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    if math.isfinite(number) and (number > 0 or (zero and number == 0)):
+        return
+    bound = "of at least 0" if zero else "above 0"
+    raise InputError(f"{name} must be a finite number {bound}, not {value!r}")
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"unknown {what} {name!r}.{hint} Known: {', '.join(choices)}")

@@ -1,0 +1,1 @@
+"""The files that agentsched reads and writes."""

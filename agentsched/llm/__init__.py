@@ -1,0 +1,1 @@
+"""What answers an LLM call."""

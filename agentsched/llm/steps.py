@@ -1,0 +1,41 @@
+"""What the embedded engine reports. The driver reads these without importing torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from agentsched.llm.messages import Reply
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """The settings that an engine ended up with. `attention` names the prefill kernel in use."""
+
+    model: str
+    device: Literal["cpu", "cuda"]
+    dtype: str
+    attention: str
+    kv_tokens: int
+    max_seqs: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What one step did for one sequence. The last one has a `reply` or an `error`.
+
+    `tokens` counts the output tokens so far, so it is 0 until the prompt's last chunk has run.
+    `text` is what is new since the step before; the pieces add up to the reply's text.
+    """
+
+    id: int
+    tokens: int
+    text: str = ""
+    reply: Reply | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass, with an entry for each sequence that took part."""
+
+    kind: Literal["prefill", "decode"]
+    progress: tuple[Progress, ...]

@@ -1,0 +1,1 @@
+"""Real execution: the Ray cluster, its worker pools and the asyncio driver."""

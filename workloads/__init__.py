@@ -1,0 +1,1 @@
+"""The built-in agents, written against the public API only."""
