@@ -1,0 +1,89 @@
+"""The queues that several policies are made of."""
+
+from collections import OrderedDict
+from heapq import heappop, heappush
+
+from agentsched.core.policy import Admission, Dispatch, Usage
+from agentsched.core.work import Call, Request
+
+
+class RequestLine(OrderedDict[int, Request]):
+    """First come, first served, and a request can leave from the middle in constant time."""
+
+    def push(self, request: Request) -> None:
+        self[request.id] = request
+
+    def pop_first(self) -> Request:
+        return self.popitem(last=False)[1]
+
+    def discard(self, request: Request) -> bool:
+        """Whether the request was in the line."""
+        return self.pop(request.id, None) is not None
+
+
+class CallLine:
+    """Calls in the order in which they became ready. One that comes back gets its old place."""
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+        self._calls: dict[int, Call] = {}
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def push(self, call: Call) -> None:
+        self._calls[call.id] = call
+        heappush(self._ids, call.id)
+
+    def first(self) -> Call | None:
+        while self._ids:
+            if call := self._calls.get(self._ids[0]):
+                return call
+            heappop(self._ids)
+        return None
+
+    def pop_first(self) -> Call | None:
+        while self._ids:
+            if call := self._calls.pop(heappop(self._ids), None):
+                return call
+        return None
+
+    def discard(self, call: Call) -> None:
+        self._calls.pop(call.id, None)
+
+
+class Capped(Admission):
+    """One line, and at most `cap` requests in service."""
+
+    def __init__(self, cap: int) -> None:
+        self._free = cap
+        self._line = RequestLine()
+
+    def add(self, request: Request) -> None:
+        self._line.push(request)
+
+    def take(self, now_s: float) -> Request | None:
+        if not (self._free and self._line):
+            return None
+        self._free -= 1
+        return self._line.pop_first()
+
+    def remove(self, request: Request) -> None:
+        if not self._line.discard(request):
+            self._free += 1
+
+
+class AtOnce(Dispatch):
+    """Every call starts as soon as it is ready, however busy the cores are."""
+
+    def __init__(self) -> None:
+        self._line = CallLine()
+
+    def add(self, call: Call) -> None:
+        self._line.push(call)
+
+    def take(self, now_s: float, usage: Usage) -> Call | None:
+        return self._line.pop_first()
+
+    def remove(self, call: Call) -> None:
+        self._line.discard(call)

@@ -1,0 +1,89 @@
+"""What a policy is. Experimental: these protocols may change from one release to the next.
+
+A policy is a frozen set of options. For each run it builds two objects that hold the state: an
+`Admission`, which decides when requests begin, and a `Dispatch`, which decides when calls start.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
+
+from agentsched.core.work import Call, Request
+
+N_MAX = 256
+"""The paper's limit on concurrent requests, sized for a GPU."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a policy may take its defaults from. `batch` means that all requests arrive at time 0."""
+
+    cores: int
+    batch: bool = False
+
+    @property
+    def b_cap(self) -> int:
+        return 2 * self.cores
+
+
+@dataclass(slots=True)
+class Usage:
+    """The cores that tool calls may use now, and how many threads the running ones have."""
+
+    cores: int
+    threads: int = 0
+
+
+class Admission(Protocol):
+    """Holds the waiting requests. Subclass it to inherit the methods that do nothing."""
+
+    def add(self, request: Request) -> None:
+        """A request has arrived."""
+
+    def take(self, now_s: float) -> Request | None:
+        """The next request to admit now, if any. Asked until it answers None."""
+
+    def remove(self, request: Request) -> None:
+        """A request is gone, whether it was waiting or admitted, and all its work has stopped."""
+
+    def left_cpu_stage(self, request: Request) -> None:
+        """An admitted request has made its first LLM call after a tool."""
+        return None
+
+    def wake_s(self) -> float | None:
+        """When `take` will have an answer even if nothing else happens."""
+        return None
+
+
+class Dispatch(Protocol):
+    """Holds the calls that are ready."""
+
+    def add(self, call: Call) -> None:
+        """A call is ready. One that was taken and found no worker comes back when one is free."""
+
+    def take(self, now_s: float, usage: Usage) -> Call | None:
+        """The next call to start now, if any. Asked until it answers None."""
+
+    def remove(self, call: Call) -> None:
+        """A call that was added and not yet taken is no longer wanted."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A policy made ready for one run.
+
+    `limits` are the options with their defaults filled in, for the result. `requests` and
+    `tool_threads` say how much it expects to run at once, so that a driver can warm enough workers.
+    """
+
+    admission: Admission
+    dispatch: Dispatch
+    requests: int
+    tool_threads: int | None = None
+    limits: Mapping[str, object] = field(default_factory=dict)
+
+
+class Policy(Protocol):
+    name: ClassVar[str]
+
+    def build(self, setting: Setting) -> Rules: ...

@@ -1,0 +1,73 @@
+"""What both drivers write and everything else reads. Times count from the start of the run."""
+
+from typing import Any, Literal, NamedTuple, Protocol
+
+from agentsched.core.work import Kind, Status
+
+Basis = Literal["measured", "emulated-llm", "simulated"]
+
+
+class RequestRecord(NamedTuple):
+    """How one request ended. `name` is its class, and `arrival_s` its intended arrival."""
+
+    id: int
+    name: str
+    kind: Kind
+    status: Status
+    arrival_s: float
+    admitted_s: float | None
+    finished_s: float
+    input: Any = None
+    output: Any = None
+    error: str | None = None
+
+
+class Span(NamedTuple):
+    """One stretch of a request's work. A figure that is not available is None.
+
+    `after` holds the spans that it waited for. It queued from `ready_s` to `start_s`. Between `start_s`
+    and `end_s` it used `cpu_s` (child processes included), was kept off a core for `runqueue_s`, and
+    waited for something else the rest of the time. An LLM call is a prefill span, which ends with the
+    first token, and a decode span; on a remote server it is one "llm" span with `first_token_s`.
+    """
+
+    id: int
+    request: int
+    after: tuple[int, ...]
+    kind: Literal["tool", "prefill", "decode", "llm"]
+    name: str
+    status: Status
+    ready_s: float
+    start_s: float
+    end_s: float
+    threads: int | None = None
+    cpu_s: float | None = None
+    runqueue_s: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    first_token_s: float | None = None
+    prefix: str | None = None
+    node: str | None = None
+
+
+class Sink(Protocol):
+    """Takes records as they are made."""
+
+    def add_request(self, record: RequestRecord) -> None: ...
+
+    def add_span(self, span: Span) -> None: ...
+
+
+class Memory:
+    """A sink that keeps everything."""
+
+    def __init__(self) -> None:
+        self.requests: list[RequestRecord] = []
+        self.spans: list[Span] = []
+
+    def add_request(self, record: RequestRecord) -> None:
+        self.requests.append(record)
+
+    def add_span(self, span: Span) -> None:
+        self.spans.append(span)

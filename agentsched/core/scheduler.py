@@ -1,0 +1,237 @@
+"""The scheduler: events in, decisions out. It reads no clock and does no I/O.
+
+A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `resize`, `reserve`), then
+calls `decide` and carries out what comes back, before it reports anything else. Events that happen at
+one instant are reported together, so that a batch is seen whole.
+
+    request   new -> waiting -> admitted -> leaving -> gone
+                        `------------------------------^     rejected, or cancelled in the line
+
+    call      new -> queued -----------> running -> gone
+                        `-> parked <-> recalled -^           it waits for a worker
+
+- A slot is freed when the work has stopped. A request that leaves with calls running stays `leaving`,
+  and keeps its admission, until the last of them is done.
+- A parked call holds no core. When a worker is free it is recalled: the policy is asked about it again.
+- offered = completed + failed + rejected + cancelled + the requests that have not left yet.
+
+Any other transition is a fault of the driver or the policy, and raises `ProtocolError`.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+
+from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
+from agentsched.core.lines import CallLine
+from agentsched.core.policy import Rules, Usage
+from agentsched.core.work import STATUSES, Call, Request, Status
+
+
+class ProtocolError(RuntimeError):
+    """An event or a policy's answer does not fit the state of its request or call."""
+
+
+@dataclass(slots=True)
+class _Pool:
+    slots: int = 0
+    running: int = 0
+    recalled: int = 0
+    parked: CallLine = field(default_factory=CallLine)
+
+
+class Scheduler:
+    def __init__(self, rules: Rules, cores: int, max_queue: int | None = None) -> None:
+        self.usage = Usage(cores)
+        self.counts: dict[str, int] = dict.fromkeys(("offered", *STATUSES), 0)
+        self.worker_waits: Counter[str] = Counter()
+        """For each call name, how many calls the policy would have started but for a worker."""
+
+        self._cores = cores
+        self._max_queue = max_queue
+        self._admission = rules.admission
+        self._dispatch = rules.dispatch
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._admitted: dict[int, Request] = {}
+        self._pools: dict[str, _Pool] = {}
+        self._deadlines: list[tuple[float, int]] = []
+        self._decisions: list[Decision] = []
+        self._wake_s: float | None = None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def in_service(self) -> int:
+        return len(self._admitted)
+
+    def demand(self, pool: str) -> int:
+        """How many of the pool's slots the policy would use now if there were enough."""
+        state = self._pools[pool]
+        return state.running + state.recalled + len(state.parked)
+
+    def arrive(self, request: Request) -> None:
+        _expect(request, "new")
+        request.state = "waiting"
+        self.counts["offered"] += 1
+        self._waiting[request.id] = request
+        self._admission.add(request)
+        if request.deadline_s is not None:
+            heappush(self._deadlines, (request.deadline_s, request.id))
+
+    def leave(self, request: Request, status: Status) -> None:
+        """The request has its outcome. Its queued calls are dropped, and its running ones told to stop."""
+        if request.state != "waiting":
+            _expect(request, "admitted")
+        self.counts[status] += 1
+        if request.calls:
+            for call in list(request.calls.values()):
+                self.withdraw(call)
+        request.state = "leaving"
+        if not request.calls:
+            self._release(request)
+
+    def ready(self, now_s: float, call: Call) -> None:
+        request = call.request
+        _expect(call, "new")
+        _expect(request, "admitted")
+        call.state = "queued"
+        call.ready_s = now_s
+        request.calls[call.id] = call
+        if call.kind == "tool":
+            request.used_tool = True
+        elif request.used_tool and not request.left_cpu_stage:
+            request.left_cpu_stage = True
+            self._admission.left_cpu_stage(request)
+        self._dispatch.add(call)
+
+    def withdraw(self, call: Call) -> None:
+        """The caller gave up. A running call keeps its slots until it is reported `done`."""
+        if call.state == "running":
+            self._decisions.append(Stop(call))
+            return
+        if call.state == "parked":
+            self._pool(call.pool).parked.discard(call)
+        else:
+            self._leave_queue(call)
+            self._dispatch.remove(call)
+        call.state = "gone"
+        del call.request.calls[call.id]
+
+    def done(self, call: Call) -> None:
+        """The call's work has stopped, with or without a result."""
+        _expect(call, "running")
+        call.state = "gone"
+        self.usage.threads -= call.threads
+        if call.pool is not None:
+            self._pools[call.pool].running -= 1
+        request = call.request
+        del request.calls[call.id]
+        if request.state == "leaving" and not request.calls:
+            self._release(request)
+
+    def resize(self, pool: str, slots: int) -> None:
+        """The pool's live workers can now run this many calls at once, the running ones included."""
+        self._pool(pool).slots = slots
+
+    def reserve(self, cores: int) -> None:
+        """Something else, such as an LLM on the CPU, now holds this many cores. Tools always keep one."""
+        self.usage.cores = max(1, self._cores - cores)
+
+    def decide(self, now_s: float) -> list[Decision]:
+        if self._deadlines:
+            self._expire(now_s)
+        if self._waiting:
+            self._admit(now_s)
+        self._start_calls(now_s)
+
+        wake_s = self._admission.wake_s() if self._waiting else None
+        if self._deadlines:
+            wake_s = min(self._deadlines[0][0], math.inf if wake_s is None else wake_s)
+        if wake_s != self._wake_s:
+            self._wake_s = wake_s
+            if wake_s is not None:
+                self._decisions.append(Wake(wake_s))
+
+        decisions, self._decisions = self._decisions, []
+        return decisions
+
+    def _expire(self, now_s: float) -> None:
+        deadlines = self._deadlines
+        while deadlines and deadlines[0][0] <= now_s:
+            _, id = heappop(deadlines)
+            if id in self._waiting:
+                self._reject(self._waiting[id], "its deadline passed while it waited for admission")
+            elif id in self._admitted and self._admitted[id].state == "admitted":
+                self._decisions.append(Expire(self._admitted[id]))
+        # Far-off deadlines of requests that have left would otherwise pile up in a long-lived service.
+        if len(deadlines) > 2 * (len(self._waiting) + len(self._admitted)) + 64:
+            deadlines[:] = [due for due in deadlines if due[1] in self._waiting or due[1] in self._admitted]
+            heapify(deadlines)
+
+    def _admit(self, now_s: float) -> None:
+        while request := self._admission.take(now_s):
+            _expect(request, "waiting")
+            request.state = "admitted"
+            request.admitted_s = now_s
+            self._admitted[request.id] = self._waiting.pop(request.id)
+            self._decisions.append(Admit(request))
+        while self._max_queue is not None and len(self._waiting) > self._max_queue:
+            newest = next(reversed(self._waiting.values()))
+            self._reject(newest, f"the queue is full ({self._max_queue} requests are waiting)")
+
+    def _start_calls(self, now_s: float) -> None:
+        for pool in self._pools.values():
+            while pool.running + pool.recalled < pool.slots and (call := pool.parked.pop_first()):
+                call.state = "recalled"
+                pool.recalled += 1
+                self._dispatch.add(call)
+
+        while call := self._dispatch.take(now_s, self.usage):
+            self._leave_queue(call)
+            if call.pool is not None and not self._claim_worker(call):
+                continue
+            call.state = "running"
+            call.start_s = now_s
+            self.usage.threads += call.threads
+            self._decisions.append(Start(call))
+
+    def _claim_worker(self, call: Call) -> bool:
+        pool = self._pool(call.pool)
+        if pool.running < pool.slots:
+            pool.running += 1
+            return True
+        call.state = "parked"
+        pool.parked.push(call)
+        if not call.waited_for_worker:
+            call.waited_for_worker = True
+            self.worker_waits[call.name] += 1
+        return False
+
+    def _leave_queue(self, call: Call) -> None:
+        if call.state == "recalled":
+            self._pool(call.pool).recalled -= 1
+        else:
+            _expect(call, "queued")
+
+    def _pool(self, name: str | None) -> _Pool:
+        assert name is not None
+        if name not in self._pools:
+            self._pools[name] = _Pool()
+        return self._pools[name]
+
+    def _reject(self, request: Request, reason: str) -> None:
+        self.leave(request, "rejected")
+        self._decisions.append(Reject(request, reason))
+
+    def _release(self, request: Request) -> None:
+        request.state = "gone"
+        del (self._waiting if request.admitted_s is None else self._admitted)[request.id]
+        self._admission.remove(request)
+
+
+def _expect(work: Request | Call, state: str) -> None:
+    if work.state != state:
+        raise ProtocolError(f"{type(work).__name__.lower()} {work.id} is {work.state}, not {state}")

@@ -1,0 +1,131 @@
+"""The statistics of a run, gathered as records come so that the records need not be kept."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from agentsched.core.records import Basis, RequestRecord, Span
+from agentsched.core.work import STATUSES
+
+
+def nearest_rank(ordered: Sequence[float], percent: int) -> float:
+    """The smallest value that at least `percent` % of the values do not exceed. Never interpolated."""
+    return ordered[max(0, -(-len(ordered) * percent // 100) - 1)]
+
+
+def stats(values: Iterable[float]) -> dict[str, float | None]:
+    ordered = sorted(values)
+    if not ordered:
+        return dict.fromkeys(("mean", "p50", "p90", "p99"))
+    ranks = {f"p{percent}": nearest_rank(ordered, percent) for percent in (50, 90, 99)}
+    return {"mean": math.fsum(ordered) / len(ordered), **ranks}
+
+
+class _Class:
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(STATUSES, 0)
+        self.latency_s = {part: array("d") for part in ("total", "wait", "service")}
+
+
+class _Stage:
+    __slots__ = ("calls", "cpu_s", "queued_s", "running_s")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.queued_s = self.running_s = 0.0
+        self.cpu_s: float | None = None
+
+
+class Tally:
+    """A sink that turns records into one entry of a summary's `runs`."""
+
+    def __init__(self) -> None:
+        self._classes: defaultdict[str, _Class] = defaultdict(_Class)
+        self._stages: defaultdict[tuple[str, str], _Stage] = defaultdict(_Stage)
+        self._ttft_s = array("d")
+        self._tpot_s = array("d")
+        self._first_s = math.inf
+        self._last_s = -math.inf
+
+    def add_request(self, record: RequestRecord) -> None:
+        _, name, _, status, arrival_s, admitted_s, finished_s = record[:7]
+        tally = self._classes[name]
+        tally.counts[status] += 1
+        if arrival_s < self._first_s:
+            self._first_s = arrival_s
+        if finished_s > self._last_s:
+            self._last_s = finished_s
+        if status == "completed" and admitted_s is not None:
+            tally.latency_s["total"].append(finished_s - arrival_s)
+            tally.latency_s["wait"].append(admitted_s - arrival_s)
+            tally.latency_s["service"].append(finished_s - admitted_s)
+
+    def add_span(self, span: Span) -> None:
+        _, _, _, kind, name, status, ready_s, start_s, end_s, _, cpu_s = span[:11]
+        stage = self._stages[kind, name]
+        stage.calls += 1
+        stage.queued_s += start_s - ready_s
+        stage.running_s += end_s - start_s
+        if cpu_s is not None:
+            stage.cpu_s = (stage.cpu_s or 0.0) + cpu_s
+        if kind == "tool" or status != "completed":
+            return
+        first_token_s = end_s if kind == "prefill" else ready_s if kind == "decode" else span.first_token_s
+        if first_token_s is None:
+            return
+        if kind != "decode":
+            self._ttft_s.append(first_token_s - ready_s)
+        if kind != "prefill" and span.output_tokens is not None and span.output_tokens > 1:
+            self._tpot_s.append((end_s - first_token_s) / (span.output_tokens - 1))
+
+    def summary(self, policy: str, basis: Basis, cores: float, gpu_busy_s: float | None) -> dict[str, Any]:
+        """`gpu_busy_s` is the time for which a GPU worked, or None if there is none or it cannot be seen."""
+        makespan_s = self._last_s - self._first_s if self._classes else None
+        overall = _outcomes(list(self._classes.values()))
+        cpu_s = [stage.cpu_s for stage in self._stages.values() if stage.cpu_s is not None]
+
+        def per_second(amount: float | None) -> float | None:
+            return amount / makespan_s if makespan_s and amount is not None else None
+
+        return {
+            "policy": policy,
+            "basis": basis,
+            "makespan_s": makespan_s,
+            "throughput_rps": per_second(overall["counts"]["completed"]),
+            **overall,
+            "llm": {"ttft_s": stats(self._ttft_s), "tpot_s": stats(self._tpot_s)},
+            "utilization": {
+                "cpu": per_second(sum(cpu_s) / cores if cpu_s else None),
+                "gpu": per_second(gpu_busy_s),
+            },
+            "energy_j": {"cpu": None, "gpu": None},
+            "classes": {name: _outcomes([tally]) for name, tally in sorted(self._classes.items())},
+            "stages": [
+                {"kind": kind, "name": name, **{key: getattr(stage, key) for key in _Stage.__slots__}}
+                for (kind, name), stage in self._stages.items()
+            ],
+            "bottleneck": self._bottleneck(),
+        }
+
+    def _bottleneck(self) -> dict[str, Any] | None:
+        """The tools or the LLM, whichever calls spent longer in, queueing included."""
+        spent_s = {"tools": 0.0, "llm": 0.0}
+        for (kind, _), stage in self._stages.items():
+            spent_s["tools" if kind == "tool" else "llm"] += stage.queued_s + stage.running_s
+        resource = max(spent_s, key=spent_s.__getitem__)
+        if spent_s[resource] <= 0:
+            return None
+        return {"resource": resource, "share": spent_s[resource] / sum(spent_s.values())}
+
+
+def _outcomes(classes: Sequence[_Class]) -> dict[str, Any]:
+    counts = {status: sum(tally.counts[status] for tally in classes) for status in STATUSES}
+    return {
+        "counts": {"offered": sum(counts.values()), **counts},
+        "latency_s": {
+            part: stats(value for tally in classes for value in tally.latency_s[part])
+            for part in ("total", "wait", "service")
+        },
+    }

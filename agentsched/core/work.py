@@ -1,0 +1,51 @@
+"""Requests and calls as the scheduler sees them. Nothing here tells what a call will cost."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["cpu", "gpu"]
+Status = Literal["completed", "failed", "rejected", "cancelled"]
+
+KINDS: tuple[Kind, ...] = ("cpu", "gpu")
+STATUSES: tuple[Status, ...] = ("completed", "failed", "rejected", "cancelled")
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One run of an agent. `name` is its class in reports, and `kind` the resource that it leans on.
+
+    `deadline_s` is a time on the driver's clock. Only the scheduler writes the fields after it.
+    """
+
+    id: int
+    name: str
+    kind: Kind
+    arrival_s: float
+    deadline_s: float | None = None
+
+    state: Literal["new", "waiting", "admitted", "leaving", "gone"] = "new"
+    admitted_s: float | None = None
+    used_tool: bool = False
+    left_cpu_stage: bool = False
+    calls: dict[int, "Call"] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """A tool call or an LLM call. Ids rise in the order in which calls become ready.
+
+    `pool` names the workers that can run it, or is None when it needs none. Only the scheduler
+    writes the fields after it.
+    """
+
+    id: int
+    request: Request
+    kind: Literal["tool", "llm"]
+    name: str
+    threads: int = 0
+    pool: str | None = None
+
+    state: Literal["new", "queued", "parked", "recalled", "running", "gone"] = "new"
+    ready_s: float = 0.0
+    start_s: float | None = None
+    waited_for_worker: bool = False

@@ -1,0 +1,44 @@
+"""How many cores this process can really use. Ray's own count misses affinity masks and nested quotas."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from agentsched.host import cgroups
+
+
+def allowed_cpus() -> list[int]:
+    """The CPUs that this process may run on. The kernel folds cpusets into the affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """The tightest cgroup quota above this process, in cores."""
+    quotas = []
+    for folder in cgroups.folders("cpu", root):
+        limit, _, period = (cgroups.read(folder / "cpu.max") or "").partition(" ")
+        if limit.isdigit():
+            quotas.append(int(limit) / int(period or 100_000))
+        elif limit_us := cgroups.number(folder / "cpu.cfs_quota_us"):
+            quotas.append(limit_us / (cgroups.number(folder / "cpu.cfs_period_us") or 100_000))
+    return min(quotas, default=None)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that affinity and quotas leave. A fraction rounds down: using it would get us throttled."""
+    cpus = len(allowed_cpus())
+    quota = cpu_quota(root)
+    return cpus if quota is None else max(1, min(cpus, int(quota)))
+
+
+def pin(cpus: Collection[int]) -> None:
+    """Keep every thread of this process, and whatever they start, on these CPUs. Linux only."""
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    for thread in os.listdir("/proc/self/task"):
+        try:
+            os.sched_setaffinity(int(thread), cpus)
+        except ProcessLookupError:
+            continue

@@ -1,0 +1,28 @@
+"""How much memory is left for new workers."""
+
+from pathlib import Path
+
+from agentsched.host import cgroups
+
+_LIMIT_AND_USE = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What the machine has available, or less where a cgroup's limit is nearer."""
+    import psutil
+
+    available: int = psutil.virtual_memory().available
+    for folder in cgroups.folders("memory", root):
+        for limit_file, use_file in _LIMIT_AND_USE:
+            if limit := cgroups.number(folder / limit_file):
+                used = (cgroups.number(folder / use_file) or 0) - _page_cache_bytes(folder)
+                available = min(available, max(0, limit - used))
+    return available
+
+
+def _page_cache_bytes(folder: Path) -> int:
+    """A group's use counts cached files, which the kernel drops before it kills anything."""
+    counters = dict(line.split() for line in (cgroups.read(folder / "memory.stat") or "").splitlines())
+    return sum(
+        int(counters.get(f"total_{name}", counters.get(name, 0))) for name in ("active_file", "inactive_file")
+    )

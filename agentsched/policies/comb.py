@@ -1,0 +1,38 @@
+"""COMB (Raj et al., arXiv 2511.00739): one micro-batch's CPU stage meets the last one's GPU stage."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from agentsched.core.batches import Batches
+from agentsched.core.errors import check_amount, check_count, unknown
+from agentsched.core.lines import AtOnce, Capped
+from agentsched.core.policy import Rules, Setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comb:
+    """Overlapped micro-batches of `b_cap` requests (by default twice the cores).
+
+    In "batch" mode, batches begin `overlap_s` apart, or by default when the last one has left its CPU
+    stage. In "open" mode `b_cap` is the paper's N_cap, a cap on requests in service. The default is
+    "batch" when all requests arrive at time 0, and "open" otherwise.
+    """
+
+    name: ClassVar[str] = "comb"
+    b_cap: int | None = None
+    overlap_s: float | None = None
+    mode: Literal["batch", "open"] | None = None
+
+    def __post_init__(self) -> None:
+        check_count("b_cap", self.b_cap)
+        check_amount("overlap_s", self.overlap_s, zero=True)
+        if self.mode not in (None, "batch", "open"):
+            raise unknown("COMB mode", str(self.mode), ("batch", "open"))
+
+    def build(self, setting: Setting) -> Rules:
+        b_cap = self.b_cap or setting.b_cap
+        if self.mode == "open" or (self.mode is None and not setting.batch):
+            return Rules(Capped(b_cap), AtOnce(), requests=b_cap, limits={"b_cap": b_cap, "mode": "open"})
+        batches = Batches(b_cap, after="cpu-stage" if self.overlap_s is None else self.overlap_s)
+        limits = {"b_cap": b_cap, "mode": "batch", "overlap_s": self.overlap_s}
+        return Rules(batches, AtOnce(), requests=2 * b_cap, limits=limits)

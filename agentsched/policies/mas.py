@@ -1,0 +1,80 @@
+"""MAS (Raj et al., arXiv 2511.00739): CPU-heavy and GPU-heavy requests do not wait for each other."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agentsched.core.errors import check_count
+from agentsched.core.lines import AtOnce, RequestLine
+from agentsched.core.policy import N_MAX, Admission, Rules, Setting
+from agentsched.core.work import Kind, Request
+
+_OTHER: dict[Kind, Kind] = {"cpu": "gpu", "gpu": "cpu"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mas:
+    """Three pools of slots: CPU-heavy, GPU-heavy and shared.
+
+    By default the CPU-heavy pool has `b_cap` slots, the shared one half as many, and the GPU-heavy one
+    the rest of `n_max`, or a quarter of `n_max` if there is no rest.
+    """
+
+    name: ClassVar[str] = "mas"
+    e_cap_cpu: int | None = None
+    e_cap_gpu: int | None = None
+    e_cap_shared: int | None = None
+    b_cap: int | None = None
+    n_max: int | None = None
+
+    def __post_init__(self) -> None:
+        for option in ("e_cap_cpu", "e_cap_gpu", "b_cap", "n_max"):
+            check_count(option, getattr(self, option))
+        check_count("e_cap_shared", self.e_cap_shared, minimum=0)
+
+    def build(self, setting: Setting) -> Rules:
+        n_max = self.n_max or N_MAX
+        cpu = self.e_cap_cpu or self.b_cap or setting.b_cap
+        shared = cpu // 2 if self.e_cap_shared is None else self.e_cap_shared
+        rest = n_max - cpu - shared
+        gpu = self.e_cap_gpu or (rest if rest > 0 else max(1, n_max // 4))
+        limits = {"e_cap_cpu": cpu, "e_cap_gpu": gpu, "e_cap_shared": shared}
+        return Rules(ThreePools(cpu, gpu, shared), AtOnce(), requests=cpu + shared, limits=limits)
+
+
+class ThreePools(Admission):
+    def __init__(self, cpu: int, gpu: int, shared: int) -> None:
+        self._free = {"cpu": cpu, "gpu": gpu, "shared": shared}
+        self._lines = {"cpu": RequestLine(), "gpu": RequestLine()}
+        self._turn: Kind = "cpu"
+        self._pool_of: dict[int, str] = {}
+        self._granted = RequestLine()
+
+    def add(self, request: Request) -> None:
+        if pool := self._pool_with_room(request.kind):
+            self._grant(request, pool)
+        else:
+            self._lines[request.kind].push(request)
+
+    def remove(self, request: Request) -> None:
+        if self._lines[request.kind].discard(request):
+            return
+        self._granted.discard(request)
+        # A shared slot stays shared until its request ends, so this is the pool that it came from.
+        self._free[self._pool_of.pop(request.id)] += 1
+        for kind in (self._turn, _OTHER[self._turn]):
+            if self._lines[kind] and (pool := self._pool_with_room(kind)):
+                self._grant(self._lines[kind].pop_first(), pool)
+                self._turn = _OTHER[kind]
+                return
+
+    def take(self, now_s: float) -> Request | None:
+        return self._granted.pop_first() if self._granted else None
+
+    def _pool_with_room(self, kind: Kind) -> str | None:
+        """The class's own pool, else the shared one."""
+        return kind if self._free[kind] else "shared" if self._free["shared"] else None
+
+    def _grant(self, request: Request, pool: str) -> None:
+        self._free[pool] -= 1
+        self._pool_of[request.id] = pool
+        self._granted.push(request)

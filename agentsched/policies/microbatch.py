@@ -1,0 +1,24 @@
+"""Plain micro-batching: B_cap requests at a time, each batch after the last has ended."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agentsched.core.batches import Batches
+from agentsched.core.errors import check_count
+from agentsched.core.lines import AtOnce
+from agentsched.core.policy import Rules, Setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Microbatch:
+    """Batches of `b_cap` requests (by default twice the cores) that never overlap."""
+
+    name: ClassVar[str] = "microbatch"
+    b_cap: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("b_cap", self.b_cap)
+
+    def build(self, setting: Setting) -> Rules:
+        b_cap = self.b_cap or setting.b_cap
+        return Rules(Batches(b_cap, after="end"), AtOnce(), requests=b_cap, limits={"b_cap": b_cap})

@@ -1,0 +1,45 @@
+"""What plain Ray does: admit up to a GPU-sized cap, and run one tool call per core, in order."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agentsched.core.errors import check_count
+from agentsched.core.lines import CallLine, Capped
+from agentsched.core.policy import N_MAX, Dispatch, Rules, Setting, Usage
+from agentsched.core.work import Call
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerCore:
+    """At most `n_max` requests in service, and as many tool threads as there are cores."""
+
+    name: ClassVar[str] = "per-core"
+    n_max: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("n_max", self.n_max)
+
+    def build(self, setting: Setting) -> Rules:
+        n_max = self.n_max or N_MAX
+        return Rules(
+            Capped(n_max), OnePerCore(), requests=n_max, tool_threads=setting.cores, limits={"n_max": n_max}
+        )
+
+
+class OnePerCore(Dispatch):
+    def __init__(self) -> None:
+        self._tools = CallLine()
+        self._llm = CallLine()
+
+    def add(self, call: Call) -> None:
+        (self._tools if call.kind == "tool" else self._llm).push(call)
+
+    def take(self, now_s: float, usage: Usage) -> Call | None:
+        call = self._tools.first()
+        # A call with more threads than there are cores would never fit, so it runs alone.
+        if call and (usage.threads + call.threads <= usage.cores or not usage.threads):
+            return self._tools.pop_first()
+        return self._llm.pop_first()
+
+    def remove(self, call: Call) -> None:
+        (self._tools if call.kind == "tool" else self._llm).discard(call)
