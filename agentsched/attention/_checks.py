@@ -48,22 +48,27 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def check_mask(queries: int, keys: int, causal: bool, window: int | None) -> None:
     if not isinstance(causal, bool):
-        raise InputError(f"causal must be True or False, not {causal!r}")
+        raise InputError(f"causal must be True or False, not {_shown(causal)}")
     if window is not None and not _is_count(window):
-        raise InputError(f"window must be a whole number of at least 1, not {window!r}")
+        raise InputError(f"window must be a whole number of at least 1, not {_shown(window)}")
     if queries > keys and (causal or window is not None):
         raise InputError(f"{queries} queries cannot be aligned to the last of {keys} keys")
 
 
 def check_scale(scale: float | None) -> None:
     if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
-        raise InputError(f"scale must be a finite number, not {scale!r}")
+        raise InputError(f"scale must be a finite number, not {_shown(scale)}")
 
 
 def check_threads(threads: int | None) -> None:
     if threads is not None and not (_is_count(threads) and threads <= MAX_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {_shown(threads)}")
 
 
 def _is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _shown(value: object) -> str:
+    # A mask passed where SDPA takes one would otherwise fill the screen.
+    return repr(value) if isinstance(value, numbers.Number | str | None) else f"a {type(value).__name__}"

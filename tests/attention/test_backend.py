@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from agentsched.attention import attention, kernel_name
+from agentsched.core.errors import InputError
+
+X = torch.randn(1, 2, 200, 16, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_widest_instruction_set_is_the_default(extension):
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    assert kernel_name() == f"agentsched-{extension.supported_isas()[0]}"
+    if expected and "ATEN_CPU_CAPABILITY" not in os.environ:
+        assert kernel_name() == f"agentsched-{expected}"
+
+
+def test_a_forced_backend_is_named_and_used(every_backend, monkeypatch):
+    sdpa, calls = torch.nn.functional.scaled_dot_product_attention, []
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or sdpa(*a, **k)
+    )
+    attention(X, X, X)
+    assert every_backend in kernel_name()
+    assert bool(calls) == (every_backend == "sdpa")
+
+
+def test_an_unknown_instruction_set_is_refused(extension, force_isa):
+    force_isa("mmx")
+    with pytest.raises(InputError, match=r"AGENTSCHED_ISA=mmx.*portable"):
+        kernel_name()
+
+
+def test_without_the_extension_sdpa_answers_and_says_so(extension, force_isa, monkeypatch):
+    expected = attention(X, X, X)
+    monkeypatch.setitem(sys.modules, extension.__name__, None)
+    force_isa("")
+    assert kernel_name() == "sdpa (the kernel is not built)"
+    torch.testing.assert_close(attention(X, X, X), expected)
+
+
+def test_importing_loads_neither_torch_nor_ray():
+    code = "import sys, agentsched.attention; sys.exit(bool({'torch', 'ray'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_output_keeps_the_memory_order_of_q(extension):
+    q = X.transpose(1, 2).contiguous().transpose(1, 2)
+    assert attention(q, X, X).transpose(1, 2).is_contiguous()
+
+
+def test_concurrent_callers_do_not_disturb_each_other(extension):
+    inputs = [X * n for n in range(1, 9)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda x: attention(x, x, x, threads=1), inputs))
+    assert all(torch.equal(y, attention(x, x, x, threads=1)) for x, y in zip(inputs, together, strict=True))
+
+
+def test_subnormals_still_work_afterwards(extension):
+    attention(X, X, X)
+    assert (torch.full((100_000,), 1e-30) * 1e-10 > 0).all()
+
+
+def threads_started_by(*steps):
+    """Runs the steps on a new thread, which has no OpenMP team yet, and counts what each one starts."""
+
+    def count(step):
+        before = set(Path("/proc/self/task").iterdir())
+        step()
+        return len(set(Path("/proc/self/task").iterdir()) - before)
+
+    with ThreadPoolExecutor(1) as pool:
+        return list(pool.map(count, steps))
+
+
+@pytest.fixture
+def openmp(extension):
+    if sys.platform != "linux" or b"libgomp" not in Path(extension.__file__).read_bytes():
+        pytest.skip("this build starts plain threads")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_exactly_the_threads_given(openmp, threads):
+    assert threads_started_by(lambda: attention(X, X, X, threads=threads)) == [threads - 1]
+
+
+def test_the_threads_are_shared_with_torch(openmp):
+    started = threads_started_by(lambda: attention(X, X, X), lambda: torch.ones(4_000_000))
+    assert started == [torch.get_num_threads() - 1, 0]
+
+
+def test_the_gil_is_released(extension):
+    arrays = [X.numpy()] * 3 + [X.numpy().copy()]
+    calls, stop = [], threading.Event()
+
+    def work():
+        while not stop.is_set() and len(calls) < 5000:
+            calls.append(extension.attend(*arrays, causal=True, scale=1, window=0, threads=1, isa="portable"))
+
+    # With no forced switches, this thread runs again only if the worker lets go of the GIL, or ends.
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        worker = threading.Thread(target=work)
+        worker.start()
+        stop.set()
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval_s)
+    assert len(calls) < 5000
