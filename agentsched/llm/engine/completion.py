@@ -1,0 +1,43 @@
+"""One completion, from its prompt's tokens to its reply."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from agentsched.llm.engine.sampling import Sampler
+from agentsched.llm.engine.text import TextStream
+from agentsched.llm.messages import Reply
+from agentsched.llm.steps import Progress
+
+
+@dataclass(eq=False)
+class Completion:
+    """`tokens` begins as the prompt, and grows by the output."""
+
+    id: int
+    tokens: list[int]
+    max_tokens: int
+    eos: Collection[int]
+    sampler: Sampler
+    stream: TextStream
+    output_tokens: int = field(default=0, init=False)
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.tokens) - self.output_tokens
+
+    @property
+    def kv_tokens(self) -> int:
+        """The most that it can come to hold."""
+        return self.input_tokens + self.max_tokens
+
+    def accept(self, token: int) -> Progress:
+        self.tokens.append(token)
+        self.output_tokens += 1
+        ended = token in self.eos
+        text = "" if ended else self.stream.push(token)
+        if not (ended or self.stream.stopped or self.output_tokens == self.max_tokens):
+            return Progress(self.id, self.output_tokens, text)
+        rest, calls = self.stream.close(ended)
+        reason = "length" if not (ended or self.stream.stopped) else "tool_calls" if calls else "stop"
+        reply = Reply(self.stream.text, reason, self.input_tokens, self.output_tokens, calls)
+        return Progress(self.id, self.output_tokens, text + rest, reply)

@@ -1,0 +1,102 @@
+"""Runs a transformers model over chunks of several sequences, and proves at load that it can."""
+
+import inspect
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from agentsched import attention
+from agentsched.core.errors import InputError
+from agentsched.llm.engine import packed
+from agentsched.llm.engine.kv import Extent, KvPool, LayerShape
+from agentsched.llm.engine.packed import Chunk, Kernel, PackedAttention
+
+
+class Runner:
+    """Takes the model over: its attention works only through `forward` from then on."""
+
+    def __init__(self, model: Any, own_kernel: bool) -> None:
+        self.device: torch.device = model.device
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.gather = self.device.type == "cuda"
+        self._model = model
+        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+        probes = torch.randint(self.vocabulary, (2, 6), generator=torch.Generator().manual_seed(0))
+        expected = model(input_ids=probes.to(self.device), use_cache=False).logits[:, -1].float()
+        packed.register()
+        model.set_attn_implementation(packed.IMPLEMENTATION)
+        self.shapes = self._layer_shapes()
+        self._kernel: Kernel = packed.sdpa
+        self.kernel_name = "sdpa"
+        if own_kernel and self.device.type == "cpu" and all(map(_kernel_takes, set(self.shapes))):
+            self._kernel, self.kernel_name = attention.attention, attention.kernel_name()
+        self._check_against(probes.tolist(), expected)
+
+    def forward(self, pool: KvPool, chunks: Sequence[Chunk], *, decode: bool) -> torch.Tensor:
+        """Add the chunks to their extents, and return the logits that follow each: (chunks, vocabulary)."""
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        positions = [chunk.extent.filled + i for chunk in chunks for i in range(len(chunk.tokens))]
+        lasts = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in chunks)]
+        attend = PackedAttention(pool, chunks, None if decode else self._kernel, self.gather)
+        logits = self._call(attend, tokens, positions, lasts)
+        for chunk in chunks:
+            chunk.extent.filled += len(chunk.tokens)
+        return logits
+
+    def rehearse(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The logits after each prompt, by way of two prefill chunks and a decode, in a pool of their own."""
+        ends = list(accumulate(map(len, prompts)))
+        pool = KvPool(self.shapes, ends[-1], self.device)
+        extents = [Extent(end - len(prompt), len(prompt)) for prompt, end in zip(prompts, ends, strict=True)]
+        for part, decode in ((slice(0, 2), False), (slice(2, -1), False), (slice(-1, None), True)):
+            chunks = [Chunk(prompt[part], extent) for prompt, extent in zip(prompts, extents, strict=True)]
+            logits = self.forward(pool, chunks, decode=decode)
+        return logits
+
+    def _call(
+        self, attend: packed.Attend, tokens: list[int], positions: list[int], lasts: list[int]
+    ) -> torch.Tensor:
+        inputs = torch.tensor([tokens, positions], device=self.device)
+        rows = torch.tensor(lasts, device=self.device)
+        with packed.attending(attend):
+            logits = self._model(
+                input_ids=inputs[:1],
+                position_ids=inputs[1:],
+                use_cache=False,
+                **({"logits_to_keep": rows} if self._keeps_logits else {}),
+            ).logits[0]
+        return (logits if self._keeps_logits else logits[rows]).float()
+
+    def _layer_shapes(self) -> list[LayerShape]:
+        """What each attention call stores. Configurations name these sizes in too many ways to read them."""
+        if self._model.config._attn_implementation != packed.IMPLEMENTATION:
+            raise InputError("its layers do not use transformers' attention interface")
+        shapes = []
+
+        def note(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> torch.Tensor:
+            shapes.append(LayerShape(q.shape[1], k.shape[1], k.shape[3], v.shape[3], k.dtype))
+            return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
+
+        self._call(note, [0], [0], [0])
+        if not shapes:
+            raise InputError("it has no attention layers that use transformers' attention interface")
+        return shapes
+
+    def _check_against(self, prompts: list[list[int]], expected: torch.Tensor) -> None:
+        """Catch what no list of features can: any other way in which a model mixes or counts its tokens."""
+        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
+        if not (self.rehearse(prompts) - expected).norm() <= tolerance * expected.norm():
+            raise InputError("its logits change when it is batched; it may have state outside attention")
+
+
+def _kernel_takes(shape: LayerShape) -> bool:
+    q = torch.zeros(1, shape.heads, 1, shape.key_dim)
+    k, v = (torch.zeros(1, shape.kv_heads, 1, dim) for dim in (shape.key_dim, shape.value_dim))
+    try:
+        attention.attention(q, k, v)
+    except ValueError:
+        return False
+    return True
