@@ -194,17 +194,20 @@ class Engine:
             return [Progress(c.id, c.output_tokens, error=reason) for c, _ in batch]
         peaks, largest = logits.max(dim=-1)
         rows = zip(batch, logits, peaks.isfinite().tolist(), largest.tolist(), strict=True)
-        progress = []
-        for (c, chunk), scores, finite, token in rows:
-            if chunk.extent.filled < len(c.tokens):
-                progress.append(Progress(c.id, 0))
-            elif not finite:
-                progress.append(Progress(c.id, c.output_tokens, error="the model's logits are not finite"))
-            else:
-                progress.append(
-                    c.accept(token if c.sampler.takes_largest else c.sampler.pick(scores, c.tokens))
-                )
-        return progress
+        return [
+            Progress(c.id, 0) if chunk.extent.filled < len(c.tokens) else _advance(c, scores, finite, token)
+            for (c, chunk), scores, finite, token in rows
+        ]
+
+
+def _advance(c: Completion, logits: torch.Tensor, finite: bool, largest: int) -> Progress:
+    if not finite:
+        return Progress(c.id, c.output_tokens, error="the model's logits are not finite")
+    try:
+        token = largest if c.sampler.takes_largest else c.sampler.pick(logits, c.tokens)
+    except (ValueError, IndexError) as error:
+        return Progress(c.id, c.output_tokens, error=f"no token can be picked: {_first_line(error)}")
+    return c.accept(token)
 
 
 def _first_line(error: Exception) -> str:

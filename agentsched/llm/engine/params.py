@@ -63,4 +63,5 @@ def parse_params(given: Mapping[str, Any]) -> Params:
         accepts, expected = _RULES[name]
         if not accepts(value):
             raise LlmError(f"{name} must be {expected}, not {given[name]!r}")
-    return Params(**values | {"stop": tuple(values.get("stop", ()))})
+    values["stop"] = tuple(values.get("stop", ()))
+    return Params(**values)

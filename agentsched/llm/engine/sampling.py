@@ -66,6 +66,8 @@ class Sampler:
             scores[0, seen] -= params.presence_penalty + params.frequency_penalty * counts
         if not params.temperature:
             return int(scores.argmax())
+        if not scores.max().isfinite():  # On a GPU, multinomial would end the process's use of the device.
+            raise ValueError("the penalties leave no finite scores")
         scores = (scores - scores.max()) / max(params.temperature, 1e-20)  # Neither overflows nor gives 0/0.
         if params.top_k > 0:
             scores = hf.TopKLogitsWarper(params.top_k)(history, scores)
