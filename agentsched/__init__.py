@@ -1,1 +1,51 @@
-"""A CPU-GPU co-scheduler for agentic LLM workloads."""
+"""A CPU-GPU co-scheduler for agentic LLM workloads.
+
+The names below, `agentsched.attention` and `agentsched.authoring` are public. All else is private.
+"""
+
+import sys
+from types import ModuleType
+
+from agentsched.api.batch import run
+from agentsched.api.llm import chat, generate
+from agentsched.api.service import Runtime
+from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
+from agentsched.core.result import Result
+from agentsched.llm.messages import Reply, ToolCall
+from agentsched.policies.comb import Comb
+from agentsched.policies.fcfs import Fcfs
+from agentsched.policies.mas import Mas
+from agentsched.policies.microbatch import Microbatch
+from agentsched.policies.per_core import PerCore
+from agentsched.runtime.tools import Tool, tool
+
+__all__ = [
+    "Comb",
+    "Fcfs",
+    "InputError",
+    "LlmError",
+    "Mas",
+    "Microbatch",
+    "PerCore",
+    "Rejected",
+    "Reply",
+    "Result",
+    "Runtime",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "chat",
+    "generate",
+    "run",
+    "tool",
+]
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the module `agentsched.run` would otherwise replace the function of that name.
+        if name != "run" or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

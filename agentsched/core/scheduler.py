@@ -69,7 +69,7 @@ class Scheduler:
 
     def demand(self, pool: str) -> int:
         """How many of the pool's slots the policy would use now if there were enough."""
-        state = self._pools[pool]
+        state = self._pool(pool)
         return state.running + state.recalled + len(state.parked)
 
     def arrive(self, request: Request) -> None:

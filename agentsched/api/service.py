@@ -1,0 +1,120 @@
+"""`Runtime`: the scheduler inside a long-lived service."""
+
+import asyncio
+import inspect
+import itertools
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from agentsched import policies
+from agentsched.api.discovery import Needs, discover
+from agentsched.core.errors import check_amount, check_count
+from agentsched.core.policy import Policy, Setting
+from agentsched.core.work import Kind
+from agentsched.runtime import context
+from agentsched.runtime.launch import open_session
+from agentsched.runtime.options import OptionNames, Options
+from agentsched.runtime.plan import Agent, Order
+from agentsched.runtime.tools import Tool
+
+if TYPE_CHECKING:
+    from agentsched.runtime.driver import Driver
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Runtime:
+    """Use it as `async with Runtime(...) as runtime`, and `submit` requests from the same event loop.
+
+    `agents` and `tools` have their workers, and the model, warm on entry; the first requests of any
+    other agent wait for theirs. With more than `max_queue` requests waiting, new ones are rejected.
+    Leaving the block cancels what is still running. The other options are those of `run`.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | str = policies.DEFAULT,
+        *,
+        agents: Sequence[Agent] = (),
+        tools: Sequence[Tool[..., Any]] = (),
+        max_queue: int | None = 1024,
+        **options: Unpack[OptionNames],
+    ) -> None:
+        check_count("max_queue", max_queue, minimum=0)
+        self._policy = policies.resolve(policy)
+        self._options = Options(**options)
+        self._max_queue = max_queue
+        self._needs: dict[Hashable, Needs] = {}
+        needs = [discover(agent) for agent in agents]
+        self._tools = [*tools, *(tool for need in needs for tool in need.tools)]
+        self._uses_llm = any(need.uses_llm for need in needs)
+        self._ids = itertools.count()
+        self._driver: Driver | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._driver is not None:
+            raise RuntimeError("this Runtime is already open")
+        setting = Setting(self._options.budget)
+        rules = self._policy.build(setting)
+        async with AsyncExitStack() as stack:
+            session = await stack.enter_async_context(open_session(self._options))
+            driver = await stack.enter_async_context(session.driver(rules, [], self._max_queue))
+            await session.warm(driver, rules, self._tools, self._uses_llm, requests=setting.b_cap)
+            self._stack = stack.pop_all()
+        driver.clock.restart()
+        self._driver, self._loop = driver, asyncio.get_running_loop()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._driver = None
+        await self._stack.aclose()
+
+    async def submit(
+        self,
+        agent: Callable[[T], Awaitable[R]],
+        input: T,
+        *,
+        kind: Kind | None = None,
+        name: str | None = None,
+        deadline_s: float | None = None,
+    ) -> R:
+        """Run `agent(input)` once it is admitted, and return or raise what it does.
+
+        `kind` is "cpu" or "gpu", and `name` the class in reports. Raises `Rejected` if the queue is full
+        or `deadline_s` seconds pass before admission, and `TimeoutError` if they pass afterwards.
+        Called from inside an agent, it runs at once under that agent's admission.
+        """
+        check_amount("deadline_s", deadline_s)
+        if (parent := context.caller.get()) is not None and not parent.ended:
+            async with asyncio.timeout(deadline_s):
+                return await agent(input)
+        driver = self._driver
+        if driver is None:
+            raise RuntimeError("this Runtime is not open: submit inside `async with Runtime() as runtime`")
+        if asyncio.get_running_loop() is not self._loop:
+            raise RuntimeError("submit from the event loop that opened this Runtime")
+
+        needs, now_s = self._needs_of(agent), driver.clock.now_s()
+        order = Order(agent, input, name or needs.name, needs.kind(kind))
+        flight = driver.arrive(next(self._ids), order, now_s, None if deadline_s is None else now_s + deadline_s)
+        driver.act()
+        try:
+            await asyncio.shield(flight.landed)
+        except asyncio.CancelledError:
+            driver.cancel(flight)
+            raise
+        if flight.error is not None:
+            raise flight.error
+        output: R = flight.output
+        return output
+
+    def _needs_of(self, agent: Agent) -> Needs:
+        # By its code, since a service may make a new closure or partial for every request.
+        # Decorated agents share their wrapper's code, so it is the innermost function that counts.
+        function = inspect.unwrap(getattr(agent, "func", agent))
+        key = agent if isinstance(agent, Tool) else getattr(function, "__code__", type(function))
+        if key not in self._needs:
+            self._needs[key] = discover(agent)
+        return self._needs[key]

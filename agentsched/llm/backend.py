@@ -1,0 +1,63 @@
+"""What the runtime needs from anything that answers LLM calls."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from agentsched.core.records import Basis
+from agentsched.llm.messages import Prompt, Reply
+
+OnText = Callable[[str], object]
+
+
+@dataclass(slots=True)
+class Meter:
+    """What is known of one call so far, so that a call that fails is recorded too.
+
+    Times are on `time.monotonic`. `began_s` is when the prefill began, which a remote server does not tell.
+    """
+
+    remote: bool = False
+    began_s: float | None = None
+    first_token_s: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    prefill_cpu_s: float | None = None
+    decode_cpu_s: float | None = None
+    threads: int | None = None
+    node: str | None = None
+
+
+class Cores(Protocol):
+    """The core budget, as a back end that computes on the CPU sees it."""
+
+    def hold(self, cores: int) -> None:
+        """Keep this many cores from the tools, until the next call."""
+
+    def unused(self) -> int:
+        """How many cores no tool is using now."""
+
+
+class Backend(Protocol):
+    basis: Basis
+
+    async def open(self) -> None:
+        """Become ready, if not ready yet. Raises `InputError` if that is impossible."""
+
+    def begin(self, cores: Cores) -> None:
+        """A new run begins: forget what earlier ones left."""
+
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+        """Raises `LlmError`. When cancelled, it returns only once the work has stopped."""
+
+    def gpu_busy_s(self) -> float | None:
+        """For how long a GPU has worked in this run, or None if there is none or it cannot be seen."""
+
+    def settings(self) -> Mapping[str, Any]:
+        """The effective settings, for the result."""
+
+    def notes(self) -> list[str]:
+        """What a reader of this run's figures has to know."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,206 @@
+"""The driver's lower half: takes calls to the scheduler, runs them when told to, and writes their spans."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ray import cloudpickle
+
+from agentsched.core.errors import ToolError
+from agentsched.core.records import Span
+from agentsched.core.scheduler import Scheduler
+from agentsched.core.work import Call, Request, Status
+from agentsched.llm.backend import Backend, OnText
+from agentsched.llm.messages import Prompt, Reply
+from agentsched.runtime.actors import Surroundings
+from agentsched.runtime.jobs import Job, Outcome
+from agentsched.runtime.lineage import Lineage
+from agentsched.runtime.llm_job import LlmJob
+from agentsched.runtime.pool import Pool, ToolJob, WorkerLost
+from agentsched.runtime.pools import Pools
+from agentsched.runtime.tools import Tool
+
+_ATTEMPTS = 2
+"""How often an idempotent call may be the suspect in a worker's death."""
+
+
+class Clock:
+    """Seconds since the run began."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.origin_s = time.monotonic()
+
+    def now_s(self) -> float:
+        return time.monotonic() - self.origin_s
+
+
+@dataclass(slots=True)
+class _Pending:
+    call: Call
+    job: Job
+    after: tuple[int, ...]
+    answer: asyncio.Future[Outcome]
+    last_span: int | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a run has to work with."""
+
+    cores: int
+    backend: Backend
+    surroundings: Surroundings
+    max_workers: int | None = None
+
+
+class Calls:
+    def __init__(
+        self,
+        machine: Machine,
+        scheduler: Scheduler,
+        clock: Clock,
+        act: Callable[[], None],
+        record: Callable[[Span], None],
+    ) -> None:
+        """`act` asks the scheduler for decisions and carries them out."""
+        self.pools = Pools(machine.surroundings, machine.cores, machine.max_workers, self)
+        self._machine = machine
+        self._scheduler = scheduler
+        self._clock = clock
+        self._act = act
+        self._record = record
+        self._pending: dict[int, _Pending] = {}
+        self._call_ids = itertools.count()
+        self._span_ids = itertools.count()
+        self._in_use: dict[str, Pool] = {}
+        self._drained = asyncio.Event()
+
+    async def tool(
+        self, request: Request, lineage: Lineage, tool: Tool[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        try:
+            arguments = cloudpickle.dumps((args, kwargs))
+        except Exception as error:
+            raise ToolError(f"the arguments of {tool.name} cannot be pickled: {error}") from None
+        suspicions = 0
+        while True:
+            # After a crash among threads each call reruns alone, so that only the guilty one fails.
+            pool = self.pools.of(tool, alone=suspicions > 0)
+            self._in_use[pool.name] = pool
+            call = Call(next(self._call_ids), request, "tool", tool.name, tool.threads, pool.name)
+            try:
+                return await self._perform(call, ToolJob(pool, tool, arguments), lineage)
+            except WorkerLost as lost:
+                suspicions += lost.suspect
+                if lost.began and (not tool.idempotent or suspicions >= _ATTEMPTS):
+                    raise ToolError(str(lost)) from None
+
+    async def llm(self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None) -> Reply:
+        call = Call(next(self._call_ids), request, "llm", "llm")
+        reply: Reply = await self._perform(call, LlmJob(self._machine.backend, prompt, on_text), lineage)
+        return reply
+
+    def start(self, call: Call) -> None:
+        pending = self._pending[call.id]
+        pending.job.start(lambda outcome: self._finish(pending, outcome))
+
+    def stop(self, call: Call) -> None:
+        self._pending[call.id].job.stop()
+
+    def abandon(self, request: Request) -> None:
+        """The request is about to leave: wake the tasks that it left waiting for calls."""
+        for id in request.calls:
+            self._pending[id].answer.cancel()
+
+    def supply_workers(self) -> None:
+        for name, pool in self._in_use.items():
+            if (demand := self._scheduler.demand(name)) > pool.slots:
+                self.pools.grow(pool, demand)
+
+    async def drain(self) -> None:
+        """Wait until all work has stopped."""
+        while self._pending:
+            self._drained.clear()
+            await self._drained.wait()
+
+    def resized(self, pool: Pool) -> None:
+        self._scheduler.resize(pool.name, pool.slots)
+        self._act()
+
+    def broken(self, pool: Pool, error: BaseException) -> None:
+        for pending in list(self._pending.values()):
+            if pending.call.pool == pool.name and pending.call.state not in ("running", "gone"):
+                self._scheduler.withdraw(pending.call)
+                if not pending.answer.done():
+                    pending.answer.set_result(Outcome((), error=ToolError(str(error))))
+        self._act()
+
+    def hold(self, cores: int) -> None:
+        self._scheduler.reserve(cores)
+        self._act()
+
+    def unused(self) -> int:
+        return max(0, self._machine.cores - self._scheduler.usage.threads)
+
+    async def _perform(self, call: Call, job: Job, lineage: Lineage) -> Any:
+        if call.request.state != "admitted":
+            raise asyncio.CancelledError
+        pending = _Pending(call, job, lineage.before(), asyncio.get_running_loop().create_future())
+        self._pending[call.id] = pending
+        self._scheduler.ready(self._clock.now_s(), call)
+        self._act()
+        try:
+            outcome = await pending.answer
+        finally:
+            if call.state != "gone":
+                self._scheduler.withdraw(call)
+                self._act()
+            if call.state == "gone":
+                self._forget(call)
+        if pending.last_span is not None:
+            lineage.after(pending.last_span, pending.after)
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.value
+
+    def _finish(self, pending: _Pending, outcome: Outcome) -> None:
+        end_s = self._clock.now_s()
+        self._scheduler.done(pending.call)
+        self._forget(pending.call)
+        status: Status = "cancelled" if pending.answer.done() else "failed" if outcome.error else "completed"
+        if not pending.answer.done():
+            pending.answer.set_result(outcome)
+        self._act()
+        self._write_spans(pending, outcome, status, end_s)
+
+    def _write_spans(self, pending: _Pending, outcome: Outcome, status: Status, end_s: float) -> None:
+        call, origin_s = pending.call, self._clock.origin_s
+        assert call.start_s is not None
+        after, ready_s = pending.after, call.ready_s
+        for stretch in outcome.stretches:
+            span = Span(
+                next(self._span_ids),
+                call.request.id,
+                after,
+                stretch.kind,
+                call.name,
+                status if stretch is outcome.stretches[-1] else "completed",
+                ready_s,
+                call.start_s if stretch.start_s is None else stretch.start_s - origin_s,
+                end_s if stretch.end_s is None else stretch.end_s - origin_s,
+                first_token_s=None if stretch.first_token_s is None else stretch.first_token_s - origin_s,
+                **stretch.figures,
+            )
+            self._record(span)
+            after, ready_s, pending.last_span = (span.id,), span.end_s, span.id
+
+    def _forget(self, call: Call) -> None:
+        self._pending.pop(call.id, None)
+        if not self._pending:
+            self._drained.set()

@@ -1,0 +1,157 @@
+"""The only place that starts Ray.
+
+Left to its defaults, Ray asks cloud metadata addresses what machine it is on, even with usage statistics
+off, and listens on the routable address. A cluster started here does neither.
+"""
+
+import asyncio
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from agentsched.runtime import processes
+
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`restore` is what a worker must set (or, for None, unset) to get the user's environment back."""
+
+    restore: Mapping[str, str | None]
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables under which a local Ray stays on loopback. `home` must outlive that Ray."""
+    # The metadata probe runs only when this file is missing from the home folder.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+class _Shared:
+    """One cluster for the process, up while anything uses it.
+
+    Only one thread touches it. That thread has to live on: Linux ends Ray's processes when the thread
+    that started them ends. Off the main thread, Ray also leaves the program's signal handlers alone.
+    """
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="agentsched-ray")
+        self._users = 0
+        self._stack = ExitStack()
+        self._cluster = Cluster({})
+
+    def acquire(self) -> Cluster:
+        self._users += 1
+        if self._users == 1:
+            self._cluster = self._stack.enter_context(_start())
+        return self._cluster
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._stack.close()
+
+
+_shared = _Shared()
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator[Cluster]:
+    """The Ray that this process already uses, or else a private local one that ends with its last user."""
+    try:
+        yield await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.acquire)))
+    finally:
+        await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.release)))
+
+
+@contextmanager
+def keep_up() -> Iterator[Cluster]:
+    """`connect` for code with no event loop."""
+    try:
+        yield _shared.thread.submit(_shared.acquire).result()
+    finally:
+        _shared.thread.submit(_shared.release).result()
+
+
+@contextmanager
+def _start() -> Iterator[Cluster]:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield Cluster({})
+        return
+    with ExitStack() as stack:
+        # Ray puts sockets in here, and a socket's path holds about 100 characters.
+        short = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
+        home = Path(tempfile.mkdtemp(prefix="ags", dir=short))
+        stack.callback(shutil.rmtree, home, ignore_errors=True)
+        private = private_environment(home)
+        cluster = Cluster({"HOME": os.environ.get("HOME")})
+        # An inherited token would be shared with whatever else knows it; Ray makes a new one in `home`.
+        with _environment({**private, "RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": None}):
+            import ray
+
+            stack.callback(_reread_settings)
+            _reread_settings()
+            before = set(psutil.Process().children())
+            daemons: set[psutil.Process] = set()
+            stack.callback(_shut_down, daemons)
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=0,  # The scheduler counts the cores; Ray would only prestart idle workers.
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(home),
+                )
+            finally:
+                started = set(psutil.Process().children()) - before
+                daemons.update(child for child in started if processes.mentions(child, str(home)))
+        yield cluster
+
+
+def _reread_settings() -> None:
+    """Ray reads these once, at import, and the program may have imported it before we set them."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    single_host = ray_constants.IS_WINDOWS_OR_OSX
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", not single_host)
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _shut_down(daemons: set[psutil.Process]) -> None:
+    """`ray.shutdown` returns while its agents and workers are still exiting."""
+    import ray
+
+    family = [member for daemon in daemons for member in processes.family(daemon)]
+    ray.shutdown()
+    processes.kill_all(family)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    saved = {name: os.environ.get(name) for name in values}
+    processes.set_environment(values)
+    try:
+        yield
+    finally:
+        processes.set_environment(saved)

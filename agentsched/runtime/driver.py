@@ -1,0 +1,192 @@
+"""The asyncio driver: tells the scheduler what happens to requests, and carries out its decisions."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
+from agentsched.core.errors import InputError, Rejected
+from agentsched.core.policy import Rules
+from agentsched.core.records import RequestRecord, Sink, Span
+from agentsched.core.scheduler import Scheduler
+from agentsched.core.work import Request, Status
+from agentsched.llm.backend import OnText
+from agentsched.llm.messages import Prompt, Reply
+from agentsched.runtime import context
+from agentsched.runtime.calls import Calls, Clock, Machine
+from agentsched.runtime.lineage import Lineage
+from agentsched.runtime.plan import Order
+
+
+class Flight:
+    """A request from its arrival to its outcome. `landed` resolves, never with an error, when it has one."""
+
+    def __init__(self, order: Order, request: Request, calls: Calls) -> None:
+        self.order = order
+        self.request = request
+        self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.output: Any = None
+        self.error: BaseException | None = None
+        self.task: asyncio.Task[Any] | None = None
+        self.expired = False
+        # The submitter's context, because admission happens in that of whichever request made room.
+        self.context = contextvars.copy_context()
+        self._calls = calls
+        self._lineage = Lineage()
+
+    @property
+    def ended(self) -> bool:
+        return self.request.state != "admitted"
+
+    async def fly(self) -> Any:
+        context.caller.set(self)
+        Lineage.begin()
+        try:
+            running = self.order.agent(self.order.input)
+            if not inspect.isawaitable(running):
+                raise InputError(f"an agent must be an async function, and {self.order.name} is not")
+            return await running
+        except SystemExit as error:  # asyncio would let this end the loop, and every other request.
+            raise RuntimeError(f"the agent called exit({error.code!r})") from error
+
+    async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        return await self._calls.tool(self.request, self._lineage, tool, args, kwargs)
+
+    async def call_llm(self, prompt: Prompt, on_text: OnText | None) -> Reply:
+        return await self._calls.llm(self.request, self._lineage, prompt, on_text)
+
+
+class Driver:
+    """One policy at work, with workers of its own."""
+
+    def __init__(
+        self, machine: Machine, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
+    ) -> None:
+        self.clock = Clock()
+        self.scheduler = Scheduler(rules, machine.cores, max_queue)
+        self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
+        self.sink_error: OSError | None = None
+        """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
+        self._sinks = sinks
+        self._flights: dict[int, Flight] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        machine.backend.begin(self.calls)
+
+    def arrive(self, id: int, order: Order, arrival_s: float, deadline_s: float | None = None) -> Flight:
+        """Call `act` once every request of this instant has arrived."""
+        request = Request(id, order.name, order.kind, arrival_s, deadline_s)
+        self._flights[id] = flight = Flight(order, request, self.calls)
+        self.scheduler.arrive(request)
+        return flight
+
+    def cancel(self, flight: Flight) -> None:
+        if flight.task is not None:
+            flight.task.cancel()
+        elif flight.request.state == "waiting":
+            self.scheduler.leave(flight.request, "cancelled")
+            self._land(flight, "cancelled", asyncio.CancelledError())
+            self.act()
+
+    def act(self) -> None:
+        if self._closed:
+            return
+        for decision in self.scheduler.decide(self.clock.now_s()):
+            match decision:
+                case Start(call):
+                    self.calls.start(call)
+                case Stop(call):
+                    self.calls.stop(call)
+                case Admit(request):
+                    self._take_off(self._flights[request.id])
+                case Reject(request, reason):
+                    self._land(self._flights[request.id], "rejected", Rejected(reason))
+                case Expire(request):
+                    self._flights[request.id].expired = True
+                    self.cancel(self._flights[request.id])
+                case Wake(at_s):
+                    self._wake_at(at_s)
+        self.calls.supply_workers()
+
+    async def close(self) -> None:
+        """Cancel what is left, and return once no worker is."""
+        flights = list(self._flights.values())
+        # The waiting ones first, or each cancellation would admit another.
+        for flight in flights:
+            if flight.request.state == "waiting":
+                self.scheduler.leave(flight.request, "cancelled")
+                self._land(flight, "cancelled", asyncio.CancelledError())
+        try:
+            # An agent that catches the cancellation and carries on is cancelled again.
+            while self._flights:
+                for flight in list(self._flights.values()):
+                    self.cancel(flight)
+                await asyncio.wait([flight.landed for flight in self._flights.values()], timeout=1.0)
+        finally:
+            await self.calls.pools.close()
+            await self.calls.drain()
+            self._closed = True
+            if self._timer is not None:
+                self._timer.cancel()
+
+    def _take_off(self, flight: Flight) -> None:
+        flight.task = asyncio.get_running_loop().create_task(flight.fly(), context=flight.context)
+        flight.task.add_done_callback(lambda task: self._agent_ended(flight, task))
+
+    def _agent_ended(self, flight: Flight, task: asyncio.Task[Any]) -> None:
+        status: Status
+        error: BaseException | None
+        if task.cancelled():
+            status = "cancelled"
+            error = TimeoutError("the request's deadline passed") if flight.expired else asyncio.CancelledError()
+        elif error := task.exception():
+            status = "failed"
+        else:
+            status, flight.output = "completed", task.result()
+        self.calls.abandon(flight.request)
+        self.scheduler.leave(flight.request, status)
+        self._land(flight, status, error)
+        self.act()
+
+    def _land(self, flight: Flight, status: Status, error: BaseException | None) -> None:
+        request = flight.request
+        del self._flights[request.id]
+        flight.error = error
+        record = RequestRecord(
+            request.id,
+            request.name,
+            request.kind,
+            status,
+            request.arrival_s,
+            request.admitted_s,
+            self.clock.now_s(),
+            flight.order.input,
+            flight.output,
+            None if error is None else f"{type(error).__name__}: {error}".removesuffix(": "),
+        )
+        self._store(lambda sink: sink.add_request(record))
+        flight.landed.set_result(None)
+
+    def _record_span(self, span: Span) -> None:
+        self._store(lambda sink: sink.add_span(span))
+
+    def _store(self, add: Callable[[Sink], None]) -> None:
+        for sink in self._sinks:
+            try:
+                add(sink)
+            except OSError as error:
+                self.sink_error = self.sink_error or error
+
+    def _wake_at(self, at_s: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(at_s - self.clock.now_s(), self._woken, at_s)
+
+    def _woken(self, at_s: float) -> None:
+        # An event loop may fire a timer early, and the scheduler does not ask twice for the same time.
+        if self.clock.now_s() < at_s:
+            self._wake_at(at_s)
+        else:
+            self.act()

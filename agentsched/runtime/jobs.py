@@ -1,0 +1,36 @@
+"""A call's work, as the driver starts and stops it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+
+@dataclass(slots=True)
+class Stretch:
+    """One span to be. Times are on `time.monotonic`; None means when the call started, or ended."""
+
+    kind: Literal["tool", "prefill", "decode", "llm"]
+    start_s: float | None = None
+    end_s: float | None = None
+    first_token_s: float | None = None
+    figures: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How a job ended. With no stretches, it never began."""
+
+    stretches: Sequence[Stretch]
+    value: Any = None
+    error: BaseException | None = None
+
+
+Finished = Callable[[Outcome], None]
+
+
+class Job(Protocol):
+    def start(self, finished: Finished) -> None:
+        """`finished` is called once, later, on the event loop, when the work has stopped."""
+
+    def stop(self) -> None:
+        """End the work early if that is possible. May be asked more than once."""

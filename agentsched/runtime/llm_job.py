@@ -1,0 +1,63 @@
+"""One LLM call on a back end, and the spans that it leaves."""
+
+import asyncio
+import contextvars
+import hashlib
+import json
+
+from agentsched.llm.backend import Backend, Meter, OnText
+from agentsched.llm.messages import Prompt, Reply
+from agentsched.runtime.jobs import Finished, Outcome, Stretch
+
+
+class LlmJob:
+    def __init__(self, backend: Backend, prompt: Prompt, on_text: OnText | None) -> None:
+        self._backend = backend
+        self._prompt = prompt
+        self._on_text = on_text
+        self._context = contextvars.copy_context()
+        self._meter = Meter()
+        self._stopped = False
+        self._listener_error: Exception | None = None
+
+    def start(self, finished: Finished) -> None:
+        self._task = asyncio.create_task(self._backend.complete(self._prompt, self._relay, self._meter))
+        self._task.add_done_callback(lambda task: finished(self._outcome(task)))
+
+    def stop(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            self._task.cancel()
+
+    def _relay(self, text: str) -> None:
+        """A listener that raises fails its own call, not the back end's loop that serves everyone."""
+        if text and self._on_text is not None and not self._stopped:
+            try:
+                self._context.run(self._on_text, text)
+            except Exception as error:
+                self._listener_error = error
+                self.stop()
+
+    def _outcome(self, task: asyncio.Task[Reply]) -> Outcome:
+        error = self._listener_error or (asyncio.CancelledError() if task.cancelled() else task.exception())
+        return Outcome(self._stretches(), None if error else task.result(), error)
+
+    def _stretches(self) -> list[Stretch]:
+        meter = self._meter
+        both = {"input_tokens": meter.input_tokens, "threads": meter.threads, "node": meter.node}
+        read = {"cached_tokens": meter.cached_tokens, "prefix": _prefix(self._prompt)}
+        written = {"output_tokens": meter.output_tokens}
+        if meter.remote:
+            return [Stretch("llm", first_token_s=meter.first_token_s, figures=both | read | written)]
+        prefill = both | read | {"cpu_s": meter.prefill_cpu_s}
+        stretches = [Stretch("prefill", meter.began_s, meter.first_token_s, figures=prefill)]
+        if meter.first_token_s is not None:
+            decode = both | written | {"cpu_s": meter.decode_cpu_s}
+            stretches.append(Stretch("decode", meter.first_token_s, figures=decode))
+        return stretches
+
+
+def _prefix(prompt: Prompt) -> str:
+    """The same for calls that open with the same tools and first message, without telling what they say."""
+    opening = json.dumps([list(prompt.tools), prompt.messages[0]], default=repr)
+    return hashlib.blake2b(opening.encode(), digest_size=8).hexdigest()

@@ -1,0 +1,233 @@
+"""The embedded engine as a back end: it lives in a process of its own, and the driver asks for each step."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from agentsched.core.errors import InputError, LlmError
+from agentsched.core.records import Basis
+from agentsched.llm.backend import Cores, Meter, OnText
+from agentsched.llm.hub import fetch_model
+from agentsched.llm.messages import Prompt, Reply
+from agentsched.llm.steps import EngineInfo, Step
+from agentsched.runtime.actors import Actor, Resident, Surroundings
+
+_MAX_THREADS = 16
+"""Beyond this, threads of a small model mostly wait for each other."""
+_STEP_TIMEOUT_S = 600.0
+
+
+@dataclass(frozen=True)
+class _Report:
+    refused: Mapping[int, str]
+    step: Step | None
+    wall_s: float
+    cpu_s: float
+
+
+class _Host(Resident):
+    def load(self, folder: Path, options: Mapping[str, Any]) -> EngineInfo | str:
+        from agentsched.llm.engine import Engine
+
+        try:
+            self._engine = Engine(folder, **options)
+        except InputError as error:
+            return str(error)
+        self._engine.warm_up()
+        return self._engine.info
+
+    def step(self, added: Mapping[int, Prompt], aborted: Sequence[int], threads: int) -> _Report:
+        import torch
+
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        start_s, cpu_s = time.monotonic(), time.process_time()
+        refused = {}
+        for id, prompt in added.items():
+            try:
+                self._engine.add(id, prompt)
+            except LlmError as error:
+                refused[id] = str(error)
+        for id in aborted:
+            self._engine.abort(id)
+        step = self._engine.step() if self._engine.busy else None
+        return _Report(refused, step, time.monotonic() - start_s, time.process_time() - cpu_s)
+
+
+_RemoteHost = ray.remote(_Host)
+
+
+@dataclass(slots=True)
+class _Sequence:
+    on_text: OnText
+    meter: Meter
+    ended: asyncio.Future[Reply | LlmError]
+
+
+class LocalLlm:
+    """On the CPU it holds half of the cores while it has work, and borrows those that the tools leave idle."""
+
+    basis: Basis = "measured"
+
+    def __init__(self, model: str, options: Mapping[str, Any], cores: int, surroundings: Surroundings) -> None:
+        self._model = model
+        self._options = options
+        self._threads = min(cores, _MAX_THREADS)
+        self._surroundings = surroundings
+        self._actor: Actor | None = None
+        self._info: EngineInfo | None = None
+        self._opening = asyncio.Lock()
+        self._ids = itertools.count()
+        self._sequences: dict[int, _Sequence] = {}
+        self._added: dict[int, Prompt] = {}
+        self._aborted: list[int] = []
+        self._stepper: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        async with self._opening:
+            if self._actor is not None:
+                return
+            folder = await asyncio.to_thread(fetch_model, self._model)
+            gpus = 1 if ray.available_resources().get("GPU", 0) >= 1 else 0
+            actor = Actor(_RemoteHost, num_gpus=gpus)
+            try:
+                await actor.settle(self._surroundings, self._threads)
+                info = await actor.handle.load.remote(folder, self._options)
+                if isinstance(info, str):
+                    raise InputError(info)
+            except BaseException as error:
+                await actor.kill()
+                if isinstance(error, ray.exceptions.RayError):
+                    raise InputError(f"cannot load the model {self._model}: {_cause(error)}") from error
+                raise
+            self._actor, self._info = actor, info
+
+    def begin(self, cores: Cores) -> None:
+        self._cores = cores
+        self._busy_s = 0.0
+        self._loaded_late = False
+
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+        id = next(self._ids)
+        sequence = _Sequence(on_text, meter, asyncio.get_running_loop().create_future())
+        self._sequences[id] = sequence
+        self._added[id] = prompt
+        if self._stepper is None:
+            self._stepper = asyncio.create_task(self._step_while_busy())
+        try:
+            ending = await asyncio.shield(sequence.ended)
+        except asyncio.CancelledError:
+            if self._added.pop(id, None) is not None:
+                del self._sequences[id]
+            elif id in self._sequences:
+                self._aborted.append(id)
+                await sequence.ended
+            raise
+        if isinstance(ending, LlmError):
+            raise ending
+        return ending
+
+    def gpu_busy_s(self) -> float | None:
+        return self._busy_s if self._info is not None and self._info.device == "cuda" else None
+
+    def settings(self) -> Mapping[str, Any]:
+        unused = {"attention": None, "device": None}
+        return {"llm": "local", **(dataclasses.asdict(self._info) if self._info else unused), "model": self._model}
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._info is not None and self._info.device == "cpu":
+            notes.append("No GPU is in use: the model runs on the CPU and counts against the cores.")
+        if self._loaded_late:
+            notes.append('The model was loaded during the run, and latencies include that. Pass llm="local".')
+        return notes
+
+    async def close(self) -> None:
+        if self._stepper is not None:
+            self._stepper.cancel()
+            await asyncio.wait([self._stepper])
+        await self._discard_engine()
+
+    async def _step_while_busy(self) -> None:
+        try:
+            while self._sequences:
+                try:
+                    await self._step()
+                except Exception as error:
+                    await self._discard_engine()
+                    for id in list(self._sequences):
+                        self._end(id, LlmError(f"the engine failed: {_cause(error)}"))
+                    self._added, self._aborted = {}, []
+        finally:
+            self._stepper = None
+            self._cores.hold(0)
+
+    async def _step(self) -> None:
+        if self._actor is None:
+            self._loaded_late = self._info is None
+            await self.open()
+        assert self._actor is not None and self._info is not None
+        # On a GPU the engine still needs a core to launch kernels.
+        held = threads = 1
+        if self._info.device == "cpu":
+            held = max(1, self._threads // 2)
+            threads = min(self._threads, max(held, self._cores.unused()))
+        self._cores.hold(held)
+        added, aborted, self._added, self._aborted = self._added, self._aborted, {}, []
+        asked_s = time.monotonic()
+        async with asyncio.timeout(_STEP_TIMEOUT_S):
+            report = await self._actor.handle.step.remote(added, aborted, threads)
+        self._busy_s += report.wall_s
+        for id, reason in report.refused.items():
+            self._end(id, LlmError(reason))
+        for id in aborted:
+            self._end(id, LlmError("the call was cancelled"))
+        if report.step is not None and report.step.progress:
+            self._account(report.step, asked_s, report.cpu_s / len(report.step.progress), threads)
+
+    def _account(self, step: Step, asked_s: float, cpu_s_each: float, threads: int) -> None:
+        now_s = time.monotonic()
+        for progress in step.progress:
+            sequence = self._sequences[progress.id]
+            meter = sequence.meter
+            if meter.began_s is None:
+                meter.began_s, meter.prefill_cpu_s, meter.decode_cpu_s = asked_s, 0.0, 0.0
+                meter.node = self._actor.node if self._actor else None
+            meter.threads = max(threads, meter.threads or 0)
+            meter.output_tokens = progress.tokens
+            if meter.first_token_s is None:
+                meter.prefill_cpu_s = (meter.prefill_cpu_s or 0.0) + cpu_s_each
+                meter.first_token_s = now_s if progress.tokens else None
+            else:
+                meter.decode_cpu_s = (meter.decode_cpu_s or 0.0) + cpu_s_each
+            sequence.on_text(progress.text)
+            if progress.reply is not None:
+                meter.input_tokens = progress.reply.input_tokens
+                self._end(progress.id, progress.reply)
+            elif progress.error is not None:
+                self._end(progress.id, LlmError(progress.error))
+
+    def _end(self, id: int, ending: Reply | LlmError) -> None:
+        if (sequence := self._sequences.pop(id, None)) and not sequence.ended.done():
+            sequence.ended.set_result(ending)
+
+    async def _discard_engine(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is not None:
+            await actor.kill()
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "its process died"
+    if isinstance(error, TimeoutError):
+        return f"one step took over {_STEP_TIMEOUT_S:g} s"
+    error = getattr(error, "cause", error)
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,0 +1,31 @@
+"""What a run is asked to do."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentsched.core.arrivals import Load
+from agentsched.core.work import Kind
+from agentsched.runtime.tools import Tool
+
+Agent = Callable[[Any], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request before it arrives. `name` is its class."""
+
+    agent: Agent
+    input: Any
+    name: str
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The same requests for every policy of a comparison, and what to have warm for them."""
+
+    orders: Sequence[Order]
+    load: Load
+    tools: Sequence[Tool[..., Any]]
+    uses_llm: bool

@@ -1,0 +1,51 @@
+"""Finding and ending the processes that we started."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import psutil
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    """A process and its descendants."""
+    try:
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def mentions(process: psutil.Process, text: str) -> bool:
+    """Whether the process's command line holds this text."""
+    try:
+        return any(text in argument for argument in process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def kill_all(doomed: Iterable[psutil.Process], patience_s: float = 10.0) -> None:
+    """Kill, and return once all have stopped. psutil does not signal a process id that has been reused."""
+    doomed = list(doomed)
+    for process in doomed:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline_s = time.monotonic() + patience_s
+    while any(map(alive, doomed)) and time.monotonic() < deadline_s:
+        time.sleep(0.005)
+
+
+def set_environment(values: Mapping[str, str | None]) -> None:
+    """Set variables of this process; None unsets one."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

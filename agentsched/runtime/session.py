@@ -1,0 +1,129 @@
+"""A cluster and an LLM back end, on which policies run one after another."""
+
+import asyncio
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from agentsched.core.arrivals import Load
+from agentsched.core.policy import Policy, Rules, Setting
+from agentsched.core.records import Memory, Sink
+from agentsched.core.result import Result
+from agentsched.core.summary import Tally
+from agentsched.host import cores
+from agentsched.llm.backend import Backend
+from agentsched.llm.hub import DEFAULT_MODEL
+from agentsched.runtime.actors import Surroundings
+from agentsched.runtime.calls import Machine
+from agentsched.runtime.driver import Driver
+from agentsched.runtime.local_llm import LocalLlm
+from agentsched.runtime.options import Options
+from agentsched.runtime.plan import Order, Plan
+from agentsched.runtime.tools import Tool
+
+
+class Session:
+    def __init__(self, options: Options, environment: dict[str, str | None]) -> None:
+        self.options = options
+        cpus = None if options.cores is None else cores.allowed_cpus()[: options.cores]
+        surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
+        self.machine = Machine(options.budget, _backend(options, surroundings), surroundings, options.max_workers)
+
+    def environment(self) -> dict[str, Any]:
+        return {
+            "agentsched": importlib.metadata.version("agentsched"),
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "cores": self.machine.cores,
+            "reserve_cores": self.options.reserve_cores,
+            "affinity": self.machine.surroundings.cpus or cores.allowed_cpus(),
+            "cpu_quota": cores.cpu_quota(),
+            "max_workers": self.options.max_workers,
+            **self.machine.backend.settings(),
+        }
+
+    @asynccontextmanager
+    async def driver(
+        self, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
+    ) -> AsyncIterator[Driver]:
+        """Each driver has new workers, so that no policy gains from what another left in their caches."""
+        driver = Driver(self.machine, rules, sinks, max_queue)
+        try:
+            yield driver
+        finally:
+            await driver.close()
+
+    async def warm(
+        self, driver: Driver, rules: Rules, tools: Sequence[Tool[..., Any]], uses_llm: bool, requests: int
+    ) -> None:
+        work = [asyncio.ensure_future(driver.calls.pools.warm(tools, rules, requests))]
+        if uses_llm or self.options.llm or self.options.model:
+            work.append(asyncio.ensure_future(self.machine.backend.open()))
+        try:
+            await asyncio.gather(*work)
+        finally:
+            for task in work:
+                task.cancel()
+            await asyncio.wait(work)
+
+    async def run(
+        self, policy: Policy, plan: Plan, sinks: Sequence[Sink] = (), warmed: Callable[[], None] | None = None
+    ) -> Result:
+        rules = policy.build(Setting(self.machine.cores, plan.load.batch))
+        tally, memory = Tally(), Memory()
+        async with self.driver(rules, [tally, memory, *sinks]) as driver:
+            at_once = min(len(plan.orders), plan.load.concurrency or len(plan.orders))
+            await self.warm(driver, rules, plan.tools, plan.uses_llm, at_once)
+            if warmed is not None:
+                warmed()
+            await _offer(driver, plan.orders, plan.load)
+            summary = self.summary(driver, policy, rules, tally)
+        requests = sorted(memory.requests, key=lambda record: record.id)
+        return Result(summary, self.environment(), requests, memory.spans)
+
+    def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
+        backend, pools, waits = self.machine.backend, driver.calls.pools, driver.scheduler.worker_waits
+        summary = tally.summary(policy.name, backend.basis, self.machine.cores, backend.gpu_busy_s())
+        notes = backend.notes()
+        if waits:
+            calls = ", ".join(f"{count} of {name}" for name, count in waits.items())
+            cause = f"{pools.limited_by} allows no more" if pools.limited_by else "workers were still starting"
+            notes.append(f"Workers limited {policy.name}: calls waited for one ({calls}), because {cause}.")
+        if driver.sink_error is not None:
+            notes.append(f"Some records could not be stored: {driver.sink_error}")
+        workers = {"count": pools.workers, "limited": bool(waits), "calls_that_waited": dict(waits)}
+        return summary | {"limits": dict(rules.limits), "workers": workers, "notes": notes}
+
+
+def _backend(options: Options, surroundings: Surroundings) -> Backend:
+    engine = {"attention": options.attention, "kv_tokens": options.kv_tokens, "max_seqs": options.max_seqs}
+    engine = {name: value for name, value in engine.items() if value is not None}
+    return LocalLlm(options.model or DEFAULT_MODEL, engine, options.budget, surroundings)
+
+
+async def _offer(driver: Driver, orders: Sequence[Order], load: Load) -> None:
+    """Bring in every request at its time, and wait for all. A late driver does not move an arrival."""
+    landed: asyncio.Queue[float] = asyncio.Queue()
+
+    def arrive(id: int, arrival_s: float) -> None:
+        flight = driver.arrive(id, orders[id], arrival_s)
+        flight.landed.add_done_callback(lambda _: landed.put_nowait(driver.clock.now_s()))
+
+    times_s = load.times_s(len(orders))
+    driver.clock.restart()
+    for id, arrival_s in enumerate(times_s):
+        if arrival_s > driver.clock.now_s():
+            driver.act()
+            await asyncio.sleep(arrival_s - driver.clock.now_s())
+        arrive(id, arrival_s)
+    driver.act()
+    for id in range(len(times_s), len(orders) + len(times_s)):
+        left_s = await landed.get()
+        if id < len(orders):
+            arrive(id, left_s)
+            driver.act()
+    await driver.calls.drain()

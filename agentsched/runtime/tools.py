@@ -1,0 +1,114 @@
+"""Tools: ordinary functions that run in workers when the scheduler says so."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from agentsched.core.errors import InputError, check_amount, check_count
+from agentsched.runtime import context
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S")
+
+
+class Tool(Generic[P, R]):
+    """What `tool` returns. Await a call to it inside an agent; `function` is the plain function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        threads: int = 1,
+        timeout_s: float | None = 600.0,
+        setup: Callable[[], object] | None = None,
+        idempotent: bool = False,
+        releases_gil: bool = False,
+    ) -> None:
+        if not callable(function) or isinstance(function, Tool):
+            raise InputError(f"a tool is made from a plain function, not from {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name: str = name or getattr(getattr(function, "func", function), "__name__", "tool")
+        check_count(f"threads of {self.name}", 0 if threads is None else threads)
+        check_amount(f"timeout_s of {self.name}", timeout_s)
+        if setup is not None and not callable(setup):
+            raise InputError(f"setup of {self.name} must be a function that returns the state")
+        if releases_gil and not idempotent:
+            raise InputError(
+                f"{self.name} can run as threads only with idempotent=True: "
+                "stopping one call kills its neighbours, which then run again"
+            )
+        self.threads = threads
+        self.timeout_s = timeout_s
+        self.setup = setup
+        self.idempotent = idempotent
+        self.releases_gil = releases_gil
+
+    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        value: R = await context.current(f"the tool {self.name}").call_tool(self, args, kwargs)
+        return value
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The decorator took the function's name, so pickle would copy the function and its globals.
+        module, name = self.__module__, getattr(self, "__qualname__", "")
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is self:
+            return _imported, (module, name)
+        return super().__reduce_ex__(protocol)
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    threads: int
+    timeout_s: float | None
+    idempotent: bool
+    releases_gil: bool
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Tool[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+class _StatefulDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Tool[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(*, setup: Callable[[], object], **options: Unpack[_Options]) -> _StatefulDecorator: ...
+@overload
+def tool(**options: Unpack[_Options]) -> _Decorator: ...
+@overload
+def tool(
+    function: Callable[Concatenate[S, P], R], /, *, setup: Callable[[], S], **options: Unpack[_Options]
+) -> Tool[P, R]: ...
+@overload
+def tool(function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a function, plain or async, into a tool. Use it as a decorator, with or without options.
+
+    name: what reports call it; by default the function's name.
+    threads: the cores that one call uses. OpenMP, BLAS and Rayon are held to it. Default 1.
+    timeout_s: a call that runs longer is killed with its worker. Default 600; None for no limit.
+    setup: runs once in each worker, before any call. Its value is the function's first argument.
+    idempotent: a call may run again if its worker dies. Default False.
+    releases_gil: calls run as threads of one worker and share its state. Needs `idempotent`.
+    """
+    return functools.partial(Tool, **options) if function is None else Tool(function, **options)

@@ -1,0 +1,110 @@
+"""The inside of a tool worker. Values cross as bytes, so that one which cannot be pickled fails one call."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import resource
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ray import cloudpickle
+
+from agentsched.core.errors import ToolError
+from agentsched.runtime.actors import Resident
+from agentsched.runtime.tools import Tool
+
+KEPT_TOOLS = 256
+"""A service may make a new tool for each request. Those with keys from here up travel with every call."""
+
+
+class Worker(Resident):
+    def __init__(self) -> None:
+        self._tools: dict[int, Tool[..., Any]] = {}
+        self._local = threading.local()
+        self._threaded = False
+        self._state: Any = None
+
+    def load(self, tools: Mapping[int, bytes], threaded: bool) -> bytes | None:
+        """Import the tools and run their set-up. Returns the error, if there is one."""
+        self._threaded = threaded
+        try:
+            self._tools = {key: pickle.loads(code) for key, code in tools.items()}
+            # The tools of one pool have the same set-up.
+            if setup := next(iter(self._tools.values())).setup:
+                self._state = self._run(setup, (), {})
+        except (Exception, SystemExit) as error:
+            return _pickle_error(error)
+        return None
+
+    def call(self, key: int, code: bytes | None, arguments: bytes) -> bytes:
+        """Returns (whether it returned, the pickled value or error, CPU seconds, run-queue seconds)."""
+        cpu_s, runqueue_s = self._cpu_s(), _runqueue_s()
+        try:
+            tool = self._tools[key] if code is None else pickle.loads(code)
+            if key < KEPT_TOOLS:
+                self._tools[key] = tool
+            args, kwargs = pickle.loads(arguments)
+            if tool.setup is not None:
+                args = (self._state, *args)
+            returned, value = True, _pickle_value(self._run(tool.function, args, kwargs), tool.name)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            returned, value = False, _pickle_error(error)
+        waited_s = _runqueue_s()
+        if waited_s is not None and runqueue_s is not None:
+            waited_s -= runqueue_s
+        return pickle.dumps((returned, value, self._cpu_s() - cpu_s, waited_s))
+
+    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value = function(*args, **kwargs)
+        if not inspect.iscoroutine(value):
+            return value
+        # One loop for each thread's life, since clients kept between calls are tied to their loop.
+        if not hasattr(self._local, "loop"):
+            self._local.loop = asyncio.new_event_loop()
+        return self._local.loop.run_until_complete(value)
+
+    def _cpu_s(self) -> float:
+        if self._threaded:
+            return time.thread_time()
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def _runqueue_s() -> float | None:
+    """For how long this thread has been ready to run and kept off a core. Linux only."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        return int(os.read(descriptor, 128).split()[1]) / 1e9
+    finally:
+        os.close(descriptor)
+
+
+def _pickle_value(value: object, tool: str) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise ToolError(f"{tool} returned a {type(value).__name__} that cannot be pickled: {error}") from None
+
+
+def _pickle_error(error: BaseException) -> bytes:
+    """The error itself where it survives the trip, with the worker's traceback as a note."""
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    # Raised in the driver, these would end the program or an enclosing iteration, not the request.
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        try:
+            copy = pickle.loads(cloudpickle.dumps(error))
+            if str(copy) == str(error):
+                copy.add_note(f"In the tool's worker:\n{trace}")
+                return bytes(cloudpickle.dumps(copy))
+        except Exception:
+            pass
+    stand_in = ToolError(f"{type(error).__name__}: {error}")
+    stand_in.add_note(f"In the tool's worker:\n{trace}")
+    return pickle.dumps(stand_in)
