@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
 import torch
+
+from agentsched.host.memory import available_bytes
 
 _CPU_BUDGET_BYTES = 4 << 30
 
@@ -37,7 +38,7 @@ def affordable_tokens(shapes: Sequence[LayerShape], device: torch.device) -> int
         torch.cuda.empty_cache()
         budget_bytes = torch.cuda.mem_get_info(device)[0] * 3 // 4  # The rest is for activations.
     else:
-        budget_bytes = min(psutil.virtual_memory().available // 4, _CPU_BUDGET_BYTES)  # Tools live here too.
+        budget_bytes = min(available_bytes() // 4, _CPU_BUDGET_BYTES)  # Tools live here too.
     return int(budget_bytes // sum(shape.token_bytes for shape in shapes))
 
 
