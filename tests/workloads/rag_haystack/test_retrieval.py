@@ -1,0 +1,207 @@
+"""The real model and real FAISS. This process holds torch, so FAISS always runs in a child."""
+
+import asyncio
+import json
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from agentsched.workloads.rag_haystack import embedding, flat_file, index, load
+from agentsched.workloads.rag_haystack.bulk_embedding import embed_all
+from agentsched.workloads.rag_haystack.corpus import Corpus, language_reference
+from agentsched.workloads.rag_haystack.passages import Passage
+from agentsched.workloads.rag_haystack.pipeline import RagPipeline
+from agentsched.workloads.rag_haystack.prompt import build_prompt
+from agentsched.workloads.rag_haystack.questions import QUESTIONS
+
+from agentsched import InputError
+from agentsched.authoring import fetch_model
+from agentsched.llm.hub import DEFAULT_MODEL
+
+SEARCH = """
+import json, sys
+from agentsched.workloads.rag_haystack.search import Searcher
+path, passages, vectors = json.load(sys.stdin)
+searcher = Searcher(path, passages)
+assert not {"torch", "transformers", "haystack"} & set(sys.modules)
+assert sys.platform != "linux" or path in open("/proc/self/maps").read()
+print(json.dumps([searcher(vector) for vector in vectors]))
+"""
+
+
+def python(*arguments, given=None):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], input=json.dumps(given), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def search(opened, vectors):
+    return python("-c", SEARCH, given=[str(opened.path.resolve()), len(opened.passages), vectors.tolist()])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return str(fetch_model(embedding.MODEL))
+
+
+@pytest.fixture(scope="module")
+def embedder(model):
+    return embedding.Embedder(model)
+
+
+@pytest.fixture(scope="module")
+def top_5(model, embedder):
+    opened = index.open_index(language_reference(), model)
+    hits = search(opened, embedder([question.text for question in QUESTIONS]))
+    return [[opened.passages[row] for row, _ in found] for found in hits]
+
+
+@pytest.fixture
+def embedded(tmp_path, monkeypatch, embedder):
+    """An empty cache, and a record of each corpus embedded: in this process, which saves starting torch."""
+    calls = []
+    monkeypatch.setenv("AGENTSCHED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(index, "embed_all", lambda texts, _: calls.append(texts) or embedder(texts))
+    return calls
+
+
+def test_the_expected_passage_is_in_the_top_5_for_80_percent(top_5):
+    assert len({question.text for question in QUESTIONS}) == len(QUESTIONS) >= 32
+    assert {len(found) for found in top_5} == {5}
+    missed = [
+        question.text
+        for question, found in zip(QUESTIONS, top_5, strict=True)
+        if not any(one.source == question.topic and question.phrase in one.text for one in found)
+    ]
+    print(f"{len(QUESTIONS) - len(missed)} of {len(QUESTIONS)} in the top 5; missed: {missed}")
+    assert len(missed) <= 0.2 * len(QUESTIONS)
+
+
+def test_prompts_come_to_about_256_tokens(top_5):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(fetch_model(DEFAULT_MODEL))
+    lengths = []
+    for question, found in zip(QUESTIONS, top_5, strict=True):
+        messages = [{"role": "user", "content": build_prompt(question.text, [one.text for one in found])}]
+        lengths.append(len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]))
+    print(f"prompt tokens: mean {statistics.mean(lengths):.0f}, {min(lengths)} to {max(lengths)}")
+    assert statistics.mean(lengths) == pytest.approx(256, rel=0.05)
+    assert lengths == pytest.approx([256] * len(lengths), rel=0.2)
+
+
+def test_threads_and_batches_give_the_same_unit_vectors(embedder):
+    texts = ["long " * 600, "", *(question.text for question in QUESTIONS[:6])]
+    with ThreadPoolExecutor(8) as pool:
+        alone = np.array(list(pool.map(lambda text: embedding.embed(embedder, text), texts)))
+    np.testing.assert_allclose(alone, embedder(texts), atol=1e-5)
+    np.testing.assert_allclose(np.linalg.norm(alone, axis=1), 1, atol=1e-5)
+
+
+def test_the_file_is_what_faiss_would_write(tmp_path):
+    flat_file.write(tmp_path / "ours", np.eye(3, embedding.DIMENSIONS, dtype=np.float32), rows=9000)
+    script = """
+import sys, pathlib, faiss
+from agentsched.workloads.rag_haystack import flat_file
+index = faiss.IndexFlatL2(384)
+index.add(flat_file.read(pathlib.Path(sys.argv[1], "ours")))
+faiss.write_index(index, sys.argv[1] + "/theirs")
+print(index.ntotal)
+"""
+    assert python("-c", script, tmp_path) == 9000
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+def test_padding_reuses_the_vectors_and_never_wins(model, embedded):
+    corpus = Corpus("pets", {"cats": "Cats purr.", "dogs": "Dogs bark."})
+    plain, padded = index.open_index(corpus, model), index.open_index(corpus, model, 20_000)
+    assert len(embedded) == 1
+    assert flat_file.read(padded.path).shape == (20_000, embedding.DIMENSIONS)
+    cats, padding = flat_file.read(plain.path)[0], flat_file.read(padded.path)[-1]
+    # The last two are the worst cases: opposite to a passage, and straight at a padding vector.
+    queries = np.array([cats, -cats, padding / np.linalg.norm(padding)])
+    found = search(padded, queries)
+    np.testing.assert_allclose(found, search(plain, queries), atol=1e-5)
+    assert [[row for row, _ in hits] for hits in found[:2]] == [[0, 1], [1, 0]]
+    assert [found[0][0][1], found[1][1][1]] == pytest.approx([1, -1], abs=1e-5)
+
+
+def test_an_edit_rebuilds_the_index_and_removes_the_old_one(model, embedded):
+    old = index.open_index(Corpus("pets", {"a": "Cats purr."}), model, 100).path
+    assert index.open_index(Corpus("pets", {"a": "Cats purr."}), model, 100).path == old
+    index.open_index(Corpus("pets", {"a": "Cats hiss."}), model, 100)
+    assert embedded == [["Cats purr."], ["Cats hiss."]]
+    assert len(list(old.parent.parent.glob("*/index.faiss"))) == 2  # the new one, plain and padded
+
+
+def test_notes_tell_of_padding_and_skipped_files(tmp_path, embedded):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/a.txt").write_text("Cats purr.")
+    (tmp_path / "docs/b.txt").write_bytes(bytes(range(256)))
+    plain, padded = load(corpus=tmp_path / "docs"), load(corpus=tmp_path / "docs", index_size=1000)
+    assert "--index-size 1000000" in plain.hints[0]
+    assert "padded" not in " ".join(plain.notes)
+    assert "b.txt" in " ".join(plain.notes)
+    assert "padded with 999 random vectors" in " ".join(padded.notes)
+    assert not padded.hints
+    with pytest.raises(InputError, match="GB free"):
+        load(corpus=tmp_path / "docs", index_size=10**13)
+
+
+@pytest.mark.parametrize("option", ["index_size", "max_tokens"])
+def test_zero_is_refused(option):
+    with pytest.raises(InputError, match=f"--{option.replace('_', '-')} must be at least 1"):
+        load(**{option: 0})
+
+
+def test_an_unguarded_script_builds_an_index_without_torch_or_faiss(tmp_path, monkeypatch, embedder):
+    monkeypatch.setenv("AGENTSCHED_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "docs").mkdir()
+    texts = [question.text for question in QUESTIONS[:20]]  # two batches, not in order of length
+    for at, text in enumerate(texts):
+        (tmp_path / f"docs/{at:02}.txt").write_text(text)
+    (tmp_path / "script.py").write_text(
+        "import json, sys\n"
+        "from agentsched.workloads.rag_haystack import load\n"
+        "load(corpus=sys.argv[1])\n"
+        "from haystack.telemetry._telemetry import telemetry\n"
+        "print(json.dumps([telemetry, sorted({'torch', 'transformers', 'faiss'} & set(sys.modules))]))\n"
+    )
+    assert python(tmp_path / "script.py", tmp_path / "docs") == [None, []]
+    (path,) = (tmp_path / "cache").rglob("index.faiss")
+    np.testing.assert_allclose(flat_file.read(path), embedder(texts), atol=1e-5)
+
+
+def test_an_embedding_process_that_dies_gives_one_line(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
+    with pytest.raises(InputError, match=r"^cannot embed with .*exit status 1.*$"):
+        embed_all(["words"], "unused")
+
+
+def pipeline_over(passages, rows, generate):
+    hits = [(row, 0.5) for row in rows]
+    return RagPipeline(
+        passages, lambda _: asyncio.sleep(0, [0.0]), lambda _: asyncio.sleep(0, hits), generate
+    )
+
+
+def test_text_stays_text_and_sources_are_distinct_and_best_first():
+    passages = [Passage("a", "{% raw %} one"), Passage("b", "{{ 6 * 7 }} two"), Passage("b", "{0} three")]
+    echo = pipeline_over(passages, [1, 0, 2], lambda prompt: asyncio.sleep(0, prompt))
+    output = asyncio.run(echo.answer("What is {{ question }}?"))
+    assert output["sources"] == ["b", "a"]
+    assert "{{ 6 * 7 }} two\n\n{% raw %} one\n\n{0} three" in output["answer"]
+    assert output["answer"].endswith("What is {{ question }}?")
+
+
+def test_a_failed_step_raises_its_own_error():
+    async def fail(_):
+        raise TimeoutError("too slow")
+
+    with pytest.raises(TimeoutError, match=r"^too slow$"):
+        asyncio.run(pipeline_over([Passage("a", "one")], [0], fail).answer("Why?"))

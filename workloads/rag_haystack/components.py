@@ -1,0 +1,80 @@
+"""The Haystack components. Only `pipeline.py` may import this, since it first turns telemetry off.
+
+Each slow step is awaited, so that the scheduler sees it. Haystack would send a synchronous component to a
+thread pool of its own, which is a second queue.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from haystack import Document, component
+
+from .passages import Passage
+from .prompt import build_prompt
+
+_ASYNC_ONLY = "this component awaits the scheduler: use Pipeline.run_async"
+
+
+@component
+class QuestionEmbedder:
+    def __init__(self, embed: Callable[[str], Awaitable[list[float]]]) -> None:
+        self._embed = embed
+
+    @component.output_types(embedding=list[float])
+    def run(self, question: str) -> dict[str, Any]:
+        raise RuntimeError(_ASYNC_ONLY)
+
+    @component.output_types(embedding=list[float])
+    async def run_async(self, question: str) -> dict[str, Any]:
+        return {"embedding": await self._embed(question)}
+
+
+@component
+class Retriever:
+    def __init__(
+        self, search: Callable[[list[float]], Awaitable[list[tuple[int, float]]]], passages: Sequence[Passage]
+    ) -> None:
+        self._search = search
+        self._passages = passages
+
+    @component.output_types(documents=list[Document])
+    def run(self, embedding: list[float]) -> dict[str, Any]:
+        raise RuntimeError(_ASYNC_ONLY)
+
+    @component.output_types(documents=list[Document])
+    async def run_async(self, embedding: list[float]) -> dict[str, Any]:
+        documents = []
+        for row, score in await self._search(embedding):
+            found = self._passages[row]
+            documents.append(
+                Document(id=str(row), content=found.text, meta={"source": found.source}, score=score)
+            )
+        return {"documents": documents}
+
+
+@component
+class Prompter:
+    """Unlike Haystack's PromptBuilder, it keeps to a token budget and has no template language."""
+
+    @component.output_types(prompt=str)
+    def run(self, question: str, documents: list[Document]) -> dict[str, Any]:
+        return {"prompt": build_prompt(question, (document.content for document in documents))}
+
+    @component.output_types(prompt=str)
+    async def run_async(self, question: str, documents: list[Document]) -> dict[str, Any]:
+        outputs: dict[str, Any] = self.run(question, documents)
+        return outputs
+
+
+@component
+class Generator:
+    def __init__(self, generate: Callable[[str], Awaitable[str]]) -> None:
+        self._generate = generate
+
+    @component.output_types(answer=str)
+    def run(self, prompt: str) -> dict[str, Any]:
+        raise RuntimeError(_ASYNC_ONLY)
+
+    @component.output_types(answer=str)
+    async def run_async(self, prompt: str) -> dict[str, Any]:
+        return {"answer": (await self._generate(prompt)).strip()}

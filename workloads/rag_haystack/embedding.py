@@ -1,0 +1,48 @@
+"""The `embed` tool: all-MiniLM-L6-v2, mean-pooled and normalised. Only its worker imports torch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DIMENSIONS = 384
+MAX_TOKENS = 256
+
+Vectors = NDArray[np.float32]
+
+
+class Embedder:
+    """A warm model that any number of threads may call at once."""
+
+    def __init__(self, folder: str) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        # The transformers wrapper reconfigures its Rust tokenizer during calls, which is what makes it
+        # unsafe in threads. Configured once and called directly, the tokenizer is only ever read.
+        wrapper = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+        self._tokenizer = wrapper.backend_tokenizer
+        self._tokenizer.enable_truncation(MAX_TOKENS)
+        self._tokenizer.enable_padding(pad_id=wrapper.pad_token_id, pad_token=wrapper.pad_token)
+        self._model = transformers.AutoModel.from_pretrained(folder, local_files_only=True).eval()
+        self(["The first call sets up the kernels."])
+
+    def __call__(self, texts: Sequence[str]) -> Vectors:
+        """One unit vector a text: (len(texts), DIMENSIONS)."""
+        import torch
+
+        encoded = self._tokenizer.encode_batch(list(texts))
+        ids = torch.tensor([one.ids for one in encoded])
+        mask = torch.tensor([one.attention_mask for one in encoded])
+        with torch.inference_mode():
+            states = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
+            # The mean's divisor drops out in the normalisation.
+            pooled = torch.nn.functional.normalize((states * mask.unsqueeze(-1)).sum(dim=1), dim=1)
+        return np.asarray(pooled.numpy(), dtype=np.float32)
+
+
+def embed(embedder: Embedder, text: str) -> list[float]:
+    vector: list[float] = embedder([text])[0].tolist()
+    return vector

@@ -1,0 +1,102 @@
+"""The options of `rag_haystack`, and the wiring of its parts."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import agentsched as ags
+from agentsched.authoring import Workload, fetch_model
+
+from . import embedding, pipeline
+from .corpus import Corpus, language_reference, read_corpus
+from .index import Index, open_index
+from .prompt import PROMPT_TOKENS
+from .questions import QUESTIONS
+from .search import TOP_K, Searcher, search
+
+_SEARCH_HEAVY = "python -m agentsched.run rag_haystack --index-size 1000000"
+_MAX_FILES_NAMED = 5
+
+
+def load(
+    *,
+    corpus: Annotated[
+        Path | None, "a folder of .txt, .md and .html files (default: the Python language reference)"
+    ] = None,
+    index_size: Annotated[int | None, "pad the index with random vectors up to this many"] = None,
+    max_tokens: Annotated[int, "the most tokens in an answer"] = 32,
+) -> Workload:
+    """Answer questions about a corpus with a Haystack pipeline over an exact FAISS index."""
+    for flag, value in (("--index-size", index_size), ("--max-tokens", max_tokens)):
+        if value is not None and value < 1:
+            raise ags.InputError(f"{flag} must be at least 1, not {value}")
+    documents = language_reference() if corpus is None else read_corpus(corpus)
+    model_folder = str(fetch_model(embedding.MODEL))
+    index = open_index(documents, model_folder, index_size)
+
+    embed_tool = ags.tool(
+        embedding.embed,
+        name="embed",
+        setup=partial(embedding.Embedder, model_folder),
+        idempotent=True,
+        releases_gil=True,
+    )
+    search_tool = ags.tool(
+        search, name="search", setup=partial(Searcher, str(index.path), len(index.passages)), idempotent=True
+    )
+    pipeline.warm_up()
+    rag = pipeline.RagPipeline(
+        index.passages, embed_tool, search_tool, partial(ags.generate, max_tokens=max_tokens)
+    )
+
+    async def rag_haystack(question: str) -> dict[str, Any]:
+        return await rag.answer(question)
+
+    index.entry.keep_for(rag_haystack)
+    return Workload(
+        agent=rag_haystack,
+        inputs=[question.text for question in QUESTIONS],
+        kind="cpu",
+        tools=[embed_tool, search_tool],
+        notes=[*_index_notes(documents, index, index_size), *_file_notes(documents)],
+        settings={
+            "corpus": documents.origin,
+            "sources": len(documents.texts),
+            "skipped": list(documents.skipped),
+            "passages": len(index.passages),
+            "index_size": index.rows,
+            "padding": index.padding,
+            "embedding_model": embedding.MODEL,
+            "top_k": TOP_K,
+            "target_prompt_tokens": PROMPT_TOKENS,
+            "max_tokens": max_tokens,
+        },
+        hints=[] if index.padding else [f"For a search-heavy run: {_SEARCH_HEAVY}"],
+    )
+
+
+def _index_notes(corpus: Corpus, index: Index, index_size: int | None) -> list[str]:
+    notes = [f"The index holds {_count(len(index.passages), 'passage')} from {corpus.origin}."]
+    if index.padding:
+        notes.append(
+            f"It is padded with {_count(index.padding, 'random vector')} to {index.rows:,} in all."
+            " Padding adds search cost and is never retrieved."
+        )
+    elif index_size is not None:
+        notes.append(f"--index-size {index_size} changes nothing: the corpus alone fills that many rows.")
+    return notes
+
+
+def _file_notes(corpus: Corpus) -> list[str]:
+    notes = [f"Skipped: {reason}." for reason in corpus.skipped[:_MAX_FILES_NAMED]]
+    if len(corpus.skipped) > _MAX_FILES_NAMED:
+        notes.append(f"Skipped {len(corpus.skipped) - _MAX_FILES_NAMED:,} more, all listed in summary.json.")
+    if corpus.other_files:
+        notes.append(
+            f"Left out {_count(corpus.other_files, 'file')} of types other than .txt, .md and .html."
+        )
+    return notes
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
