@@ -131,21 +131,26 @@ def _read_html(path: Path) -> str:
 
 
 def _visible_text(html: str, path: Path) -> str:
-    from bs4 import BeautifulSoup, ParserRejectedMarkup
+    from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag
+    from bs4.element import PreformattedString
 
     try:
         with warnings.catch_warnings(action="ignore"):  # advice on XHTML, and on pages that look like a URL
             page = BeautifulSoup(html, "html.parser")
     except ParserRejectedMarkup:
         raise ags.InputError(f"{path} cannot be parsed as HTML") from None
-    for tag in page.find_all(_INVISIBLE_TAGS):
-        tag.extract()
-    # Inline tags may sit inside a word, so only blocks, cells and line breaks separate text.
-    for names, gap in ((_BLOCK_TAGS, "\n\n"), (("br", "td", "th"), " ")):
-        for tag in page.find_all(names):
-            tag.insert(0, gap)
-            tag.append(gap)
-    return page.get_text()
+    # A stack, because unclosed <p> and <li> tags nest thousands deep.
+    parts: list[str] = []
+    pending: list[object] = [page]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Tag) and node.name not in _INVISIBLE_TAGS:
+            # Inline tags may sit inside a word, so only blocks, cells and line breaks separate text.
+            gap = "\n\n" if node.name in _BLOCK_TAGS else " " if node.name in ("br", "td", "th") else ""
+            pending += [gap, *reversed(node.contents), gap]
+        elif isinstance(node, str) and not isinstance(node, PreformattedString):  # a comment or a doctype
+            parts.append(node)
+    return "".join(parts)
 
 
 def _printable(name: str) -> str:

@@ -12,6 +12,7 @@ WINDOW_TOKENS = 56
 # or one digit or ideograph. No real tokenizer would be right either, since --model and --llm change it.
 _TOKEN = re.compile(r"[A-Za-z]{1,10}|[!-/:-@\[-`{-~]{1,2}|[\u00c0-\u07ff]{1,2}|\S")
 _RULE = re.compile(r"^[-=*~+|_#: \t]{3,}$", re.MULTILINE)  # underlines and table borders
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # saved terminal output
 _SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=[\u3002\uff01\uff1f])")
 
 
@@ -36,7 +37,7 @@ def truncate(text: str, tokens: int) -> str:
 
 def paragraphs(text: str) -> list[str]:
     """The blocks between blank lines and rules, each on one line."""
-    blocks = re.split(r"\n\s*\n", _RULE.sub("", text))
+    blocks = re.split(r"\n\s*\n", _RULE.sub("", _COLOUR.sub("", text)))
     return [line for block in blocks if (line := " ".join(block.split()))]
 
 

@@ -21,8 +21,12 @@ def test_text_with_no_spaces_is_cut_and_kept():
     assert max(map(len, passages)) == PASSAGE_TOKENS
 
 
+def test_rules_and_colour_codes_are_dropped():
+    assert paragraphs("Title\n=====\n\x1b[32mgreen\x1b[0m\ntext") == ["Title", "green text"]
+
+
 def test_a_heading_stays_with_the_text_under_it():
-    first, second = "Cats sleep a lot. " * 10, "Dogs bark at night. " * 10
+    first, second = "Cats sleep a lot. " * 12, "Dogs bark at night. " * 12
     passages = split({"a.md": f"# Cats\n\n{first}\n\n# Dogs\n\n{second}"})
     assert [passage.text for passage in passages] == [f"# Cats {first}".strip(), f"# Dogs {second}".strip()]
 
