@@ -124,7 +124,10 @@ def _in_library(function: FunctionType) -> bool:
         return True
     # An agent may be installed too. Its module then holds a tool, or something imported from here.
     return path.startswith(_library_folders()) and not any(
-        type(value) is Tool or value is llm.chat or value is llm.generate or value is sys.modules["agentsched"]
+        type(value) is Tool
+        or value is llm.chat
+        or value is llm.generate
+        or value is sys.modules["agentsched"]
         for value in function.__globals__.values()
     )
 

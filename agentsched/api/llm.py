@@ -24,7 +24,11 @@ async def chat(
     """
     caller = context.current("an LLM call")
     check_count("max_tokens", 0 if max_tokens is None else max_tokens)
-    if not isinstance(messages, Sequence) or not messages or not all(isinstance(m, Mapping) for m in messages):
+    if (
+        not isinstance(messages, Sequence)
+        or not messages
+        or not all(isinstance(m, Mapping) for m in messages)
+    ):
         raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
     if params.pop("stream", False) or inspect.iscoroutinefunction(on_text):
         raise InputError("to stream, pass on_text= a plain function, such as a queue's put_nowait")

@@ -98,7 +98,9 @@ class Runtime:
 
         needs, now_s = self._needs_of(agent), driver.clock.now_s()
         order = Order(agent, input, name or needs.name, needs.kind(kind))
-        flight = driver.arrive(next(self._ids), order, now_s, None if deadline_s is None else now_s + deadline_s)
+        flight = driver.arrive(
+            next(self._ids), order, now_s, None if deadline_s is None else now_s + deadline_s
+        )
         driver.act()
         try:
             await asyncio.shield(flight.landed)
@@ -114,7 +116,7 @@ class Runtime:
         # By its code, since a service may make a new closure or partial for every request.
         # Decorated agents share their wrapper's code, so it is the innermost function that counts.
         function = inspect.unwrap(getattr(agent, "func", agent))
-        key = agent if isinstance(agent, Tool) else getattr(function, "__code__", type(function))
+        key: Any = agent if isinstance(agent, Tool) else getattr(function, "__code__", type(function))
         if key not in self._needs:
             self._needs[key] = discover(agent)
         return self._needs[key]

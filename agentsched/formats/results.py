@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -38,7 +38,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     return f"<{type(value).__name__}>"
 
 
-def summary_json(environment: Mapping[str, Any], runs: list[Mapping[str, Any]]) -> str:
+def summary_json(environment: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]) -> str:
     return json.dumps({"format": FORMAT, "environment": plain(environment), "runs": plain(runs)}, indent=2)
 
 

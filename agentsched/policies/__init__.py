@@ -20,7 +20,7 @@ def known() -> dict[str, Any]:
     return {cls.name: cls for cls in classes if hasattr(cls, "name") and hasattr(cls, "build")}
 
 
-def resolve(policy: Policy | str, **options: object) -> Policy:
+def resolve(policy: Policy | str, /, **options: object) -> Policy:
     """A policy object as it is, or the named policy with those of `options` that it has."""
     if not isinstance(policy, str):
         if isinstance(policy, type) or not hasattr(policy, "build"):

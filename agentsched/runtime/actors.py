@@ -44,7 +44,9 @@ class Resident:
         # With a group of its own, the children that it leaves can be found after it has died.
         with suppress(OSError):
             os.setpgid(0, 0)
-        processes.set_environment({**surroundings.environment, **dict.fromkeys(_THREAD_VARIABLES, str(threads))})
+        processes.set_environment(
+            {**surroundings.environment, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
+        )
         threadpoolctl.threadpool_limits(threads)  # For the libraries that Ray has loaded already.
         sys.path[:] = dict.fromkeys([*surroundings.import_path, *sys.path])
         if surroundings.cpus is not None:

@@ -82,7 +82,12 @@ class Calls:
         self._drained = asyncio.Event()
 
     async def tool(
-        self, request: Request, lineage: Lineage, tool: Tool[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        request: Request,
+        lineage: Lineage,
+        tool: Tool[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> Any:
         try:
             arguments = cloudpickle.dumps((args, kwargs))

@@ -7,14 +7,17 @@ off, and listens on the routable address. A cluster started here does neither.
 import asyncio
 import logging
 import os
+import secrets
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,6 +37,9 @@ def private_environment(home: Path) -> dict[str, str]:
     """The variables under which a local Ray stays on loopback. `home` must outlive that Ray."""
     # The metadata probe runs only when this file is missing from the home folder.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray/auth_token").touch(mode=0o600)
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     return {
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -101,12 +107,13 @@ def _start() -> Iterator[Cluster]:
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         private = private_environment(home)
         cluster = Cluster({"HOME": os.environ.get("HOME")})
-        # An inherited token would be shared with whatever else knows it; Ray makes a new one in `home`.
+        # An inherited token would be shared with whatever else knows it; ours is in `home`.
         with _environment({**private, "RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": None}):
             import ray
 
             stack.callback(_reread_settings)
             _reread_settings()
+            stack.enter_context(_only_tools_speak())
             before = set(psutil.Process().children())
             daemons: set[psutil.Process] = set()
             stack.callback(_shut_down, daemons)
@@ -116,7 +123,7 @@ def _start() -> Iterator[Cluster]:
                     num_cpus=0,  # The scheduler counts the cores; Ray would only prestart idle workers.
                     object_store_memory=_OBJECT_STORE_BYTES,
                     include_dashboard=False,
-                    log_to_driver=False,
+                    log_to_driver=True,
                     logging_level=logging.ERROR,
                     _temp_dir=str(home),
                 )
@@ -132,10 +139,35 @@ def _reread_settings() -> None:
     from ray._raylet import AuthenticationTokenLoader, Config
 
     single_host = ray_constants.IS_WINDOWS_OR_OSX
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", not single_host)
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", not single_host
+    )
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool(
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True
+    )
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _only_tools_speak() -> Iterator[None]:
+    """Send what tools print to standard error, and drop Ray's own reports, which go to standard output.
+
+    Those tell at length of each worker that ends, and we report the ones that matter with their request.
+    """
+    from ray._private import worker
+
+    def relay(batch: Mapping[str, Any]) -> None:
+        if str(batch.get("pid")).isdigit():
+            print(*batch["lines"], sep="\n", file=sys.stderr)
+
+    worker._worker_logs_enabled = False
+    worker.global_worker_stdstream_dispatcher.add_handler("agentsched", relay)
+    try:
+        yield
+    finally:
+        worker.global_worker_stdstream_dispatcher.remove_handler("agentsched")
+        worker._worker_logs_enabled = True
 
 
 def _shut_down(daemons: set[psutil.Process]) -> None:
@@ -143,6 +175,7 @@ def _shut_down(daemons: set[psutil.Process]) -> None:
     import ray
 
     family = [member for daemon in daemons for member in processes.family(daemon)]
+    time.sleep(0.2)  # Ray looks for new lines from workers ten times a second.
     ray.shutdown()
     processes.kill_all(family)
 

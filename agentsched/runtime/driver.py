@@ -140,7 +140,9 @@ class Driver:
         error: BaseException | None
         if task.cancelled():
             status = "cancelled"
-            error = TimeoutError("the request's deadline passed") if flight.expired else asyncio.CancelledError()
+            error = (
+                TimeoutError("the request's deadline passed") if flight.expired else asyncio.CancelledError()
+            )
         elif error := task.exception():
             status = "failed"
         else:

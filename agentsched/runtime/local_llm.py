@@ -72,11 +72,13 @@ class _Sequence:
 
 
 class LocalLlm:
-    """On the CPU it holds half of the cores while it has work, and borrows those that the tools leave idle."""
+    """On the CPU it holds half of the cores while it has work, and borrows those that tools leave idle."""
 
     basis: Basis = "measured"
 
-    def __init__(self, model: str, options: Mapping[str, Any], cores: int, surroundings: Surroundings) -> None:
+    def __init__(
+        self, model: str, options: Mapping[str, Any], cores: int, surroundings: Surroundings
+    ) -> None:
         self._model = model
         self._options = options
         self._threads = min(cores, _MAX_THREADS)
@@ -139,7 +141,11 @@ class LocalLlm:
 
     def settings(self) -> Mapping[str, Any]:
         unused = {"attention": None, "device": None}
-        return {"llm": "local", **(dataclasses.asdict(self._info) if self._info else unused), "model": self._model}
+        return {
+            "llm": "local",
+            **(dataclasses.asdict(self._info) if self._info else unused),
+            "model": self._model,
+        }
 
     def notes(self) -> list[str]:
         notes = []

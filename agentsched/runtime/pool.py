@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import pickle
+import sys
 import weakref
 from collections.abc import Coroutine, Mapping
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from agentsched.core.errors import InputError, ToolError
 from agentsched.core.policy import N_MAX
 from agentsched.runtime.actors import Actor, Surroundings
 from agentsched.runtime.jobs import Finished, Outcome, Stretch
-from agentsched.runtime.tools import Tool
+from agentsched.runtime.tools import Tool, importable
 from agentsched.runtime.worker import KEPT_TOOLS, Worker
 
 _SETUP_TIMEOUT_S = 600.0
@@ -65,7 +66,9 @@ class Pool:
         self._first_tool = tool
         self._surroundings = surroundings
         self._owner = owner
-        self._codes: weakref.WeakKeyDictionary[Tool[..., Any], tuple[int, bytes]] = weakref.WeakKeyDictionary()
+        self._codes: weakref.WeakKeyDictionary[Tool[..., Any], tuple[int, bytes]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._keys = itertools.count()
         self._spawns: set[asyncio.Task[None]] = set()
         self._burials: set[asyncio.Task[None]] = set()
@@ -85,6 +88,10 @@ class Pool:
     def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
         """The tool's key in this pool, and its pickle."""
         if tool not in self._codes:
+            for function in (tool.function, tool.setup):
+                module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
+                if module is not None and module.__name__ != "__main__" and not importable(module.__name__):
+                    cloudpickle.register_pickle_by_value(module)
             try:
                 self._codes[tool] = next(self._keys), cloudpickle.dumps(tool)
             except Exception as error:
@@ -196,8 +203,10 @@ class ToolJob:
         self._member = member
         member.jobs.add(self)
         code = None if self._key in member.known else self._code
-        self._reference = member.handle.call.remote(self._key, code, self._arguments)
-        self._reference.future().add_done_callback(self._answered)
+        # Ray passes one bytes argument through untouched, and serialises anything else slowly.
+        self._reference = member.handle.call.remote(pickle.dumps((self._key, code, self._arguments)))
+        # What `await` and `future()` are built on. Each of those adds a future and a turn of the loop.
+        self._reference._on_completed(self._answered)
         if (timeout_s := self._tool.timeout_s) is not None:
             self._kill_after(timeout_s, f"timed out after {timeout_s:g} s")
 
@@ -220,19 +229,19 @@ class ToolJob:
         if self._member is not None:
             self._timers.append(self._loop.call_later(delay_s, self._pool.retire, self._member, self, reason))
 
-    def _answered(self, future: Any) -> None:
+    def _answered(self, answer: bytes | Exception) -> None:
         """Runs on one of Ray's threads."""
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._receive, future)
+            self._loop.call_soon_threadsafe(self._receive, answer)
 
-    def _receive(self, future: Any) -> None:
+    def _receive(self, answer: bytes | Exception) -> None:
         member = self._member
         if member is None or member.retired:
             return
-        if future.exception() is not None:
+        if not isinstance(answer, bytes):
             self._pool.retire(member, None, "died (a crash, a signal, or too little memory)")
             return
-        returned, data, cpu_s, runqueue_s = pickle.loads(future.result())
+        returned, data, cpu_s, runqueue_s = pickle.loads(answer)
         figures = {"cpu_s": cpu_s, "runqueue_s": runqueue_s}
         try:
             value = _unpickle(data, self._tool.name)

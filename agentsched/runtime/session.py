@@ -1,6 +1,7 @@
 """A cluster and an LLM back end, on which policies run one after another."""
 
 import asyncio
+import dataclasses
 import importlib.metadata
 import os
 import platform
@@ -31,7 +32,9 @@ class Session:
         self.options = options
         cpus = None if options.cores is None else cores.allowed_cpus()[: options.cores]
         surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
-        self.machine = Machine(options.budget, _backend(options, surroundings), surroundings, options.max_workers)
+        self.machine = Machine(
+            options.budget, _backend(options, surroundings), surroundings, options.max_workers
+        )
 
     def environment(self) -> dict[str, Any]:
         return {
@@ -83,7 +86,8 @@ class Session:
             await _offer(driver, plan.orders, plan.load)
             summary = self.summary(driver, policy, rules, tally)
         requests = sorted(memory.requests, key=lambda record: record.id)
-        return Result(summary, self.environment(), requests, memory.spans)
+        environment = self.environment() | {"requests": len(requests), **dataclasses.asdict(plan.load)}
+        return Result(summary, environment, requests, memory.spans)
 
     def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
         backend, pools, waits = self.machine.backend, driver.calls.pools, driver.scheduler.worker_waits
@@ -91,7 +95,9 @@ class Session:
         notes = backend.notes()
         if waits:
             calls = ", ".join(f"{count} of {name}" for name, count in waits.items())
-            cause = f"{pools.limited_by} allows no more" if pools.limited_by else "workers were still starting"
+            cause = (
+                f"{pools.limited_by} allows no more" if pools.limited_by else "workers were still starting"
+            )
             notes.append(f"Workers limited {policy.name}: calls waited for one ({calls}), because {cause}.")
         if driver.sink_error is not None:
             notes.append(f"Some records could not be stored: {driver.sink_error}")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
@@ -58,9 +59,21 @@ class Tool(Generic[P, R]):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The decorator took the function's name, so pickle would copy the function and its globals.
         module, name = self.__module__, getattr(self, "__qualname__", "")
-        if module != "__main__" and getattr(sys.modules.get(module), name, None) is self:
+        if getattr(sys.modules.get(module), name, None) is self and importable(module):
             return _imported, (module, name)
         return super().__reduce_ex__(protocol)
+
+
+def importable(module: str) -> bool:
+    """Whether a worker would find this same module by its name. A script or a notebook it would not."""
+    spec, path = None, None
+    for name in itertools.accumulate(module.split("."), "{}.{}".format):
+        found = (finder.find_spec(name, path) for finder in sys.meta_path)
+        if name == "__main__" or (spec := next(filter(None, found), None)) is None:
+            return False
+        path = list(spec.submodule_search_locations or ())
+    loaded = getattr(sys.modules.get(module), "__spec__", None)
+    return spec is not None and loaded is not None and spec.origin == loaded.origin
 
 
 def _imported(module: str, name: str) -> Any:

@@ -40,9 +40,10 @@ class Worker(Resident):
             return _pickle_error(error)
         return None
 
-    def call(self, key: int, code: bytes | None, arguments: bytes) -> bytes:
+    def call(self, message: bytes) -> bytes:
         """Returns (whether it returned, the pickled value or error, CPU seconds, run-queue seconds)."""
-        cpu_s, runqueue_s = self._cpu_s(), _runqueue_s()
+        key, code, arguments = pickle.loads(message)
+        cpu_s, runqueue_s = self._cpu_s(), self._runqueue_s()
         try:
             tool = self._tools[key] if code is None else pickle.loads(code)
             if key < KEPT_TOOLS:
@@ -53,7 +54,7 @@ class Worker(Resident):
             returned, value = True, _pickle_value(self._run(tool.function, args, kwargs), tool.name)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             returned, value = False, _pickle_error(error)
-        waited_s = _runqueue_s()
+        waited_s = self._runqueue_s()
         if waited_s is not None and runqueue_s is not None:
             waited_s -= runqueue_s
         return pickle.dumps((returned, value, self._cpu_s() - cpu_s, waited_s))
@@ -73,17 +74,16 @@ class Worker(Resident):
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         return time.process_time() + children.ru_utime + children.ru_stime
 
-
-def _runqueue_s() -> float | None:
-    """For how long this thread has been ready to run and kept off a core. Linux only."""
-    try:
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        return int(os.read(descriptor, 128).split()[1]) / 1e9
-    finally:
-        os.close(descriptor)
+    def _runqueue_s(self) -> float | None:
+        """For how long this thread has been ready to run and kept off a core. Linux only."""
+        if not hasattr(self._local, "schedstat"):
+            try:
+                self._local.schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            except OSError:
+                self._local.schedstat = None
+        if self._local.schedstat is None:
+            return None
+        return int(os.pread(self._local.schedstat, 128, 0).split()[1]) / 1e9
 
 
 def _pickle_value(value: object, tool: str) -> bytes:

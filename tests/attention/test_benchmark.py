@@ -3,10 +3,10 @@ import json
 
 import pytest
 import torch
-from agentsched.experiments.benchmarks import attention as benchmark
 
 from agentsched.attention import kernel_name
 from agentsched.core.errors import InputError
+from agentsched.experiments.benchmarks import attention as benchmark
 
 
 def measure(*argv):

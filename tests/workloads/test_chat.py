@@ -1,9 +1,9 @@
 import asyncio
 
 import pytest
-from agentsched.workloads import chat
 
 import agentsched as ags
+from agentsched.workloads import chat
 
 
 def test_it_is_a_gpu_class_with_no_tools_and_distinct_prompts():

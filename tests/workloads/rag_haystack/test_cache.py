@@ -3,6 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from agentsched.workloads.rag_haystack.cache import MAX_IDLE_S, open_entry
 
 

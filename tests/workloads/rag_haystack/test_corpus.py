@@ -2,10 +2,10 @@ import os
 from collections import Counter
 
 import pytest
-from agentsched.workloads.rag_haystack.corpus import language_reference, read_corpus
-from agentsched.workloads.rag_haystack.passages import paragraphs
 
 from agentsched import InputError
+from agentsched.workloads.rag_haystack.corpus import language_reference, read_corpus
+from agentsched.workloads.rag_haystack.passages import paragraphs
 
 
 def test_files_are_found_at_any_depth_and_in_any_case(tmp_path):

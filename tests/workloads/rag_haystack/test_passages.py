@@ -1,7 +1,8 @@
-from agentsched.workloads.rag_haystack.passages import PASSAGE_TOKENS, estimate_tokens, paragraphs, split
-from agentsched.workloads.rag_haystack.prompt import build_prompt
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from agentsched.workloads.rag_haystack.passages import PASSAGE_TOKENS, estimate_tokens, paragraphs, split
+from agentsched.workloads.rag_haystack.prompt import build_prompt
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

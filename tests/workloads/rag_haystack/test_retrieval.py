@@ -9,6 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+
+from agentsched import InputError
+from agentsched.authoring import fetch_model
+from agentsched.llm.hub import DEFAULT_MODEL
 from agentsched.workloads.rag_haystack import embedding, flat_file, index, load
 from agentsched.workloads.rag_haystack.bulk_embedding import embed_all
 from agentsched.workloads.rag_haystack.corpus import Corpus, language_reference
@@ -16,10 +20,6 @@ from agentsched.workloads.rag_haystack.passages import Passage
 from agentsched.workloads.rag_haystack.pipeline import RagPipeline
 from agentsched.workloads.rag_haystack.prompt import build_prompt
 from agentsched.workloads.rag_haystack.questions import QUESTIONS
-
-from agentsched import InputError
-from agentsched.authoring import fetch_model
-from agentsched.llm.hub import DEFAULT_MODEL
 
 SEARCH = """
 import json, sys

@@ -1,0 +1,43 @@
+"""A few answers, and what went wrong, for the terminal."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentsched.analysis.table import printable
+from agentsched.core.records import RequestRecord
+from agentsched.core.result import Result
+
+_WIDTH = 200
+_SHOWN_ERRORS = 5
+
+
+def samples(requests: Sequence[RequestRecord]) -> str:
+    """The first three completed requests, or the first two of each class of a mix."""
+    completed = [request for request in requests if request.status == "completed"]
+    classes = list(dict.fromkeys(request.name for request in completed))
+    each = 3 if len(classes) == 1 else 2
+    shown = (request for name in classes for request in [r for r in completed if r.name == name][:each])
+    return "\n".join(f"Q: {printable(request.input, _WIDTH)}\n{_answer(request.output)}" for request in shown)
+
+
+def _answer(output: Any) -> str:
+    if not (isinstance(output, Mapping) and "answer" in output):
+        return f"A: {printable(output, _WIDTH)}"
+    lines = [f"A: {printable(output['answer'], _WIDTH)}"]
+    for key, value in output.items():
+        if key != "answer":
+            text = ", ".join(map(str, value)) if isinstance(value, list) else value
+            lines.append("   " + printable(f"{key}: {text}", _WIDTH))
+    return "\n".join(lines)
+
+
+def failures(results: Sequence[Result]) -> str:
+    lines = []
+    for result in results:
+        errors = Counter(request.error for request in result.requests if request.status != "completed")
+        for error, count in errors.most_common(_SHOWN_ERRORS):
+            lines.append(f"{result.summary['policy']}: {count} did not complete: {printable(error, _WIDTH)}")
+        if len(errors) > _SHOWN_ERRORS:
+            lines.append(f"  and {len(errors) - _SHOWN_ERRORS} other errors, which requests.jsonl lists")
+    return "\n".join(lines)

@@ -1,0 +1,126 @@
+"""Runs side by side, as text. It reads summaries alone, so it serves stored results too."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentsched.analysis.table import printable, table
+
+Run = Mapping[str, Any]
+
+
+def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
+    notes = dict.fromkeys(note for run in runs for note in run["notes"])
+    findings = [*_changes(runs), _bottleneck(runs, environment), *map(printable, notes)]
+    sections = [
+        f"Latency in seconds ({runs[0]['basis']}, {environment['cores']} cores)\n{_latency(runs)}",
+        _classes(runs),
+        _stages(runs),
+        "\n".join(filter(None, findings)),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits or so, in a form that is easy to compare down a column."""
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if 0 < value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.0f}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _outcome(part: Run) -> list[str]:
+    latency_s = part["latency_s"]
+    return [
+        f"{part['counts']['completed']}/{part['counts']['offered']}",
+        *(figure(latency_s["total"][statistic]) for statistic in ("mean", "p50", "p90")),
+        *(figure(latency_s[name]["mean"]) for name in ("wait", "service")),
+    ]
+
+
+_OUTCOME = ("done", "mean", "P50", "P90", "wait", "service")
+
+
+def _latency(runs: Sequence[Run]) -> str:
+    rows = (
+        [
+            run["policy"],
+            *_outcome(run),
+            figure(run["throughput_rps"]),
+            *(_percent(run["utilization"][device]) for device in ("cpu", "gpu")),
+        ]
+        for run in runs
+    )
+    return table(("policy", *_OUTCOME, "req/s", "CPU", "GPU"), rows)
+
+
+def _classes(runs: Sequence[Run]) -> str:
+    names = sorted({name for run in runs for name in run["classes"]})
+    if len(names) < 2:
+        return ""
+    rows = (
+        [name, run["policy"], *_outcome(run["classes"][name])]
+        for name in names
+        for run in runs
+        if name in run["classes"]
+    )
+    return "By class\n" + table(("class", "policy", *_OUTCOME), rows, labels=2)
+
+
+def _label(stage: Run) -> str:
+    return str(stage["name"] if stage["kind"] == "tool" else stage["kind"])
+
+
+def _stages(runs: Sequence[Run]) -> str:
+    stages = [{(stage["kind"], _label(stage)): stage for stage in run["stages"]} for run in runs]
+    columns = sorted(
+        dict.fromkeys(key for found in stages for key in found), key=lambda key: key[0] != "tool"
+    )
+    if not columns:
+        return ""
+
+    def cell(stage: Run | None) -> str:
+        if stage is None:
+            return "-"
+        return f"{stage['queued_s'] / stage['calls']:.2f} + {figure(stage['running_s'] / stage['calls'])}"
+
+    rows = ([label, *(cell(found.get((kind, label))) for found in stages)] for kind, label in columns)
+    return "Seconds a call in each stage, queued + running\n" + table(
+        ("stage", *(run["policy"] for run in runs)), rows
+    )
+
+
+def _changes(runs: Sequence[Run]) -> list[str]:
+    """Each policy against the first, gain or loss."""
+    base = runs[0]["latency_s"]["total"]
+    lines = []
+    for run in runs[1:]:
+        total = run["latency_s"]["total"]
+        if all(total.values()) and all(base.values()):
+            words = (
+                f"{label} {_change(base[label.lower()], total[label.lower()])}" for label in _OUTCOME[1:4]
+            )
+            lines.append(f"{run['policy']} against {runs[0]['policy']}: {', '.join(words)}.")
+    return lines
+
+
+def _change(before: float, after: float) -> str:
+    ratio = f"{max(before, after) / min(before, after):.2f}x"
+    return "the same" if ratio == "1.00x" else f"{ratio} {'lower' if after < before else 'higher'}"
+
+
+def _bottleneck(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
+    run = runs[0]
+    if run["bottleneck"] is None:
+        return ""
+    if run["bottleneck"]["resource"] == "llm":
+        what = "the LLM" + (", on the CPU" if environment.get("device") == "cpu" else "")
+    else:
+        tools = (stage for stage in run["stages"] if stage["kind"] == "tool")
+        slowest = max(tools, key=lambda stage: stage["queued_s"] + stage["running_s"])
+        what = f"the tools, above all {printable(slowest['name'])}"
+    return (
+        f"Bottleneck: {what} ({run['bottleneck']['share']:.0%} of the time in calls under {run['policy']})."
+    )

@@ -1,0 +1,42 @@
+"""`agentsched COMMAND`. Exits with 0 on success, 1 when requests failed, and 2 on bad input."""
+
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+from agentsched.analysis.table import printable
+from agentsched.core.errors import InputError, unknown
+
+COMMANDS = {
+    "run": "run a workload for real, and compare policies on it",
+    "bench": "measure agentsched itself",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            lines = (f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items())
+            print("usage: agentsched COMMAND [--help]\n", *lines, sep="\n")
+            return 0
+        if command == "--version":
+            print("agentsched", importlib.metadata.version("agentsched"))
+            return 0
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        status: int = importlib.import_module(f"agentsched.cli.{command}").main(rest)
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        print(f"agentsched: error: {printable(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("agentsched: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,26 @@
+"""A progress bar for the requests of one run."""
+
+from agentsched.core.records import RequestRecord, Span
+
+
+class RequestBar:
+    """A sink. It draws on standard error, and says that workers are starting until `begin`."""
+
+    def __init__(self, label: str, requests: int) -> None:
+        from tqdm import tqdm
+
+        self._bar = tqdm(total=requests, desc=f"{label:<10}", unit="req", postfix="starting workers")
+
+    def begin(self) -> None:
+        self._bar.set_postfix_str("", refresh=False)
+        self._bar.reset()
+
+    def add_request(self, record: RequestRecord) -> None:
+        self._bar.update()
+
+    def add_span(self, span: Span) -> None:
+        pass
+
+    def close(self) -> None:
+        self._bar.leave = self._bar.n > 0
+        self._bar.close()

@@ -1,0 +1,32 @@
+import gzip
+
+import pytest
+
+from agentsched import InputError
+from agentsched.formats.text import read_lines
+
+TEXT = "What is a café?\r\n\r\n  Why “yield”?  \r\n"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, pack):
+    (path := tmp_path / "mes questions é.txt").write_bytes(pack(TEXT.encode(encoding)))
+    assert read_lines(path) == ["What is a café?", "Why “yield”?"]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b" \n\n", "is empty"),
+        (b"ELF\0\0\0\1\2\3\4\5\6", "not text"),
+        (gzip.compress(b"abc" * 99)[:-9], "cannot read"),
+    ],
+)
+def test_an_unusable_file_is_named_with_the_cause(tmp_path, data, cause):
+    (path := tmp_path / "inputs.txt").write_bytes(data)
+    with pytest.raises(InputError, match=cause) as error:
+        read_lines(path)
+    assert str(path) in str(error.value)
