@@ -55,8 +55,8 @@ def discover(agent: Any) -> Needs:
             uses_llm = True
         elif not str(type(value).__module__).startswith(("agentsched.runtime", "agentsched.api")):
             queue.extend(_referents(value))
-    name = getattr(getattr(agent, "func", agent), "__name__", type(agent).__name__)
-    return Needs(name, tools, uses_llm)
+    function = getattr(agent, "func", agent)
+    return Needs(getattr(function, "__name__", type(function).__name__), tools, uses_llm)
 
 
 def _referents(value: Any) -> Iterator[Any]:
