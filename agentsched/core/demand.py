@@ -1,0 +1,69 @@
+"""What a simulated request asks for. Only a model of the machine reads these; a policy never does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from agentsched.core.work import Kind
+
+
+class ToolDemand(NamedTuple):
+    """A tool call: `wait_s` with no core, then `cpu_s` of work summed over its `threads`.
+
+    `gil` is the share of that work which holds a lock that all calls of this name share. `bandwidth` is
+    the share of the machine's memory bandwidth that one of its threads uses when it has a core to itself.
+    """
+
+    name: str
+    cpu_s: float = 0.0
+    wait_s: float = 0.0
+    threads: int = 1
+    gil: float = 0.0
+    bandwidth: float = 0.0
+
+
+class LlmDemand(NamedTuple):
+    """An LLM call. `blocks` identify its prompt, `block_tokens` at a time, for a prefix cache.
+
+    An id stands for its block together with all before it, and means the same throughout a run.
+    """
+
+    input_tokens: int
+    output_tokens: int
+    blocks: Sequence[int] = ()
+    block_tokens: int = 0
+
+
+class Pause(NamedTuple):
+    """Time that passes outside any call, such as a person's think time."""
+
+    seconds: float
+
+
+Demand = ToolDemand | LlmDemand | Pause
+
+
+class Program(NamedTuple):
+    """One request. `name` is its class.
+
+    With `after` None the steps run in order. Otherwise `after[i]` lists the steps that step i waits for,
+    all earlier than i.
+    """
+
+    name: str
+    kind: Kind
+    steps: Sequence[Demand]
+    after: Sequence[Sequence[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Recorded requests in order of arrival. `arrivals_s` starts at 0, or is None if the source has none.
+
+    `notes` tell the user what was assumed, changed or left out.
+    """
+
+    format: str
+    programs: Sequence[Program]
+    arrivals_s: Sequence[float] | None
+    notes: Sequence[str] = ()

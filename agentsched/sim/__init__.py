@@ -1,0 +1,1 @@
+"""The simulator: the scheduler and its policies, unchanged, on a modelled machine."""
