@@ -1,0 +1,132 @@
+"""Replicas behind a load balancer: the face of the GPU model. Its callers bring the time."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from operator import attrgetter
+
+from agentsched.core.demand import LlmDemand
+from agentsched.core.errors import InputError, check_count
+from agentsched.gpu.generation import Generation
+from agentsched.gpu.profile import GpuProfile
+from agentsched.gpu.replica import Replica
+
+__all__ = ["Fleet", "Generation"]
+
+_LOAD = attrgetter("load")
+_END = attrgetter("end_s")
+
+
+class Fleet:
+    """`now_s` must never go back. After any call that takes it, ask `next_s` again."""
+
+    def __init__(self, profile: GpuProfile, replicas: int = 1) -> None:
+        check_count("replicas", replicas)
+        self.profile = profile
+        self._replicas = [Replica(profile) for _ in range(replicas)]
+        self._inputs: Counter[int] = Counter()
+        self._contexts: Counter[int] = Counter()
+
+    @property
+    def preemptions(self) -> int:
+        return sum(replica.preemptions for replica in self._replicas)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(replica.cached_tokens for replica in self._replicas)
+
+    def fits(self, demand: LlmDemand) -> bool:
+        """Whether a replica's KV cache could hold the call alone. The last output token is never stored."""
+        limit = self.profile.kv_tokens
+        return limit is None or (demand.input_tokens or 1) + (demand.output_tokens or 1) - 1 <= limit
+
+    def add(self, now_s: float, generation: Generation) -> None:
+        """Send a call to the replica with the fewest unfinished ones. Raises `InputError` unless it `fits`."""
+        context = generation.input_tokens + generation.output_tokens
+        if not self.fits(generation.demand):
+            raise InputError(
+                f"a call of {context:,} tokens does not fit a KV cache of {self.profile.kv_tokens:,} tokens"
+            )
+        self._inputs[generation.input_tokens] += 1
+        self._contexts[context] += 1
+        replicas, index = self._replicas, 0
+        if len(replicas) > 1:
+            for replica in replicas:
+                if replica.wake_s <= now_s:
+                    replica.run_to(now_s)
+            loads = list(map(_LOAD, replicas))
+            index = loads.index(min(loads))
+        generation.replica = index
+        replicas[index].add(now_s + self.profile.first_token_extra_s, generation)
+
+    def abort(self, now_s: float, generation: Generation) -> None:
+        """`advance` will not return it. Its memory is free once the step under way has ended."""
+        if generation.replica >= 0:
+            self._replicas[generation.replica].abort(now_s, generation)
+
+    def next_s(self) -> float | None:
+        """When to call `advance`, or None with nothing to do. No call ends earlier; perhaps none ends then."""
+        soonest_s = math.inf
+        for replica in self._replicas:
+            due_s = replica.ended[0].end_s if replica.ended else replica.wake_s
+            if due_s is not None and due_s < soonest_s:
+                soonest_s = due_s
+        return None if soonest_s == math.inf else soonest_s
+
+    def advance(self, now_s: float) -> list[Generation]:
+        """The calls that have ended by now and were not returned before, in order of their `end_s`."""
+        ended: list[Generation] = []
+        for replica in self._replicas:
+            if replica.wake_s <= now_s:
+                replica.run_to(now_s)
+            if replica.ended:
+                ended += replica.ended
+                replica.ended.clear()
+        if len(ended) > 1:
+            ended.sort(key=_END)
+        return ended
+
+    def tokens(self, now_s: float, generation: Generation) -> int:
+        """Its output so far. This also brings its `began_s` and `first_token_s` up to date."""
+        return self._replicas[generation.replica].tokens(now_s, generation) if generation.replica >= 0 else 0
+
+    def busy_s(self, now_s: float) -> float:
+        """For how long a replica has been taking steps, on average."""
+        return sum(replica.busy_s(now_s) for replica in self._replicas) / len(self._replicas)
+
+    def notes(self) -> list[str]:
+        profile, notes = self.profile, []
+        if not self._inputs:
+            return []
+        if profile.basis == "estimate":
+            notes.append(f"The GPU profile {profile.name} is an estimate: it was not fitted to measurements.")
+        if profile.fitted is not None:
+            batches: dict[int, float] = {}
+            for replica in self._replicas:
+                for batch, seconds in replica.seconds_by_batch.items():
+                    if batch:
+                        batches[batch] = batches.get(batch, 0.0) + seconds
+            outside = [
+                _outside("batches", "sequences", batches, profile.fitted.batch, "decode time"),
+                _outside("prompts", "tokens", self._inputs, profile.fitted.input_tokens, "calls"),
+                _outside("contexts", "tokens", self._contexts, profile.fitted.context, "calls"),
+            ]
+            if any(outside):
+                notes.append(
+                    f"The GPU profile {profile.name} is extrapolated outside its fitted range: "
+                    f"{'; '.join(filter(None, outside))}."
+                )
+        return notes
+
+
+def _outside(what: str, unit: str, weights: Mapping[int, float], fitted: tuple[int, int], whole: str) -> str:
+    """Says how far and how often the values lay outside the range, or nothing if they never did."""
+    least, most = fitted
+    weight = sum(weight for value, weight in weights.items() if not least <= value <= most)
+    if not weight:
+        return ""
+    ends = [f"down to {min(weights):,}"] * (min(weights) < least)
+    ends += [f"up to {max(weights):,}"] * (max(weights) > most)
+    share = weight / sum(weights.values())
+    often = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    return f"{what} of {' and '.join(ends)} {unit} (fitted on {least:,} to {most:,}; {often} of {whole})"

@@ -1,0 +1,54 @@
+"""One LLM call inside the GPU model."""
+
+from collections.abc import Sequence
+
+from agentsched.core.demand import LlmDemand
+
+
+class Generation:
+    """A call, and what became of it. `owner` is the caller's own; the model does not look at it.
+
+    The results are `began_s`, `first_token_s` and `end_s`, each None until it has happened,
+    `cached_tokens` (of the prompt, when it was first admitted), `preemptions` and `replica`.
+    The remaining attributes are the replica's working state.
+    """
+
+    __slots__ = (
+        "aborted",
+        "began_s",
+        "blocks",
+        "cached_tokens",
+        "demand",
+        "end_s",
+        "first_token_s",
+        "input_tokens",
+        "last_step",
+        "output_tokens",
+        "owner",
+        "preemptions",
+        "produced",
+        "replica",
+        "ticket",
+    )
+
+    def __init__(self, demand: LlmDemand, owner: object = None) -> None:
+        self.demand = demand
+        self.owner = owner
+        self.began_s: float | None = None
+        self.first_token_s: float | None = None
+        self.end_s: float | None = None
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.replica = -1
+
+        # An engine reads at least one token and writes at least one.
+        self.input_tokens = demand.input_tokens or 1
+        self.output_tokens = demand.output_tokens or 1
+        self.blocks: Sequence[int] = ()
+        """The blocks that can be shared: those that the prompt fills."""
+        self.aborted = False
+        self.produced = 0
+        """Output so far. While it decodes this is not kept up: `last_step` tells instead."""
+        self.last_step = 0
+        self.ticket = 0
+        """Which entry of the replica's heap stands for it while it decodes, and otherwise 0."""

@@ -1,0 +1,294 @@
+"""One engine with continuous batching, after vLLM's V1 scheduler.
+
+At each boundary between steps:
+
+1. Aborted sequences leave, and those that have arrived join the end of the queue.
+2. Each decoding sequence needs memory for one more token. While that is lacking, the newest running
+   sequence is preempted: it gives up its memory and goes to the head of the queue, to be recomputed.
+3. The rest of the token budget goes to prefill: first a prompt that is under way, then the queue in order.
+   A sequence is admitted when a slot is free and all of its prompt fits in memory.
+4. The step gives a token to every decoding sequence, and to every one whose prefill it completes.
+
+Steps that only decode are not taken one by one. Until the batch changes, each is longer than the last by
+the same amount, so a whole run of them is one arithmetic series, which an arrival or an abort cuts short.
+"""
+
+import math
+import sys
+from collections import defaultdict, deque
+from heapq import heappop, heappush
+
+from agentsched.gpu.generation import Generation
+from agentsched.gpu.prefix_cache import PrefixCache
+from agentsched.gpu.profile import GpuProfile
+
+_ENDLESS = sys.maxsize
+
+
+class Replica:
+    """Nothing ends before `wake_s`, and until somebody calls `run_to`, no work is done."""
+
+    def __init__(self, profile: GpuProfile) -> None:
+        self._profile = profile
+        self._step_s = profile.step.step_s
+        self._shortest_step_s = min(self._step_s(1, 1), self._step_s(0, 0, 1, 0.5))
+        self._cache = PrefixCache() if profile.prefix_cache else None
+        self._free = profile.kv_tokens or _ENDLESS
+        """KV tokens that no running sequence holds. Cached ones count as free."""
+
+        self._arriving: deque[tuple[float, Generation]] = deque()
+        self._queue: deque[Generation] = deque()
+        self._fewest_left = _ENDLESS
+        """No sequence that has yet to decode has fewer tokens to go."""
+        self._running: dict[Generation, None] = {}
+        self._leaving: list[Generation] = []
+        self._prefilling: Generation | None = None
+        self._computed = 0
+        self._joining: list[Generation] = []
+        self._endings: list[tuple[int, int, Generation]] = []
+        self._tickets = 0
+        self._decoding = 0
+        self._context = 0
+        self._steps = 0
+
+        # The run under way: `_count` steps from `_start_s` to `_end_s`. With none, `_start_s` is the boundary.
+        self._count = 0
+        self._start_s = self._end_s = -math.inf
+        self._first_s = self._growth_s = 0.0
+        self._decode_only = False
+
+        self.wake_s = math.inf
+        self.ended: list[Generation] = []
+        self.load = 0
+        self.preemptions = 0
+        self.cached_tokens = 0
+        self.seconds_by_batch: defaultdict[int, float] = defaultdict(float)
+        """Time in finished runs, by the number of sequences that decoded."""
+
+    def add(self, arrival_s: float, generation: Generation) -> None:
+        demand = generation.demand
+        if self._cache is not None and demand.block_tokens:
+            generation.blocks = demand.blocks[: demand.input_tokens // demand.block_tokens]
+        self._arriving.append((arrival_s, generation))
+        self.load += 1
+        left = generation.output_tokens
+        if left < self._fewest_left:
+            self._fewest_left = left
+        # A newcomer can only delay the others, so their bound still holds.
+        if (soonest_s := arrival_s + left * self._shortest_step_s) < self.wake_s:
+            self.wake_s = soonest_s
+
+    def abort(self, now_s: float, generation: Generation) -> None:
+        self.run_to(now_s)
+        if generation in self.ended:
+            self.ended.remove(generation)
+        elif generation.end_s is None and not generation.aborted:
+            generation.aborted = True
+            self.load -= 1
+            if generation in self._running:
+                self._leaving.append(generation)
+            if self._count:
+                self._cut(now_s)
+        self.run_to(now_s)
+
+    def tokens(self, now_s: float, generation: Generation) -> int:
+        self.run_to(now_s)
+        if not generation.ticket:
+            return generation.produced
+        steps = self._steps_to_reach(math.nextafter(now_s, math.inf)) - 1 if self._count else 0
+        return generation.output_tokens - (generation.last_step - self._steps - steps)
+
+    def busy_s(self, now_s: float) -> float:
+        self.run_to(now_s)
+        return sum(self.seconds_by_batch.values()) + (now_s - self._start_s if self._count else 0.0)
+
+    def run_to(self, now_s: float) -> None:
+        """Take every step that ends by `now_s`. One that starts at `now_s` stays open to newcomers."""
+        arriving = self._arriving
+        while True:
+            if self._count:
+                if self._decode_only and arriving and arriving[0][0] <= now_s and not self._queue:
+                    self._cut(arriving[0][0])
+                if self._count:
+                    if self._end_s > now_s:
+                        break
+                    self._finish_run()
+            if not self._start_run(now_s):
+                break
+        self.wake_s = self._soonest_ending_s(now_s) if self.load else math.inf
+
+    def _soonest_ending_s(self, now_s: float) -> float:
+        """Exact while the batch only decodes. Otherwise a bound, which spares a wake-up at every prefill."""
+        steps = self._fewest_left
+        if self._decoding:
+            steps = min(steps, self._endings[0][0] - self._steps)
+        if not self._count:
+            start_s = self._start_s if self._running or self._queue else self._arriving[0][0]
+            return max(start_s + steps * self._shortest_step_s, math.nextafter(now_s, math.inf))
+        soonest_s = self._end_s + max(0, steps - self._count) * self._shortest_step_s
+        if self._decode_only and self._arriving and not self._queue:
+            soonest_s = min(soonest_s, self._arriving[0][0] + self._fewest_left * self._shortest_step_s)
+        return soonest_s
+
+    def _start_run(self, now_s: float) -> bool:
+        arriving, queue = self._arriving, self._queue
+        if self._leaving:
+            for generation in self._leaving:
+                if generation in self._running:
+                    self._stop(generation)
+            self._leaving.clear()
+        while True:
+            while arriving and arriving[0][0] <= self._start_s:
+                queue.append(arriving.popleft()[1])
+            while queue and queue[0].aborted:
+                queue.popleft()
+            if self._running or queue:
+                break
+            if not arriving or arriving[0][0] > now_s:
+                return False
+            self._start_s = arriving[0][0]
+
+        tokens, context = 0, 0.0
+        if queue or self._prefilling or self._free < self._decoding:
+            # These choices cannot be taken back, so they wait until nothing more can happen at this instant.
+            if self._start_s >= now_s:
+                return False
+            while self._free < self._decoding:
+                self._preempt()
+            self._free -= self._decoding
+            tokens, context = self._prefill()
+            self._free += self._decoding
+        elif not arriving:
+            self._fewest_left = _ENDLESS
+
+        self._first_s = self._step_s(self._decoding, self._context, tokens, context)
+        self._growth_s = self._profile.step.per_context_s * self._decoding
+        self._decode_only = not tokens
+        if tokens:
+            self._count, self._end_s = 1, self._start_s + self._first_s
+        else:
+            endings = self._endings
+            while endings[0][1] != endings[0][2].ticket:
+                heappop(endings)
+            self._count = min(endings[0][0] - self._steps, self._free // self._decoding)
+            self._end_s = self._time_after(self._count)
+        return True
+
+    def _prefill(self) -> tuple[int, float]:
+        """Choose this step's chunks. Returns their tokens and their context, as `StepTime` counts it."""
+        budget = self._profile.max_batch_tokens - self._decoding
+        tokens, context = 0, 0.0
+        while tokens < budget and (generation := self._prefilling or self._admit()):
+            left = generation.input_tokens + generation.produced - self._computed
+            chunk = min(left, budget - tokens)
+            tokens += chunk
+            context += chunk * (self._computed + chunk / 2)
+            self._computed += chunk
+            if chunk == left:
+                self._joining.append(generation)
+                self._prefilling = None
+        return tokens, context
+
+    def _admit(self) -> Generation | None:
+        queue, cache = self._queue, self._cache
+        while queue and queue[0].aborted:
+            queue.popleft()
+        if not queue or len(self._running) >= self._profile.max_seqs:
+            return None
+        generation = queue[0]
+        tokens = generation.input_tokens + generation.produced
+        blocks, block_tokens = generation.blocks, generation.demand.block_tokens
+        found = held = 0
+        if cache is not None and (blocks or generation.preemptions):
+            cache.shrink(self._free)
+            found, held = cache.match(blocks, block_tokens, generation)
+            if tokens - held <= self._free:
+                held = cache.hold(blocks, generation) * block_tokens
+        if tokens - held > self._free:
+            return None
+        self._free -= tokens - held
+        self._running[queue.popleft()] = None
+        # The last token is always computed: its logits give the next one.
+        self._prefilling, self._computed = generation, min(found, tokens - 1)
+        if generation.began_s is None:
+            generation.began_s = self._start_s
+            generation.cached_tokens = self._computed
+            self.cached_tokens += self._computed
+        return generation
+
+    def _finish_run(self) -> None:
+        count, end_s, endings = self._count, self._end_s, self._endings
+        self.seconds_by_batch[self._decoding] += end_s - self._start_s
+        self._start_s, self._count = end_s, 0
+        self._steps += count
+        self._context += count * self._decoding
+        self._free -= count * self._decoding
+        if self._joining:
+            for generation in self._joining:
+                generation.produced += 1
+                if generation.first_token_s is None:
+                    generation.first_token_s = end_s
+                generation.last_step = self._steps + generation.output_tokens - generation.produced
+                generation.ticket = self._tickets = self._tickets + 1
+                heappush(endings, (generation.last_step, generation.ticket, generation))
+                self._context += generation.input_tokens + generation.produced
+            self._decoding += len(self._joining)
+            self._joining.clear()
+        while endings and endings[0][0] <= self._steps:
+            _, ticket, generation = heappop(endings)
+            if ticket == generation.ticket:
+                self._stop(generation)
+                if not generation.aborted:
+                    generation.end_s = end_s
+                    self.ended.append(generation)
+                    self.load -= 1
+
+    def _preempt(self) -> None:
+        generation = next(reversed(self._running))
+        self._stop(generation, resumes=True)
+        generation.preemptions += 1
+        self.preemptions += 1
+        self._fewest_left = min(self._fewest_left, generation.output_tokens - generation.produced)
+        self._queue.appendleft(generation)
+
+    def _stop(self, generation: Generation, *, resumes: bool = False) -> None:
+        """Take a sequence out of the batch, and free its memory."""
+        del self._running[generation]
+        if generation.ticket:
+            generation.ticket = 0
+            generation.produced = generation.output_tokens - (generation.last_step - self._steps)
+            self._decoding -= 1
+            self._context -= generation.input_tokens + generation.produced
+            tokens = computed = generation.input_tokens + generation.produced - 1
+        else:
+            self._prefilling = None
+            tokens, computed = generation.input_tokens + generation.produced, self._computed
+        if self._cache is not None:
+            # Eviction is put off until now, when the order of what is cached is about to change.
+            self._cache.shrink(self._free)
+            tail = generation if resumes else object() if self._profile.kv_tokens else None
+            block_tokens = generation.demand.block_tokens
+            tokens -= self._cache.release(generation.blocks, block_tokens, tail, computed) * block_tokens
+        self._free += tokens
+
+    def _cut(self, at_s: float) -> None:
+        """End the run at the first boundary from `at_s` on."""
+        if at_s < self._end_s:
+            self._count = self._steps_to_reach(at_s)
+            self._end_s = self._time_after(self._count)
+
+    def _time_after(self, steps: int) -> float:
+        return self._start_s + steps * (self._first_s + self._growth_s * (steps - 1) / 2)
+
+    def _steps_to_reach(self, at_s: float) -> int:
+        """The fewest steps of this run that end at `at_s` or later."""
+        span_s = at_s - self._start_s
+        if span_s <= 0:
+            return 0
+        # The quadratic's root, in the form that stays exact as the growth goes to 0.
+        linear_s = self._first_s - self._growth_s / 2
+        root = 2 * span_s / (linear_s + math.sqrt(linear_s * linear_s + 2 * self._growth_s * span_s))
+        steps = min(int(root), self._count)
+        while steps < self._count and self._time_after(steps) < at_s:
+            steps += 1
+        return steps
