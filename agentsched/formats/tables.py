@@ -126,6 +126,17 @@ def read_table(
     table = find_table(path, text, required, optional, aliases)
     if table is not None:
         return table
+    fault = header_fault(path, text, required, aliases)
+    raise InputError(fault or f"{path} has no header with the columns {', '.join(required)}")
+
+
+def header_fault(
+    path: str | os.PathLike[str],
+    text: str,
+    required: Sequence[str],
+    aliases: Mapping[str, Sequence[str]] | None = None,
+) -> str | None:
+    """What the row that is most like the header lacks. None if no row names any of the columns."""
     headings = _headings(required, aliases)
     missing, line = min(
         (
@@ -134,9 +145,9 @@ def read_table(
         ),
         key=lambda pair: len(pair[0]),
     )
-    if len(missing) < len(required):
-        raise InputError(f"{path}, line {line}: the header has no column {', '.join(missing)}")
-    raise InputError(f"{path} has no header with the columns {', '.join(required)}")
+    if 0 < len(missing) < len(required):
+        return f"{path}, line {line}: the header has no column {', '.join(missing)}"
+    return None
 
 
 def find_table(

@@ -1,0 +1,159 @@
+"""OpenTelemetry GenAI traces. Each trace is one program, which follows its tree of spans.
+
+Among the children of a span, each waits for those that had ended when it began, so children that overlap
+run in parallel. Time that no child covers is the parent's: a tool's work if it is a tool, else a pause.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from agentsched.core.demand import Pause, Trace
+from agentsched.core.errors import InputError
+from agentsched.formats.json_values import MAX_DEPTH, Entry
+from agentsched.formats.traces.spans import LLM_OPERATIONS, TOOL_OPERATION, Span, spans_in
+from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
+
+# An overlap under 1 ms and under 1% of the earlier span is put down to clocks and late bookkeeping.
+_SKEW_NS = 1_000_000
+# More steps than this are joined in one, so that two wide fans do not need an edge for each pair.
+_WIDEST_JOIN = 16
+
+_NOTES = {
+    "repeated": "Left out {:,} repeated span(s).",
+    "no calls": "Left out {:,} trace(s) with no LLM or tool span.",
+    "no id": "{:,} span(s) have no trace id, and were taken as one trace.",
+    "other": "{:,} span(s) are neither LLM nor tool calls, nor hold any: they count only as time passing.",
+    "nested": "{:,} LLM span(s) wrap or repeat another, and were counted once.",
+    "no usage": "{:,} LLM span(s) lack token counts, and became pauses of their recorded length.",
+}
+
+
+class _Done(NamedTuple):
+    """A child that has been added. Children that start at `over_ns` or later wait for its `last` steps."""
+
+    over_ns: int
+    start_ns: int
+    end_ns: int
+    last: After
+
+
+def read(path: Path, entries: Iterable[Entry], assumptions: Assumptions) -> Trace:
+    counts: Counter[str] = Counter()
+    traces: dict[str | None, dict[object, Span]] = defaultdict(dict)
+    for entry in entries:
+        for span in spans_in(entry):
+            counts["no id"] += span.trace_id is None
+            counts["repeated"] += traces[span.trace_id].setdefault(span.id or span, span) is not span
+    trees = [_tree(spans) for spans in traces.values()]
+    roots = sorted((root for root in trees if _prune(root, counts)), key=lambda root: root.start_ns)
+    counts["no calls"] = len(trees) - len(roots)
+    if not roots:
+        operations = ", ".join((*LLM_OPERATIONS, TOOL_OPERATION))
+        raise InputError(f"{path} holds no span whose gen_ai.operation.name is one of {operations}")
+    llm = [span for spans in traces.values() for span in spans.values() if span.role == "llm"]
+    if llm and not any(span.call for span in llm):
+        needed = "gen_ai.usage.input_tokens and gen_ai.usage.output_tokens"
+        raise InputError(f"{llm[0].where}: neither this LLM span nor any other has {needed}")
+    counts["no usage"] = sum(span.call is None for span in llm)
+    programs = []
+    for root in roots:
+        steps = Steps(assumptions)
+        _add_span(steps, root, ())
+        programs.append(steps.program("agent"))
+    arrivals_s = [(root.start_ns - roots[0].start_ns) / 1e9 for root in roots]
+    notes = [note.format(counts[key]) for key, note in _NOTES.items() if counts[key]]
+    return Trace("otel", programs, arrivals_s, [*assumptions.notes(), *notes])
+
+
+def _tree(spans: dict[object, Span]) -> Span:
+    """A new root above the spans whose parent is not in the file."""
+    start_ns = min(span.start_ns for span in spans.values())
+    root = Span("", None, None, None, start_ns, start_ns)
+    for span in spans.values():
+        spans.get(span.parent_id, root).children.append(span)
+    unreached, level = set(spans.values()), root.children
+    for _ in range(MAX_DEPTH):
+        unreached.difference_update(level)
+        if not unreached:
+            return root
+        level = [child for span in level for child in span.children]
+    where = next(span.where for span in spans.values() if span in unreached)
+    raise InputError(f"{where}: the span's parents form a loop, or pass the limit of {MAX_DEPTH} levels")
+
+
+def _prune(span: Span, counts: Counter[str]) -> bool:
+    """Keep only calls and what holds them, with each LLM call once. Returns whether `span` stays."""
+    kept = [child for child in span.children if _prune(child, counts)]
+    span.children = sorted(kept, key=lambda child: (child.start_ns, child.end_ns))
+    span.end_ns = max([span.end_ns, *(child.end_ns for child in kept)])
+    if span.role == "llm" and (inner := _llm_spans_under(span)):
+        # A framework and the client under it both report the call. The inner span is nearer the server.
+        surplus = [span] if any(one.call for one in inner) or not span.call else inner
+        counts["nested"] += len(surplus)
+        for one in surplus:
+            one.role = "other"
+    stays = span.role != "other" or bool(kept)
+    counts["other"] += not stays and bool(span.where)
+    return stays
+
+
+def _llm_spans_under(span: Span) -> list[Span]:
+    """Those inside a tool are left out: they are a sub-agent's own calls."""
+    found = []
+    for child in span.children:
+        if child.role != "tool":
+            found += [child] if child.role == "llm" else _llm_spans_under(child)
+    return found
+
+
+def _add_span(steps: Steps, span: Span, after: After) -> After:
+    """Add the span's steps after `after`, and return its last ones."""
+    wall_s = (span.end_ns - span.start_ns) / 1e9
+    if span.call and span.role == "llm":
+        after = steps.llm(span.call, after)
+    elif span.role == "llm" and not span.children:
+        return steps.add(Pause(wall_s), after)
+    elif span.role == "tool" and not span.children:
+        return steps.tool(span.tool, wall_s, after)
+    # The children that have ended, less those that another of them waited for.
+    ended = [_Done(span.start_ns, span.start_ns, span.start_ns, after)]
+    running: list[_Done] = []
+    for child in span.children:
+        ended = _advance(ended, running, child.start_ns)
+        ready, gap_s = _since(ended, child.start_ns)
+        if not running:
+            ready = _own_time(steps, span, gap_s, ready)
+            if len(ready) > _WIDEST_JOIN:
+                ready = steps.add(Pause(0.0), ready)
+            ended = [_Done(child.start_ns, child.start_ns, child.start_ns, ready)]
+        elif span.role != "llm":
+            ready = steps.think(gap_s, ready)
+        over_ns = child.end_ns - min(_SKEW_NS, (child.end_ns - child.start_ns) // 100)
+        heapq.heappush(running, _Done(over_ns, child.start_ns, child.end_ns, _add_span(steps, child, ready)))
+    ready, gap_s = _since(_advance(ended, running, span.end_ns), span.end_ns)
+    return _own_time(steps, span, gap_s, ready)
+
+
+def _advance(ended: list[_Done], running: list[_Done], now_ns: int) -> list[_Done]:
+    """Move the children that are over by `now_ns` from `running` to `ended`."""
+    fresh = []
+    while running and running[0].over_ns <= now_ns:
+        fresh.append(heapq.heappop(running))
+    if not fresh:
+        return ended
+    latest = max(fresh, key=lambda done: (done.start_ns, done.over_ns))
+    return [done for done in (*ended, *fresh) if done is latest or done.over_ns > latest.start_ns]
+
+
+def _since(ended: list[_Done], now_ns: int) -> tuple[After, float]:
+    return all_of(done.last for done in ended), (now_ns - max(done.end_ns for done in ended)) / 1e9
+
+
+def _own_time(steps: Steps, span: Span, seconds: float, after: After) -> After:
+    # An LLM span's own time is the call's, which the GPU model supplies.
+    if seconds <= 0 or (span.role == "llm" and span.call):
+        return after
+    return steps.tool(span.tool, seconds, after) if span.role == "tool" else steps.think(seconds, after)

@@ -1,0 +1,145 @@
+"""WEKA's coding-agent conversations. Each is one program, whose turns follow one another.
+
+An item of `requests` is an LLM call, or a sub-agent with `requests` of its own. A call's `think_time` is
+the gap before it: a tool's time if the call brings a tool's result, and otherwise a person's.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from agentsched.core.demand import LlmDemand, Program, Trace
+from agentsched.core.errors import InputError
+from agentsched.formats.json_values import Entry
+from agentsched.formats.traces.blocks import BlockNumbers, RecordedId, numbered, recorded_ids
+from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
+
+BLOCK_TOKENS = 64
+# `t` is rounded to a second.
+_ROUNDING_S = 1.0
+
+_NOTES = {
+    "empty": "Left out {:,} conversation(s) or sub-agent(s) with no requests.",
+    "unsorted": "The requests of {:,} conversation(s) or sub-agent(s) were not in order, and were sorted.",
+    "unfinished": "{:,} think time(s) reached back past an unfinished call, and now count from its start.",
+    "unstated": "{:,} turn(s) have no think_time: their gap was taken from t and api_time.",
+    "relative": "{:,} sub-agent(s) run beside their parent, with t counted from the sub-agent's start.",
+    "absolute": "{:,} sub-agent(s) run beside their parent, with t counted from the conversation's start.",
+}
+
+
+def recognises(entry: Entry) -> bool:
+    requests = entry.get("requests")
+    if not isinstance(requests, list):
+        return False
+    first = Entry(entry.where, requests[0] if requests and isinstance(requests[0], dict) else {})
+    return entry.get("block_size", "hash_id_scope") is not None or first.get("t", "in") is not None
+
+
+def read(path: Path, entries: Iterable[Entry], assumptions: Assumptions) -> Trace:
+    numbers = BlockNumbers()
+    shared = numbers.scope()
+    counts: Counter[str] = Counter()
+    programs = []
+    for entry in entries:
+        if entry.get("requests") is None:
+            raise entry.error("requests is missing")
+        scope = shared if entry.get("hash_id_scope") == "global" else numbers.scope()
+        if (program := _Conversation(entry, scope, assumptions, counts).program()).steps:
+            programs.append(program)
+    if not programs:
+        raise InputError(f"{path} holds no requests")
+    notes = [note.format(counts[key]) for key, note in _NOTES.items() if counts[key]]
+    return Trace("weka", programs, None, [*assumptions.notes(), *notes])
+
+
+class _Conversation:
+    def __init__(
+        self, entry: Entry, scope: dict[RecordedId, int], assumptions: Assumptions, counts: Counter[str]
+    ) -> None:
+        self._entry, self._scope, self._counts = entry, scope, counts
+        self._steps = Steps(assumptions)
+        sized = entry.get("block_size") is not None
+        self._block_tokens = entry.count("block_size", minimum=1) if sized else BLOCK_TOKENS
+        # Publishers differ on where a sub-agent's clock starts. A call before its own sub-agent settles it.
+        self._relative = any(
+            inner.amount("t") < agent.amount("t") - _ROUNDING_S
+            for agent in _subagents(entry)
+            for inner in agent.children("requests")
+        )
+
+    def program(self) -> Program:
+        self._add_agent(self._entry, (), 0.0, None)
+        return self._steps.program("conversation")
+
+    def _add_agent(
+        self, agent: Entry, after: After, zero_s: float, end_s: float | None
+    ) -> tuple[After, float]:
+        """Add its turns after steps that ended at `end_s`. Returns its last steps and when they ended."""
+        recorded = agent.children("requests")
+        items = sorted(recorded, key=lambda item: item.amount("t"))
+        self._counts["empty"] += not items
+        self._counts["unsorted"] += any(a is not b for a, b in zip(items, recorded, strict=True))
+        previous: Entry | None = None
+        running: list[tuple[float, After]] = []
+        for item in items:
+            start_s = zero_s + item.amount("t")
+            end_s = start_s if end_s is None else end_s
+            if _is_subagent(item):
+                self._counts["relative" if self._relative else "absolute"] += bool(item.get("requests"))
+                last, last_s = self._add_agent(item, after, start_s if self._relative else zero_s, end_s)
+                if last != after:
+                    heapq.heappush(running, (last_s, last))
+                continue
+            ended = []
+            while running and running[0][0] <= start_s + _ROUNDING_S:
+                ended.append(heapq.heappop(running))
+            if ended:
+                # The recorded think time covers the sub-agents' work, which is now simulated.
+                after = all_of([after, *(last for _, last in ended)])
+                gap_s = start_s - max(end_s, ended[-1][0])
+            else:
+                gap_s = self._think_s(previous, item, start_s - end_s) if previous else start_s - end_s
+            after = self._add_turn(previous, item, gap_s, after)
+            previous, end_s = item, start_s + (item.optional_amount("api_time") or 0.0)
+        last_s = max([end_s or 0.0, *(ended_s for ended_s, _ in running)])
+        return all_of([after, *(last for _, last in running)]), last_s
+
+    def _think_s(self, previous: Entry, turn: Entry, by_clock_s: float) -> float:
+        think_s = turn.optional_amount("think_time")
+        if think_s is None:
+            self._counts["unstated"] += 1
+            return by_clock_s
+        # think_time counts from the last reply, so after a call with no reply it repeats the gap before.
+        if previous.get("stop") == "" and previous.get("api_time") is None and think_s > by_clock_s:
+            self._counts["unfinished"] += 1
+            return by_clock_s
+        return think_s
+
+    def _add_turn(self, previous: Entry | None, turn: Entry, gap_s: float, after: After) -> After:
+        if previous and _follows_tool(previous, turn):
+            after = self._steps.tool("tool", self._steps.assumptions.gap_s(gap_s), after)
+        else:
+            after = self._steps.think(gap_s, after)
+        blocks = numbered(recorded_ids(turn), self._scope)
+        size = self._block_tokens if blocks else 0
+        return self._steps.llm(LlmDemand(turn.count("in"), turn.count("out"), blocks, size), after)
+
+
+def _follows_tool(previous: Entry, turn: Entry) -> bool:
+    stop, brings = previous.get("stop"), turn.get("input_types")
+    if isinstance(brings, list) and brings:
+        # A resumed conversation sends its old tool results again, though no tool has just run.
+        return "tool_result" in brings and stop != "end_turn"
+    return bool(stop == "tool_use")
+
+
+def _is_subagent(item: Entry) -> bool:
+    return item.get("type") == "subagent" or item.get("requests") is not None
+
+
+def _subagents(agent: Entry) -> Iterator[Entry]:
+    for item in filter(_is_subagent, agent.children("requests")):
+        yield item
+        yield from _subagents(item)
