@@ -9,6 +9,7 @@ from types import ModuleType
 from agentsched.api.batch import run
 from agentsched.api.llm import chat, generate
 from agentsched.api.service import Runtime
+from agentsched.api.simulation import simulate
 from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
 from agentsched.core.result import Result
 from agentsched.llm.messages import Reply, ToolCall
@@ -37,6 +38,7 @@ __all__ = [
     "chat",
     "generate",
     "run",
+    "simulate",
     "tool",
 ]
 

@@ -12,12 +12,41 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     notes = dict.fromkeys(note for run in runs for note in run["notes"])
     findings = [*_changes(runs), _bottleneck(runs, environment), *map(printable, notes)]
     sections = [
-        f"Latency in seconds ({runs[0]['basis']}, {environment['cores']} cores)\n{_latency(runs)}",
+        f"Latency in seconds ({runs[0]['basis']}, {_machine(environment)})\n{_latency(runs)}",
+        _seeds(runs),
         _classes(runs),
         _stages(runs),
         "\n".join(filter(None, findings)),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _machine(environment: Mapping[str, Any]) -> str:
+    cores = f"{environment['cores']} core" + "s" * (environment["cores"] > 1)
+    return (
+        f"{cores}, {environment['gpus']} x {printable(environment['gpu'])}"
+        if environment.get("gpu")
+        else cores
+    )
+
+
+def _seeds(runs: Sequence[Run]) -> str:
+    if "seeds" not in runs[0]:
+        return ""
+
+    def cell(interval: Run | None) -> str:
+        return (
+            "-"
+            if interval is None
+            else f"{figure(interval['mean'])} +- {figure(interval['high'] - interval['mean'])}"
+        )
+
+    rows = (
+        [run["policy"], *map(cell, run["seeds"]["latency_s"].values()), cell(run["seeds"]["throughput_rps"])]
+        for run in runs
+    )
+    title = f"Over {runs[0]['seeds']['count']} seeds, with 95% confidence intervals (the other tables show the first)"
+    return title + "\n" + table(("policy", "mean", "P50", "P90", "P99", "req/s"), rows)
 
 
 def figure(value: float | None) -> str:

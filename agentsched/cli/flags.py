@@ -2,14 +2,13 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from agentsched import policies
+from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-
-MAX_REQUESTS = 10_000_000
 
 
 class Parser(argparse.ArgumentParser):
@@ -80,15 +79,26 @@ def add_policy(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_gpu(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--gpu", metavar="PROFILE", help="the modelled GPU: a preset or a profile's file")
+    group.add_argument("--gpus", type=whole(), metavar="N", help="how many of them (default: one replica's)")
+    group.add_argument("--kv-tokens", type=whole(), metavar="N", help="size of a replica's KV cache")
+    group.add_argument("--max-seqs", type=whole(), metavar="N", help="cap on the sequences in a batch")
+
+
 def add_output(parser: argparse.ArgumentParser, out_help: str) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--out", metavar="DIR", help=out_help)
     group.add_argument("--json", action="store_true", help="print summary.json alone on standard output")
 
 
-def chosen_policies(args: argparse.Namespace, default: str) -> list[Policy]:
+def chosen_policies(
+    args: argparse.Namespace, default: str, caps: Mapping[str, float] | None = None
+) -> list[Policy]:
+    """Flags win over `caps`."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
     names = [name.strip().lower() for name in (default if args.policy is None else args.policy).split(",")]
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"--policy names {name!r} twice")
-    return [policies.resolve(name, **vars(args)) for name in names]
+    return [policies.resolve(name, **{**(caps or {}), **given}) for name in names]

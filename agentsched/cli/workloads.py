@@ -19,7 +19,6 @@ from agentsched.formats.text import read_lines
 from agentsched.runtime.plan import Order, Plan
 
 GROUP = "agentsched.workloads"
-DEFAULT_REQUESTS = 16
 
 
 @dataclass(frozen=True)
@@ -114,13 +113,15 @@ def _flag_of(name: str, hint: Any) -> dict[str, Any]:
     return {"type": hint, "metavar": "N" if hint is int else name.upper()}
 
 
-def prepare(parts: Sequence[Part], args: argparse.Namespace, load: arrivals.Load) -> Mix:
+def prepare(
+    parts: Sequence[Part], args: argparse.Namespace, load: arrivals.Load, default_requests: int
+) -> Mix:
     """Load the workloads and lay out their requests. `--inputs` feeds the first of a mix."""
     lines = None if args.inputs is None else read_lines(args.inputs)
     workloads = [part.load(**_given(part, args)) for part in parts]
     inputs = [workload.inputs for workload in workloads]
     shares = [part.share for part in parts]
-    requests = args.requests or DEFAULT_REQUESTS
+    requests = args.requests or default_requests
     if lines is not None:
         inputs[0] = lines
         requests = args.requests or round(len(lines) * sum(shares) / shares[0])

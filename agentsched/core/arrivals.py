@@ -8,6 +8,8 @@ from itertools import accumulate
 
 from agentsched.core.errors import InputError, check_amount, check_count
 
+MAX_REQUESTS = 10_000_000
+
 
 @dataclass(frozen=True)
 class Load:

@@ -82,6 +82,12 @@ class Rules:
     tool_threads: int | None = None
     limits: Mapping[str, object] = field(default_factory=dict)
 
+    def tool_calls(self, requests: int, threads: int = 1) -> int:
+        """How many calls of one tool to have workers for, when this many requests may be present."""
+        if self.tool_threads is not None:
+            return max(1, self.tool_threads // threads)
+        return min(requests, self.requests)
+
 
 class Policy(Protocol):
     name: ClassVar[str]

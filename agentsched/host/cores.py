@@ -33,6 +33,15 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cpus if quota is None else max(1, min(cpus, int(quota)))
 
 
+def share_physical_cores(root: Path = Path("/")) -> bool:
+    """Whether our CPUs are hardware threads, two to a physical core."""
+    cpus = allowed_cpus()
+    lists = {
+        cgroups.read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus
+    }
+    return None not in lists and 2 * len(lists) <= len(cpus)
+
+
 def pin(cpus: Collection[int]) -> None:
     """Keep every thread of this process, and whatever they start, on these CPUs. Linux only."""
     if not hasattr(os, "sched_setaffinity"):

@@ -45,10 +45,7 @@ class Pools:
         for tool in tools:
             pool = self.of(tool)
             pool.code(tool)
-            calls = min(requests, rules.requests)
-            if rules.tool_threads is not None:
-                calls = max(1, rules.tool_threads // tool.threads)
-            wanted[pool] = pool.workers_for(calls)
+            wanted[pool] = pool.workers_for(rules.tool_calls(requests, tool.threads))
         # One worker of each kind first, to learn its size. Then in turns, so that all get some memory.
         starts = [pool.spawn() for pool in wanted if not pool.size]
         while True:

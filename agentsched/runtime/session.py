@@ -17,6 +17,7 @@ from agentsched.core.result import Result
 from agentsched.core.summary import Tally
 from agentsched.host import cores
 from agentsched.llm.backend import Backend
+from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.hub import DEFAULT_MODEL
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.calls import Machine
@@ -47,6 +48,12 @@ class Session:
             "cpu_quota": cores.cpu_quota(),
             "max_workers": self.options.max_workers,
             **self.machine.backend.settings(),
+            # A profile's own name does not lead back to its file.
+            **(
+                {"gpu": os.path.abspath(path)}
+                if (path := self.options.profile) and os.path.isfile(path)
+                else {}
+            ),
         }
 
     @asynccontextmanager
@@ -106,6 +113,9 @@ class Session:
 
 
 def _backend(options: Options, surroundings: Surroundings) -> Backend:
+    if options.backend == "emulated":
+        server = options.server()
+        return EmulatedLlm(server.profile, server.replicas)
     engine = {"attention": options.attention, "kv_tokens": options.kv_tokens, "max_seqs": options.max_seqs}
     engine = {name: value for name, value in engine.items() if value is not None}
     return LocalLlm(options.model or DEFAULT_MODEL, engine, options.budget, surroundings)

@@ -43,7 +43,7 @@ class Worker(Resident):
     def call(self, message: bytes) -> bytes:
         """Returns (whether it returned, the pickled value or error, CPU seconds, run-queue seconds)."""
         key, code, arguments = pickle.loads(message)
-        cpu_s, runqueue_s = self._cpu_s(), self._runqueue_s()
+        (own_s, children_s), runqueue_s = self._cpu_s(), self._runqueue_s()
         try:
             tool = self._tools[key] if code is None else pickle.loads(code)
             if key < KEPT_TOOLS:
@@ -54,10 +54,12 @@ class Worker(Resident):
             returned, value = True, _pickle_value(self._run(tool.function, args, kwargs), tool.name)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             returned, value = False, _pickle_error(error)
-        waited_s = self._runqueue_s()
-        if waited_s is not None and runqueue_s is not None:
-            waited_s -= runqueue_s
-        return pickle.dumps((returned, value, self._cpu_s() - cpu_s, waited_s))
+        (own_end_s, children_end_s), runqueue_end_s = self._cpu_s(), self._runqueue_s()
+        own_s, children_s = own_end_s - own_s, max(0.0, children_end_s - children_s)
+        # The kernel forgets a child's run-queue time when it ends. Unknown is better than far too low.
+        known = runqueue_s is not None and runqueue_end_s is not None and children_s <= 0.1 * own_s
+        queued_s = (runqueue_end_s or 0.0) - (runqueue_s or 0.0) if known else None
+        return pickle.dumps((returned, value, own_s + children_s, queued_s))
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         value = function(*args, **kwargs)
@@ -68,11 +70,12 @@ class Worker(Resident):
             self._local.loop = asyncio.new_event_loop()
         return self._local.loop.run_until_complete(value)
 
-    def _cpu_s(self) -> float:
+    def _cpu_s(self) -> tuple[float, float]:
+        """Our own, and that of the children that have been waited for."""
         if self._threaded:
-            return time.thread_time()
+            return time.thread_time(), 0.0
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return time.process_time() + children.ru_utime + children.ru_stime
+        return time.process_time(), children.ru_utime + children.ru_stime
 
     def _runqueue_s(self) -> float | None:
         """For how long this thread has been ready to run and kept off a core. Linux only."""

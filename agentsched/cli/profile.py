@@ -1,0 +1,90 @@
+"""Measure a workload's stage costs and r(BS) for real, recommend caps, and write a scenario."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+
+from agentsched.analysis.comparison import figure
+from agentsched.analysis.table import printable, table
+from agentsched.cli import flags, real, workloads
+from agentsched.cli.progress import RequestBar
+from agentsched.core.arrivals import Load
+from agentsched.core.errors import InputError
+from agentsched.formats.scenario_writer import dump_scenario
+from agentsched.host import cores
+from agentsched.profiling.fit import Profile, fit
+from agentsched.profiling.measure import Measurements, measure
+from agentsched.runtime.launch import open_session
+
+_REQUESTS = 32
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = flags.Parser("profile", __doc__)
+    parser.add_argument(
+        "--requests", type=flags.whole(), metavar="N", help=f"inputs to measure (default {_REQUESTS})"
+    )
+    parser.add_argument(
+        "--max-batch", type=flags.whole(2), metavar="N", help="largest BS (default 32, or 4 x cores)"
+    )
+    parser.add_argument("--seed", type=flags.whole(0), default=0, metavar="N", help="seed of a mix's order")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="the scenario (default: scenario.toml)")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parts, args = real.parse(parser, argv)
+    out = args.out or Path("scenario.toml")
+    if out.exists():
+        raise InputError(f"{out} already exists: remove it, or choose another --out")
+    if not os.access(out.absolute().parent, os.W_OK):
+        raise InputError(f"cannot write {out}: its folder is missing or read-only")
+    options = real.options(args)
+
+    async def measured() -> Measurements:
+        max_batch = args.max_batch or max(32, 4 * options.budget)
+        async with open_session(options) as session:
+            return await measure(session, mix.plan, max_batch, lambda *bar: closing(RequestBar(*bar)))
+
+    with redirect_stdout(sys.stderr):
+        mix = workloads.prepare(parts, args, Load(seed=args.seed), _REQUESTS)
+        measurements = real.until_signalled(measured())
+    profile = fit(measurements, {part.name: part.share for part in parts}, cores.share_physical_cores())
+    basis = measurements.alone[0].summary["basis"]
+    heading = f"Written by `agentsched profile {args.workload}` on {options.budget} cores ({basis})."
+    out.write_text(dump_scenario(profile.document, [heading, _advice(profile), *mix.notes]), encoding="utf-8")
+
+    notes = [*profile.notes, *mix.notes]
+    if args.json:
+        figures = {"stages": profile.stages, "batches": profile.batches, "recommended": profile.recommended}
+        report = {"format": 1, "basis": basis, "scenario": str(out), "system": profile.document["system"]}
+        print(json.dumps(report | figures | {"notes": notes}, indent=2))
+    else:
+        print(f"\n{_tables(profile, basis)}\n", _advice(profile), *map(printable, notes), sep="\n")
+        print(f"Wrote {out}. Try: agentsched simulate {out} --cores 16 --requests 128")
+    return int(any(request.status != "completed" for request in measurements.alone[0].requests))
+
+
+def _advice(profile: Profile) -> str:
+    return "Recommended: " + " ".join(
+        f"--{cap.replace('_', '-')} {n}" for cap, n in profile.recommended.items()
+    )
+
+
+def _tables(profile: Profile, basis: str) -> str:
+    costs = (
+        [row["tool"], str(row["calls"]), *(figure(row[key]) for key in ("cpu_s", "cpu_cv", "wait_s"))]
+        for row in profile.stages
+    )
+    ratios = (
+        [str(row["size"]), figure(row["throughput_rps"]), figure(row["gain_ratio"])]
+        for row in profile.batches
+    )
+    return "\n".join(
+        [
+            "Each tool, one call at a time (measured)",
+            table(("tool", "calls", "CPU s", "its CV", "waiting s"), costs),
+            f"\nThroughput by batch size, and r(BS) = T(BS) / T(BS / 2) ({basis})",
+            table(("BS", "req/s", "r(BS)"), ratios),
+        ]
+    )

@@ -1,0 +1,76 @@
+"""What the commands that execute a workload for real have in common."""
+
+import argparse
+import asyncio
+import dataclasses
+import signal
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from agentsched.cli import flags, workloads
+from agentsched.core.errors import InputError
+from agentsched.host import cores
+from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
+from agentsched.runtime.options import Options
+
+T = TypeVar("T")
+
+
+def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Part], argparse.Namespace]:
+    """Add the flags of real execution, and those of the workloads that `argv` names, and parse it."""
+    known = ", ".join(workloads.names())
+    parser.add_argument("workload", nargs="?", help=f"one of {known}; or a mix such as a:0.75,b:0.25")
+    parser.add_argument("--inputs", metavar="FILE", help="one input a line (for the first workload of a mix)")
+    group = parser.add_argument_group("machine")
+    group.add_argument(
+        "--cores", type=flags.whole(), metavar="N", help="run on this many cores (default: all)"
+    )
+    group.add_argument(
+        "--reserve-cores", type=flags.whole(0), metavar="N", help="cores to leave to an LLM server"
+    )
+    group.add_argument("--max-workers", type=flags.whole(), metavar="N", help="cap on each pool of workers")
+    group = parser.add_argument_group("LLM")
+    group.add_argument("--llm", default="local", help="local (default) or emulated[:PROFILE]")
+    group.add_argument("--model", help=f"a Hugging Face name or a folder (default {DEFAULT_MODEL})")
+    group.add_argument(
+        "--attention", choices=("agentsched", "sdpa"), help="CPU prefill kernel (default: ours)"
+    )
+    flags.add_gpu(group)
+
+    # The workload decides which other flags exist, so it is found first, and --help waits until then.
+    if argv and not argv[0].startswith("-"):
+        spec = argv[0]
+    else:
+        spec = parser.parse_known_args([word for word in argv if word not in ("-h", "--help")])[0].workload
+    parts = [] if spec is None else workloads.parse(spec)
+    workloads.add_options(parser, parts)
+    args = parser.parse_args(argv)
+    if not parts:
+        raise InputError(f"name a workload: {known}")
+    return parts, args
+
+
+def options(args: argparse.Namespace) -> Options:
+    """Also pins this process, so that the driver and Ray's own processes stay within `--cores`."""
+    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
+    values: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    chosen = Options(**values)
+    if chosen.cores is not None:
+        cores.pin(cores.allowed_cpus()[: chosen.cores])
+    if chosen.backend == "local":
+        fetch_model(chosen.model or DEFAULT_MODEL)  # Fails sooner than after an index has been built.
+    return chosen
+
+
+def until_signalled(work: Coroutine[Any, Any, T]) -> T:
+    """Run it. SIGTERM winds it down as Ctrl-C does, so that no process is left."""
+
+    async def main() -> T:
+        task = asyncio.ensure_future(work)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None

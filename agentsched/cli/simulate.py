@@ -1,0 +1,62 @@
+"""Simulate a scenario, a preset, a trace or a recorded run, once under each policy, and compare them."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from agentsched.analysis import comparison
+from agentsched.analysis.timeline import draw_timeline
+from agentsched.cli import flags
+from agentsched.core.scenario import System
+from agentsched.formats.results import ResultFolder, summary_json
+from agentsched.sim import runs, sources
+
+_MOST_DRAWN = 20_000
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = flags.Parser("simulate", __doc__)
+    presets = ", ".join(sources.preset_names())
+    parser.add_argument("source", help=f"a scenario file, a trace, a run folder, or a preset: {presets}")
+    flags.add_load(parser)
+    flags.add_policy(parser)
+    group = parser.add_argument_group("machine (by default, the source's)")
+    group.add_argument("--cores", type=flags.whole(), metavar="N", help=f"{sources.TRACE_CORES} for a trace")
+    group.add_argument("--cpu-speed", type=flags.amount(), metavar="X", help="2 is a CPU twice as fast")
+    group.add_argument("--contention", type=flags.amount(zero=True), metavar="X", help="0 is ideal sharing")
+    flags.add_gpu(group)
+    group.add_argument("--max-batch-tokens", type=flags.whole(), metavar="N", help="token budget of a step")
+    group = parser.add_argument_group("statistics and traces")
+    group.add_argument("--seeds", type=flags.whole(), default=1, metavar="N", help="for confidence intervals")
+    group.add_argument(
+        "--warmup", type=flags.amount(zero=True), metavar="SECONDS", help="left out of the figures"
+    )
+    group.add_argument("--max-gap", type=flags.amount(zero=True), metavar="SECONDS", help="cap on think time")
+    group.add_argument(
+        "--cpu-share", type=flags.amount(zero=True), metavar="X", help="of a traced tool's time"
+    )
+    flags.add_output(parser, "folder for the result (default: none)")
+    args = parser.parse_args(argv)
+
+    names = ("requests", "rate", "concurrency", "seed", *(field.name for field in dataclasses.fields(System)))
+    scenario = sources.adjust(
+        sources.read_source(args.source, max_gap_s=args.max_gap, cpu_share=args.cpu_share),
+        warmup_s=args.warmup,
+        **{name: getattr(args, name, None) for name in names},
+    )
+    chosen = flags.chosen_policies(args, ",".join(sources.default_policies(scenario)), scenario.caps)
+
+    results = []
+    with nullcontext() if args.out is None else ResultFolder(args.out) as folder:
+        for policy in chosen:
+            results.append(
+                runs.simulate(scenario, policy, args.seeds, [folder.log(policy.name)] if folder else [])
+            )
+            if folder:
+                folder.add(results[-1].summary, results[-1].environment)
+        if folder and scenario.requests <= _MOST_DRAWN:
+            draw_timeline(results, folder.path / "timeline.png")
+
+    summaries, environment = [result.summary for result in results], results[-1].environment
+    print(summary_json(environment, summaries) if args.json else comparison.render(summaries, environment))
+    return int(any(run["counts"]["failed"] for run in summaries))

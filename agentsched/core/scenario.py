@@ -1,0 +1,83 @@
+"""What a simulation is of: a machine, a load, and where its requests come from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from agentsched.core.arrivals import Load
+from agentsched.core.demand import Program
+from agentsched.core.work import Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class System:
+    """The modelled machine. docs/simulator.md explains each field. None leaves it to the GPU profile."""
+
+    cores: int
+    cpu_speed: float = 1.0
+    smt: float | None = None
+    contention: float = 0.0
+    memory_bandwidth: float = 1.0
+    background_cores: float = 0.0
+    idle_worker_cores: float = 0.0
+
+    gpu: str | None = None
+    gpus: int | None = None
+    remote_llm: bool = False
+    max_seqs: int | None = None
+    max_batch_tokens: int | None = None
+    kv_tokens: int | None = None
+    prefix_cache: bool | None = None
+
+
+class RequestClass(Protocol):
+    """A supply of requests that share a name."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> Kind: ...
+
+    @property
+    def share(self) -> float: ...
+
+    @property
+    def uses_llm(self) -> bool: ...
+
+    def programs(self, seed: int) -> Iterator[Program]:
+        """An endless supply, the same for the same seed."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of Poisson arrivals. `shares` has one weight for each class, or is None for their own."""
+
+    duration_s: float
+    rate: float
+    shares: Sequence[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """Arrivals come from `arrivals_s`, else from `phases`, else from `load`.
+
+    The class of each request comes from `order`, else from its phase, else from `mixes`, which take turns
+    every `mix_every` requests, else from the classes' own shares. `order` repeats if it is too short.
+    """
+
+    source: str
+    system: System
+    classes: Sequence[RequestClass]
+    requests: int
+    load: Load = field(default_factory=Load)
+    arrivals_s: Sequence[float] | None = None
+    order: Sequence[int] | None = None
+    phases: Sequence[Phase] = ()
+    mixes: Sequence[Sequence[float]] = ()
+    mix_every: int = 32
+    warmup_s: float = 0.0
+    warmup_requests: int = 0
+    policies: Sequence[str] = ()
+    caps: Mapping[str, float] = field(default_factory=dict)
+    notes: Sequence[str] = ()

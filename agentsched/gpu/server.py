@@ -1,0 +1,30 @@
+"""A profile with the user's limits applied, and how many replicas of it there are."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from agentsched.core.errors import InputError
+from agentsched.gpu.profile import DEFAULT, GpuProfile, load_profile
+
+
+@dataclass(frozen=True)
+class Server:
+    profile: GpuProfile
+    replicas: int
+
+    @classmethod
+    def of(cls, gpu: str | None, gpus: int | None, **limits: Any) -> "Server":
+        """`gpus` counts GPUs, not replicas. A limit that is None stays as the profile has it."""
+        changes = {name: value for name, value in limits.items() if value is not None}
+        profile = dataclasses.replace(load_profile(gpu or DEFAULT), **changes)
+        replicas, spare = divmod(gpus or profile.gpus, profile.gpus)
+        if spare:
+            raise InputError(
+                f"a replica of {profile.name} takes {profile.gpus} GPUs, and {gpus} is no multiple of that"
+            )
+        return cls(profile, replicas)
+
+    @property
+    def held_cores(self) -> float:
+        return self.replicas * self.profile.host_cores

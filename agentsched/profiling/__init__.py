@@ -1,0 +1,1 @@
+"""Measures what the requests of a workload cost, and writes them down as a scenario."""

@@ -1,0 +1,113 @@
+"""The real runs that a profile is made from."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+import psutil
+
+from agentsched.core.arrivals import Load
+from agentsched.core.errors import InputError
+from agentsched.core.lines import Capped
+from agentsched.core.policy import N_MAX, Policy, Rules, Setting, Usage
+from agentsched.core.records import Sink
+from agentsched.core.result import Result
+from agentsched.core.work import Call
+from agentsched.policies.microbatch import Microbatch
+from agentsched.policies.per_core import OnePerCore
+from agentsched.runtime.plan import Order, Plan
+
+if TYPE_CHECKING:
+    from agentsched.runtime.session import Session
+
+_FEWEST_REQUESTS = 8
+"""Small batches are repeated up to this many requests, so that one odd input does not decide r(BS)."""
+_IDLE_S = 2.0
+
+
+class Progress(Sink, Protocol):
+    def begin(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """`alone` ran one tool call at a time, before and after the `batches`, which are keyed by their size.
+
+    `idle_cores` is what all our processes used while doing nothing, by the number of warm workers.
+    """
+
+    alone: Sequence[Result]
+    batches: Mapping[int, Result]
+    idle_cores: Mapping[int, float]
+    threaded: frozenset[str]
+
+
+class _OneAtATime(OnePerCore):
+    def take(self, now_s: float, usage: Usage) -> Call | None:
+        return super().take(now_s, Usage(1, usage.threads))
+
+
+@dataclass(frozen=True)
+class _Alone:
+    name: ClassVar[str] = "alone"
+
+    def build(self, setting: Setting) -> Rules:
+        return Rules(Capped(N_MAX), _OneAtATime(), requests=N_MAX, tool_threads=1)
+
+
+async def measure(
+    session: "Session",
+    plan: Plan,
+    max_batch: int,
+    progress: Callable[[str, int], AbstractContextManager[Progress]],
+) -> Measurements:
+    sizes = [1 << power for power in range(max_batch.bit_length())]
+    idle_cores = {}
+
+    async def run(label: str, policy: Policy, orders: Sequence[Order], workers: int | None = None) -> Result:
+        with progress(label, len(orders)) as bar:
+
+            def warmed() -> None:
+                if workers in (sizes[0], sizes[-1]):
+                    idle_cores[workers] = _idle_cores()
+                bar.begin()
+
+            return await session.run(
+                policy, dataclasses.replace(plan, orders=orders, load=Load()), [bar], warmed
+            )
+
+    first = await run("alone", _Alone(), plan.orders)
+    if not first.summary["counts"]["completed"]:
+        raise InputError(f"no request completed, so there is nothing to measure: {first.requests[0].error}")
+    # The rest runs only what worked, so that request n is the same in every run.
+    good = [plan.orders[request.id] for request in first.requests if request.status == "completed"]
+    batches = {}
+    for size in sizes:
+        orders = list(itertools.islice(itertools.cycle(good), max(size, _FEWEST_REQUESTS)))
+        batches[size] = await run(f"BS {size}", Microbatch(b_cap=size), orders, size)
+    # Measuring again at the end keeps a slow drift of the machine from being taken for contention.
+    last = await run("alone", _Alone(), good)
+    threaded = frozenset(tool.name for tool in plan.tools if tool.releases_gil)
+    return Measurements([first, last], batches, idle_cores, threaded)
+
+
+def _idle_cores() -> float:
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+    def used_s() -> dict[int, float]:
+        found = {}
+        for process in family:
+            with suppress(psutil.Error):
+                found[process.pid] = sum(process.cpu_times()[:2])
+        return found
+
+    time.sleep(0.3)  # The last worker to start is still settling.
+    before, start_s = used_s(), time.monotonic()
+    time.sleep(_IDLE_S)
+    return sum(cpu_s - before.get(pid, cpu_s) for pid, cpu_s in used_s().items()) / (
+        time.monotonic() - start_s
+    )

@@ -1,0 +1,94 @@
+"""Recorded programs as the steps of a scenario's class."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentsched.core.demand import Demand, LlmDemand, Pause, Program
+
+Step = dict[str, Any]
+
+
+def steps_of(programs: Sequence[Program], tools: Mapping[str, Mapping[str, float]]) -> list[Step]:
+    """Steps that give these programs again, in turn. `tools` has further keys for each tool's steps."""
+    recorded = [_nested(program, tools) or [{"pause_s": 0.0}] for program in programs]
+    if all(_shape(steps) == _shape(recorded[0]) for steps in recorded):
+        merged: list[Step] = _merged(recorded)
+        return merged
+    return [{"one_of": recorded, "in_turn": True}]
+
+
+def _leaf(demand: Demand, tools: Mapping[str, Mapping[str, float]]) -> Step:
+    if isinstance(demand, Pause):
+        return {"pause_s": round(demand.seconds, 4)}
+    if isinstance(demand, LlmDemand):
+        shared = len(demand.blocks) * demand.block_tokens
+        return {
+            "input_tokens": demand.input_tokens,
+            "output_tokens": demand.output_tokens,
+            "shared_tokens": shared,
+        }
+    threads = {"threads": demand.threads} if demand.threads > 1 else {}
+    costs = {"cpu_s": round(demand.cpu_s, 5), "wait_s": round(demand.wait_s, 4)}
+    return {"tool": demand.name, **costs, **threads, **tools.get(demand.name, {})}
+
+
+def _nested(program: Program, tools: Mapping[str, Mapping[str, float]]) -> list[Step]:
+    """The graph as sequences and parallel branches. One that is neither gets a barrier that it did not have."""
+    if program.after is None:
+        return [_leaf(step, tools) for step in program.steps]
+    before: list[set[int]] = []
+    for earlier in program.after:
+        before.append({*earlier, *(index for other in earlier for index in before[other])})
+
+    def nest(members: list[int]) -> list[Step]:
+        steps: list[Step] = []
+        while members:
+            cut = next(
+                (
+                    n
+                    for n in range(1, len(members))
+                    if all(before[late].issuperset(members[:n]) for late in members[n:])
+                ),
+                len(members),
+            )
+            part, branches = members[:cut], _branches(members[:cut], before)
+            if len(part) > 1 and len(branches) == 1:
+                part = [index for index in part if not before[index].intersection(part)]
+                branches = [[index] for index in part]
+            if len(part) == 1:
+                steps.append(_leaf(program.steps[part[0]], tools))
+            else:
+                steps.append({"parallel": [nest(branch) for branch in branches]})
+            members = [index for index in members if index not in part]
+        return steps
+
+    return nest(list(range(len(program.steps))))
+
+
+def _branches(members: Sequence[int], before: Sequence[set[int]]) -> list[list[int]]:
+    """Groups of steps between which nothing waits."""
+    groups: list[list[int]] = []
+    for index in members:
+        joined = [group for group in groups if before[index].intersection(group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append(sorted([index, *(member for group in joined for member in group)]))
+    return sorted(groups)
+
+
+def _shape(value: Any, key: str = "") -> Any:
+    """All but the amounts, which may differ from request to request."""
+    if isinstance(value, list):
+        return [_shape(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _shape(item, name) for name, item in value.items()}
+    return None if key.endswith(("_s", "_tokens")) else value
+
+
+def _merged(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, list):
+        return [_merged(column) for column in zip(*values, strict=True)]
+    if isinstance(first, dict):
+        merged = {key: _merged([value[key] for value in values]) for key in first}
+        return {key: value for key, value in merged.items() if (key, value) != ("shared_tokens", 0)}
+    return first if len(set(values)) == 1 else {"values": list(values), "in_turn": True}

@@ -1,0 +1,323 @@
+"""The SimPy driver: tells the scheduler what happens on a modelled machine, and carries out its decisions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agentsched.core.decisions import Admit, Start, Wake
+from agentsched.core.demand import LlmDemand, Pause, Program, ToolDemand
+from agentsched.core.policy import Rules
+from agentsched.core.records import RequestRecord, Sink, Span
+from agentsched.core.scenario import Scenario
+from agentsched.core.scheduler import ProtocolError, Scheduler
+from agentsched.core.work import Call, Request, Status
+from agentsched.gpu.fleet import Fleet
+from agentsched.gpu.replica import Generation
+from agentsched.gpu.server import Server
+from agentsched.sim.clock import Alarm, Clock
+from agentsched.sim.cpu import Cpu
+from agentsched.sim.offering import Offering, Supply
+
+
+class _Flight:
+    """An admitted request. A chain needs no more than its steps; a graph also tracks what each awaits."""
+
+    __slots__ = ("after", "awaited", "followers", "left", "measured", "request", "spans", "steps")
+
+    def __init__(self, request: Request, program: Program, measured: bool) -> None:
+        self.request = request
+        self.steps = program.steps
+        self.after = after = program.after
+        self.measured = measured
+        if after is not None:
+            self.left = len(after)
+            self.awaited = [len(earlier) for earlier in after]
+            self.spans: list[tuple[int, ...]] = [()] * len(after)
+            self.followers: list[list[int]] = [[] for _ in after]
+            for index, earlier in enumerate(after):
+                for other in earlier:
+                    self.followers[other].append(index)
+
+
+class _Work:
+    """One step in progress."""
+
+    __slots__ = ("after", "call", "cpu_s", "demand", "flight", "generation", "index", "parts", "then")
+
+    call: Call
+    cpu_s: float
+    generation: Generation
+    parts: int
+    then: Callable[["_Work", float, float], None]
+
+    def __init__(self, flight: _Flight, index: int, after: tuple[int, ...]) -> None:
+        self.flight = flight
+        self.index = index
+        self.demand: Any = flight.steps[index]
+        self.after = after
+
+
+class Simulation:
+    """One run. Requests that arrive during the warm-up load the machine, but reach no sink."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        offering: Offering,
+        rules: Rules,
+        server: Server | None,
+        sinks: Sequence[Sink],
+    ) -> None:
+        system = scenario.system
+        self.held_cores = server.held_cores if server else 0.0
+        at_once = min(scenario.requests, scenario.load.concurrency or scenario.requests)
+        self.cpu = Cpu[_Work](system, self.held_cores, rules.tool_calls(at_once))
+        self.fleet = Fleet(server.profile, server.replicas) if server else None
+        self.backlog: list[int] = []
+        """The requests in the system, as each arrival of an open loop found them."""
+        self.work_s = 0.0
+        self.warmup_requests = 0
+        self.too_large = 0
+
+        self._scenario = scenario
+        self._offering = offering
+        self._sinks = sinks
+        self._token_s = (server.profile.tokenize_s, server.profile.detokenize_s) if server else (0.0, 0.0)
+        self._scheduler = Scheduler(rules, system.cores)
+        self._scheduler.reserve(math.floor(self.held_cores + 0.5))
+        self._supplies = [Supply(entry, scenario.load.seed) for entry in scenario.classes]
+        self._clock = clock = Clock()
+        self._cpu_alarm = Alarm(clock, self._cpu_finished)
+        self._gpu_alarm = Alarm(clock, self._gpu_finished)
+        self._policy_alarm = Alarm(clock, self._act)
+        self._queued: dict[int, _Work] = {}
+        self._arrived = self._left = self._calls = self._spans = 0
+        self._warmup_gpu_s = 0.0
+
+    def run(self) -> None:
+        self._clock.at(self._offering.times_s[0], self._arrivals)
+        self._clock.run()
+        if self._left < self._scenario.requests:
+            raise ProtocolError(f"the policy never finished {self._scenario.requests - self._left} requests")
+
+    def gpu_busy_s(self) -> float | None:
+        return None if self.fleet is None else self.fleet.busy_s(self._clock.now_s) - self._warmup_gpu_s
+
+    def _arrivals(self, _: object) -> None:
+        times_s, now_s = self._offering.times_s, self._clock.now_s
+        while self._arrived < len(times_s) and times_s[self._arrived] <= now_s:
+            self.backlog.append(self._arrived - self._left)
+            self._arrive()
+        if self._arrived < len(times_s):
+            self._clock.at(times_s[self._arrived], self._arrivals)
+        self._act()
+
+    def _arrive(self) -> None:
+        id, now_s = self._arrived, self._clock.now_s
+        self._arrived += 1
+        if id < self._scenario.warmup_requests or now_s < self._scenario.warmup_s:
+            self.warmup_requests += 1
+        elif id == self.warmup_requests and self.fleet is not None:
+            self._warmup_gpu_s = self.fleet.busy_s(now_s)
+        supply = self._supplies[self._offering.classes[id]]
+        supply.expect(id)
+        self._scheduler.arrive(Request(id, supply.name, supply.kind, now_s))
+
+    def _act(self) -> None:
+        """Carry out decisions until none makes another event."""
+        again = True
+        while again:
+            again = False
+            for decision in self._scheduler.decide(self._clock.now_s):
+                if type(decision) is Start:
+                    self._start(self._queued.pop(decision.call.id))
+                elif type(decision) is Admit:
+                    self._admit(decision.request)
+                    again = True
+                elif type(decision) is Wake:
+                    self._policy_alarm.set(decision.at_s)
+                else:
+                    raise ProtocolError(f"a simulated request has no deadline, so {decision} cannot happen")
+        self._cpu_alarm.set(self.cpu.next_s)
+
+    def _admit(self, request: Request) -> None:
+        program = self._supplies[self._offering.classes[request.id]].take(request.id)
+        flight = _Flight(request, program, request.id >= self.warmup_requests)
+        if self.fleet is not None:
+            for step in program.steps:
+                if type(step) is LlmDemand and not self.fleet.fits(step):
+                    self.too_large += 1
+                    tokens = step.input_tokens + step.output_tokens
+                    self._leave(flight, "rejected", f"a call of {tokens:,} tokens does not fit the KV cache")
+                    return
+        if not program.steps:
+            self._leave(flight, "completed")
+        elif program.after is None:
+            self._ready(flight, 0, ())
+        else:
+            for index, earlier in enumerate(program.after):
+                if not earlier:
+                    self._ready(flight, index, ())
+
+    def _ready(self, flight: _Flight, index: int, after: tuple[int, ...]) -> None:
+        work = _Work(flight, index, after)
+        demand = work.demand
+        if type(demand) is Pause:
+            self._clock.at(self._clock.now_s + demand.seconds, self._paused, work)
+            return
+        self._calls = id = self._calls + 1
+        if type(demand) is ToolDemand:
+            work.call = Call(id, flight.request, "tool", demand.name, demand.threads)
+        else:
+            work.call = Call(id, flight.request, "llm", "llm")
+        self._queued[id] = work
+        self._scheduler.ready(self._clock.now_s, work.call)
+
+    def _start(self, work: _Work) -> None:
+        demand, now_s = work.demand, self._clock.now_s
+        if type(demand) is not ToolDemand:
+            work.cpu_s = 0.0
+            if cpu_s := demand.input_tokens * self._token_s[0]:
+                self._compute(work, ToolDemand("tokenize", cpu_s), self._generate)
+            else:
+                self._generate(work, 0.0, 0.0)
+        elif demand.wait_s or not demand.cpu_s:
+            self._clock.at(now_s + demand.wait_s, self._waited, work)
+        else:
+            self._compute(work, demand, self._tool_done)
+
+    def _compute(self, work: _Work, demand: ToolDemand, then: Callable[[_Work, float, float], None]) -> None:
+        work.then = then
+        self.work_s += demand.cpu_s
+        self.cpu.add(self._clock.now_s, demand, work)
+
+    def _paused(self, work: _Work) -> None:
+        self._follow(work, work.after)
+        self._act()
+
+    def _waited(self, work: _Work) -> None:
+        if work.demand.cpu_s:
+            self._compute(work, work.demand, self._tool_done)
+            self._cpu_alarm.set(self.cpu.next_s)
+        else:
+            self._tool_done(work, 0.0, 0.0)
+            self._act()
+
+    def _cpu_finished(self) -> None:
+        for work, cpu_s, runqueue_s in self.cpu.finish():
+            work.then(work, cpu_s, runqueue_s)
+        self._act()
+
+    def _tool_done(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
+        call = work.call
+        self._scheduler.done(call)
+        self._spans = id = self._spans + 1
+        if work.flight.measured:
+            assert call.start_s is not None
+            times_s = call.ready_s, call.start_s, self._clock.now_s
+            span = Span(
+                id,
+                call.request.id,
+                work.after,
+                "tool",
+                call.name,
+                "completed",
+                *times_s,
+                call.threads,
+                cpu_s,
+                runqueue_s,
+            )
+            for sink in self._sinks:
+                sink.add_span(span)
+        self._follow(work, (id,))
+
+    def _generate(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
+        """The host turns tokens into text while the GPU makes them, and the call ends when both are done."""
+        assert self.fleet is not None
+        work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work)
+        self.fleet.add(self._clock.now_s, work.generation)
+        self._gpu_alarm.set(self.fleet.next_s())
+        if text_s := work.demand.output_tokens * self._token_s[1]:
+            work.parts = 2
+            self._compute(work, ToolDemand("detokenize", text_s), self._part_done)
+
+    def _gpu_finished(self) -> None:
+        assert self.fleet is not None
+        ended = self.fleet.advance(self._clock.now_s)
+        self._gpu_alarm.set(self.fleet.next_s())
+        if ended:
+            for generation in ended:
+                self._part_done(generation.owner, 0.0, 0.0)
+            self._act()
+
+    def _part_done(self, work: Any, cpu_s: float, runqueue_s: float) -> None:
+        work.cpu_s += cpu_s
+        work.parts -= 1
+        if work.parts:
+            return
+        call, generation, (input_tokens, output_tokens, _, _) = work.call, work.generation, work.demand
+        work.generation = None  # The two refer to each other, and the cycle collector is slow.
+        self._scheduler.done(call)
+        self._spans = id = self._spans + 2
+        if work.flight.measured:
+            request, first_s = call.request.id, generation.first_token_s
+            prefill = Span(
+                *(
+                    id - 1,
+                    request,
+                    work.after,
+                    "prefill",
+                    "llm",
+                    "completed",
+                    call.ready_s,
+                    generation.began_s,
+                    first_s,
+                ),
+                cpu_s=work.cpu_s,
+                input_tokens=input_tokens,
+                cached_tokens=generation.cached_tokens,
+            )
+            decode = Span(
+                *(id, request, (id - 1,), "decode", "llm", "completed", first_s, first_s, self._clock.now_s),
+                input_tokens=input_tokens,
+                output_tokens=output_tokens,
+            )
+            for sink in self._sinks:
+                sink.add_span(prefill)
+                sink.add_span(decode)
+        self._follow(work, (id,))
+
+    def _follow(self, work: _Work, spans: tuple[int, ...]) -> None:
+        flight = work.flight
+        if flight.after is None:
+            if work.index + 1 < len(flight.steps):
+                self._ready(flight, work.index + 1, spans)
+            else:
+                self._leave(flight, "completed")
+            return
+        flight.spans[work.index] = spans
+        for index in flight.followers[work.index]:
+            flight.awaited[index] -= 1
+            if not flight.awaited[index]:
+                self._ready(
+                    flight,
+                    index,
+                    tuple(span for other in flight.after[index] for span in flight.spans[other]),
+                )
+        flight.left -= 1
+        if not flight.left:
+            self._leave(flight, "completed")
+
+    def _leave(self, flight: _Flight, status: Status, error: str | None = None) -> None:
+        request = flight.request
+        self._scheduler.leave(request, status)
+        self._left += 1
+        if flight.measured:
+            times_s = request.arrival_s, request.admitted_s, self._clock.now_s
+            record = RequestRecord(
+                request.id, request.name, request.kind, status, *times_s, None, None, error
+            )
+            for sink in self._sinks:
+                sink.add_request(record)
+        if self._offering.closed and self._arrived < self._scenario.requests:
+            self._arrive()

@@ -1,0 +1,176 @@
+"""From a scenario and a policy to a result."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+from agentsched.core.errors import InputError
+from agentsched.core.policy import Policy, Setting
+from agentsched.core.records import Memory, Sink
+from agentsched.core.result import Result
+from agentsched.core.scenario import Scenario
+from agentsched.core.summary import Tally
+from agentsched.gpu.server import Server
+from agentsched.sim.driver import Simulation
+from agentsched.sim.offering import offer
+from agentsched.sim.overload import overload as sign_of_overload
+
+T = TypeVar("T")
+
+
+def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> Result:
+    """The run with the scenario's seed. With more `seeds`, its summary also has their confidence intervals."""
+    server = _server(scenario)
+    summary = _summarise(scenario, policy, server, sinks)
+    if seeds > 1:
+        loads = (
+            dataclasses.replace(scenario.load, seed=scenario.load.seed + step) for step in range(1, seeds)
+        )
+        others = [_summarise(dataclasses.replace(scenario, load=load), policy, server, ()) for load in loads]
+        summary["seeds"] = _across([summary, *others])
+        if not summary["overloaded"] and (count := summary["seeds"]["overloaded"]):
+            summary["notes"].append(f"{policy.name} is overloaded with {count} of the {seeds} seeds.")
+
+    @functools.cache
+    def records() -> Memory:
+        _summarise(scenario, policy, server, [memory := Memory()])
+        memory.requests.sort(key=lambda record: record.id)
+        return memory
+
+    return Result(
+        summary,
+        _environment(scenario, server),
+        _Later(lambda: records().requests),
+        _Later(lambda: records().spans),
+    )
+
+
+class _Later(Sequence[T]):
+    """Records that are made when first read, by running the simulation again. Most are never read."""
+
+    def __init__(self, make: Callable[[], list[T]]) -> None:
+        self._make = make
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        return self._make()[index]
+
+    def __len__(self) -> int:
+        return len(self._make())
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._make())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._make() == list(other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._make(),)
+
+
+def _server(scenario: Scenario) -> Server | None:
+    system = scenario.system
+    if not any(entry.uses_llm for entry in scenario.classes):
+        return None
+    limits = {
+        name: getattr(system, name) for name in ("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")
+    }
+    if system.remote_llm:
+        limits |= {"host_cores": 0.0, "tokenize_s": 0.0, "detokenize_s": 0.0}
+    return Server.of(system.gpu, system.gpus, **limits)
+
+
+def _summarise(
+    scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
+) -> dict[str, Any]:
+    cores, offering, tally = scenario.system.cores, offer(scenario), Tally()
+    rules = policy.build(Setting(cores, offering.batch))
+    simulation = Simulation(scenario, offering, rules, server, [tally, *sinks])
+    simulation.run()
+    if simulation.warmup_requests == scenario.requests:
+        raise InputError(
+            f"all {scenario.requests} requests arrive during the warm-up, so none is left to measure"
+        )
+
+    notes = [*scenario.notes, *(simulation.fleet.notes() if simulation.fleet else ())]
+    sign = None
+    if not offering.closed and not offering.batch:
+        cpu_load = simulation.work_s / (simulation.cpu.peak_rate() * offering.times_s[-1])
+        sign = sign_of_overload(simulation.backlog, cpu_load)
+    if sign:
+        notes.append(f"{policy.name} is overloaded: {sign}. Its latencies depend on the length of the run.")
+    if simulation.too_large and server:
+        kv_tokens = server.profile.kv_tokens
+        notes.append(
+            f"{simulation.too_large:,} requests were rejected: a call exceeds the KV cache of {kv_tokens:,} tokens."
+        )
+    if simulation.held_cores >= cores:
+        notes.append(
+            f"The LLM server holds {simulation.held_cores:g} of the {cores} cores, so tools must share with it."
+        )
+    if simulation.warmup_requests:
+        notes.append("Requests that arrived during the warm-up are in no figure.")
+    return tally.summary(policy.name, "simulated", cores, simulation.gpu_busy_s()) | {
+        "limits": dict(rules.limits),
+        "overloaded": sign is not None,
+        "warmup_requests": simulation.warmup_requests,
+        "preemptions": simulation.fleet.preemptions if simulation.fleet else None,
+        "notes": notes,
+    }
+
+
+def _environment(scenario: Scenario, server: Server | None) -> dict[str, Any]:
+    environment = {
+        "source": scenario.source,
+        **dataclasses.asdict(scenario.system),
+        "requests": scenario.requests,
+        **dataclasses.asdict(scenario.load),
+        "attention": None,
+    }
+    if server is None:
+        return environment | {"gpu": None, "gpus": None}
+    profile = server.profile
+    limits = {
+        name: getattr(profile, name) for name in ("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")
+    }
+    return (
+        environment
+        | limits
+        | {"gpu": scenario.system.gpu or profile.name, "gpus": server.replicas * profile.gpus}
+    )
+
+
+def _across(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def latency(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        totals = [part["latency_s"]["total"] for part in parts]
+        return {key: _interval([total[key] for total in totals]) for key in totals[0]}
+
+    names = sorted({name for run in runs for name in run["classes"]})
+    return {
+        "count": len(runs),
+        "confidence": 0.95,
+        "overloaded": sum(run["overloaded"] for run in runs),
+        "latency_s": latency(runs),
+        "throughput_rps": _interval([run["throughput_rps"] for run in runs]),
+        "classes": {
+            name: latency([run["classes"][name] for run in runs if name in run["classes"]]) for name in names
+        },
+    }
+
+
+def _interval(values: Sequence[float | None]) -> dict[str, float] | None:
+    """Student's interval for the mean over independent runs."""
+    from scipy.special import stdtrit
+
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return None
+    mean = statistics.fmean(known)
+    half = float(stdtrit(len(known) - 1, 0.975)) * statistics.stdev(known) / math.sqrt(len(known))
+    return {"mean": mean, "low": mean - half, "high": mean + half}

@@ -1,0 +1,213 @@
+"""Whatever can be simulated, as a scenario: a scenario file, a preset, a trace or a recorded run."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentsched import policies
+from agentsched.core import replay
+from agentsched.core.arrivals import MAX_REQUESTS, Load
+from agentsched.core.demand import Program
+from agentsched.core.errors import InputError, check_amount, check_count, unknown
+from agentsched.core.policy import Policy
+from agentsched.core.records import RequestRecord, Span
+from agentsched.core.result import Result
+from agentsched.core.sampling import RecordedClass
+from agentsched.core.scenario import Scenario, System
+from agentsched.formats.scenario import check_system, parse_scenario, read_scenario
+from agentsched.formats.stored import read_folder
+from agentsched.formats.text import read_text
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Result
+
+TRACE_CORES = 16
+_PRESETS = Path(__file__).with_name("presets")
+_SCENARIO_LINE = re.compile(r"^\s*(format\s*=|\[system\]|\[\[class\]\])", re.MULTILINE)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def read_source(
+    source: Source, *, max_gap_s: float | None = None, cpu_share: float | None = None
+) -> Scenario:
+    scenario = _read_own(source)
+    if scenario is None:
+        from agentsched.formats.traces import read_trace
+
+        assert isinstance(source, str | os.PathLike)
+        trace = read_trace(source, max_gap_s=max_gap_s, cpu_share=cpu_share)
+        return _recorded(
+            str(source), System(cores=TRACE_CORES), trace.programs, trace.arrivals_s, trace.notes
+        )
+    if max_gap_s is not None or cpu_share is not None:
+        raise InputError(f"--max-gap and --cpu-share apply to traces, and {scenario.source} is not one")
+    return scenario
+
+
+def _read_own(source: Source) -> Scenario | None:
+    """A source in one of our own formats, or None."""
+    if isinstance(source, Result):
+        return _replay("a result", source.environment, source.requests, source.spans, [])
+    if isinstance(source, Mapping):
+        return parse_scenario(source, "a scenario", Path())
+    path = Path(source)
+    if os.fspath(source) in preset_names() and not os.path.isfile(path):
+        return dataclasses.replace(read_scenario(_PRESETS / f"{path}.toml"), source=str(path))
+    if not os.path.exists(path):
+        if path.suffix or len(path.parts) > 1 or not preset_names():
+            raise InputError(f"cannot read {path}: there is no such file or folder")
+        raise unknown("file or preset", str(path), preset_names())
+    if path.name == "summary.json":
+        return _stored(path.parent, None)
+    if (path / "summary.json").is_file():
+        return _stored(path, None)
+    if (path / "spans.jsonl").is_file() and (path.absolute().parent / "summary.json").is_file():
+        return _stored(path.absolute().parent, path.absolute().name)
+    if path.is_file() and (path.suffix.lower() == ".toml" or _SCENARIO_LINE.search(read_text(path)[:65_536])):
+        return read_scenario(path)
+    return None
+
+
+def _stored(folder: Path, policy: str | None) -> Scenario:
+    stored = read_folder(folder)
+    if not stored.policies:
+        raise InputError(f"{folder} holds no requests")
+    # Calls that had a core to themselves show their cost best.
+    policy = policy or ("per-core" if "per-core" in stored.policies else stored.policies[0])
+    notes = [f"Costs are those recorded under {policy}."]
+    scenario = _replay(str(folder), stored.environment, stored.requests(policy), stored.spans(policy), notes)
+    return dataclasses.replace(
+        scenario, policies=[name for name in stored.policies if name in policies.known()]
+    )
+
+
+def _replay(
+    source: str,
+    environment: Mapping[str, Any],
+    requests: Sequence[RequestRecord],
+    spans: Sequence[Span],
+    notes: list[str],
+) -> Scenario:
+    completed = [request for request in requests if request.status == "completed"]
+    if not completed:
+        raise InputError(f"{source} has no completed request to replay")
+    if len(completed) < len(requests):
+        notes.append(f"{len(requests) - len(completed)} requests that did not complete are left out.")
+    system = recorded_system(environment, source)
+    if system.gpu is None and any(span.kind != "tool" for span in spans):
+        notes.append("LLM calls keep their token counts, and run on the modelled GPU.")
+    programs = replay.programs(completed, spans, system.cores)
+    if "source" in environment:
+        # The CPU times of a simulated run include every slowdown of its machine, which must not count twice.
+        system = dataclasses.replace(system, cpu_speed=1.0, smt=None, contention=0.0)
+    load = Load(None, environment.get("concurrency"), environment.get("seed") or 0)
+    first_s = completed[0].arrival_s
+    arrivals_s = None if load.concurrency else [request.arrival_s - first_s for request in completed]
+    return dataclasses.replace(_recorded(source, system, programs, arrivals_s, notes), load=load)
+
+
+def recorded_system(environment: Mapping[str, Any], source: str) -> System:
+    """The machine of a run. The limits of an LLM that was not modelled say nothing about a GPU."""
+    names = [field.name for field in dataclasses.fields(System)] if environment.get("gpu") else ["cores"]
+    values = {name: environment[name] for name in names if environment.get(name) is not None}
+    if environment.get("llm", "local") != "local":
+        values["remote_llm"] = True
+    return System(**{"cores": TRACE_CORES, **check_system(values, source)})
+
+
+def _recorded(
+    source: str,
+    system: System,
+    programs: Sequence[Program],
+    arrivals_s: Sequence[float] | None,
+    notes: Sequence[str],
+) -> Scenario:
+    groups: dict[tuple[str, str], list[Program]] = {}
+    for program in programs:
+        groups.setdefault(program[:2], []).append(program)
+    number = {key: index for index, key in enumerate(groups)}
+    return Scenario(
+        source=source,
+        system=system,
+        classes=[RecordedClass(group, len(group)) for group in groups.values()],
+        requests=len(programs),
+        arrivals_s=arrivals_s,
+        order=[number[program[:2]] for program in programs],
+        notes=notes,
+    )
+
+
+def adjust(
+    scenario: Scenario,
+    *,
+    requests: int | None = None,
+    rate: float | None = None,
+    concurrency: int | None = None,
+    seed: int | None = None,
+    warmup_s: float | None = None,
+    **system: Any,
+) -> Scenario:
+    """The scenario with these settings in place of its own. None changes nothing."""
+    check_count("requests", requests)
+    check_amount("warmup_s", warmup_s, zero=True)
+    if requests is not None and requests > MAX_REQUESTS:
+        raise InputError(f"requests must be at most {MAX_REQUESTS:,}")
+    notes = list(scenario.notes)
+    changes = check_system({name: value for name, value in system.items() if value is not None}, "settings")
+    growth = changes.get("cores", 0) / scenario.system.cores
+    if growth > 1 and "memory_bandwidth" not in changes:
+        changes["memory_bandwidth"] = scenario.system.memory_bandwidth * growth
+    if "gpu" in changes and scenario.order is not None:
+        # A recorded run lists the limits of its own GPU, which another does not have.
+        changes = (
+            dict.fromkeys(("gpus", "max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")) | changes
+        )
+
+    load = scenario.load if seed is None else dataclasses.replace(scenario.load, seed=seed)
+    if rate is not None or concurrency is not None:
+        load = Load(rate, concurrency, load.seed)
+        if scenario.phases:
+            notes.append("The scenario's phases are replaced by a steady load.")
+        scenario = dataclasses.replace(scenario, arrivals_s=None, phases=())
+    requests = requests or scenario.requests
+    if scenario.order is not None and requests < scenario.requests:
+        notes.append(f"Only the first {requests:,} of the {scenario.requests:,} recorded requests are used.")
+    elif scenario.order is not None and requests > scenario.requests:
+        notes.append(f"The {scenario.requests:,} recorded requests are repeated to make {requests:,}.")
+        if scenario.arrivals_s is not None:
+            scenario = dataclasses.replace(scenario, arrivals_s=_repeated(scenario.arrivals_s, requests))
+    return dataclasses.replace(
+        scenario,
+        system=dataclasses.replace(scenario.system, **changes),
+        requests=requests,
+        load=load,
+        warmup_s=scenario.warmup_s if warmup_s is None else warmup_s,
+        notes=notes,
+    )
+
+
+def _repeated(times_s: Sequence[float], count: int) -> list[float]:
+    """Lap after lap, one mean gap apart."""
+    lap_s = times_s[-1] * len(times_s) / max(1, len(times_s) - 1)
+    return [times_s[index % len(times_s)] + index // len(times_s) * lap_s for index in range(count)]
+
+
+def default_policies(scenario: Scenario) -> Sequence[str]:
+    """Those that the source names, or else those that could make a difference to it."""
+    if scenario.policies:
+        return scenario.policies
+    kinds = {entry.kind for entry in scenario.classes}
+    return ["fcfs"] if kinds == {"gpu"} else ["fcfs", "per-core", "comb", *(["mas"] * (len(kinds) > 1))]
+
+
+def policy_for(scenario: Scenario, policy: Policy | str | None) -> Policy:
+    """A policy that is given by name takes its caps from the scenario."""
+    if policy is None:
+        names = default_policies(scenario)
+        policy = policies.DEFAULT if policies.DEFAULT in names else names[0].strip()
+    return policies.resolve(policy, **scenario.caps)
