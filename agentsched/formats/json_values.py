@@ -18,8 +18,8 @@ from agentsched.formats.text import read_text
 
 MAX_DEPTH = 100
 
-# Between values: white space, whole lines of comment, and the marks left by joining files.
-_BETWEEN = re.compile(r"(?:[\s\ufeff\x1e]+|(?:#|//)[^\n]*)*+")
+# Between values: white space, comments, Markdown fences, and the marks left by joining files.
+_BETWEEN = re.compile(r"(?:[\s\ufeff\x1e]+|(?:#|//|```)[^\n]*)*+")
 _SPACE = re.compile(r"\s*")
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[{\[\]]')
 _simple = lru_cache(maxsize=4096)(simplify)

@@ -224,7 +224,7 @@ def _read_rows(
 
 
 def _is_remark(row: list[str], header: list[str]) -> bool:
-    if row[0].lstrip().startswith("#") and not "".join(row[1:]).strip():
+    if row[0].lstrip().startswith(("#", "```")) and not "".join(row[1:]).strip():
         return True
     names = [simplify(cell) for cell in row]
     return names == header or names[0] in ("total", "totals", "grandtotal")

@@ -19,8 +19,9 @@ def recorded_ids(entry: Entry) -> list[RecordedId]:
     if not isinstance(ids, list):
         raise entry.error(f"hash_ids must be a list, not {shown(ids)}")
     if not set(map(type, ids)) <= {int, str}:
-        bad = next(one for one in ids if type(one) not in (int, str))
-        raise entry.error(f"hash_ids must hold whole numbers or strings, not {shown(bad)}")
+        for one in ids:
+            if type(one) not in (int, str) and not (type(one) is float and one.is_integer()):
+                raise entry.error(f"hash_ids must hold whole numbers or strings, not {shown(one)}")
     return ids
 
 

@@ -87,11 +87,14 @@ def _tree(spans: dict[object, Span]) -> Span:
 def _prune(span: Span, counts: Counter[str]) -> bool:
     """Keep only calls and what holds them, with each LLM call once. Returns whether `span` stays."""
     kept = [child for child in span.children if _prune(child, counts)]
-    span.children = sorted(kept, key=lambda child: (child.start_ns, child.end_ns))
+    span.children = sorted(kept, key=_in_time)
     span.end_ns = max([span.end_ns, *(child.end_ns for child in kept)])
-    if span.role == "llm" and (inner := _llm_spans_under(span)):
+    if span.role == "llm" and (inner := _nearest("llm", span)):
         # A framework and the client under it both report the call. The inner span is nearer the server.
-        surplus = [span] if any(one.call for one in inner) or not span.call else inner
+        if span.call and not any(one.call for one in inner):
+            surplus, span.children = inner, sorted(_nearest("tool", span), key=_in_time)
+        else:
+            surplus = [span]
         counts["nested"] += len(surplus)
         for one in surplus:
             one.role = "other"
@@ -100,12 +103,18 @@ def _prune(span: Span, counts: Counter[str]) -> bool:
     return stays
 
 
-def _llm_spans_under(span: Span) -> list[Span]:
-    """Those inside a tool are left out: they are a sub-agent's own calls."""
+def _in_time(span: Span) -> tuple[int, int]:
+    return span.start_ns, span.end_ns
+
+
+def _nearest(role: str, span: Span) -> list[Span]:
+    """The highest spans of `role` under `span`. Those inside a tool are a sub-agent's, and are left out."""
     found = []
     for child in span.children:
-        if child.role != "tool":
-            found += [child] if child.role == "llm" else _llm_spans_under(child)
+        if child.role == role:
+            found.append(child)
+        elif child.role != "tool":
+            found += _nearest(role, child)
     return found
 
 

@@ -94,8 +94,8 @@ def _unwrapped(value: Any) -> Any:
 
 def _id(value: Any) -> str | None:
     """One spelling for an id given as a number, or in hexadecimal with or without 0x."""
-    if isinstance(value, int):
-        value = f"{value:x}"
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        value = f"{int(value):x}"
     if not isinstance(value, str):
         return None
     if all(digit in "0123456789abcdefx" for digit in value.lower()):
