@@ -8,8 +8,9 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentsched.core.errors import InputError
 from agentsched.formats import cells
@@ -25,7 +26,8 @@ _OPENING = re.compile(r'\{\s*["}]|\[\s*[{\[\]]')
 _simple = lru_cache(maxsize=4096)(simplify)
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Entry:
     """A JSON object and where it stands, such as "log.jsonl, line 3".
 
     Keys match in any letter case and spacing, and null counts as absent. A number may be in quotes.
@@ -45,7 +47,7 @@ class Entry(NamedTuple):
         simple = {_simple(key): value for key, value in self.fields.items()}
         return next((value for name in names if (value := simple.get(_simple(name))) is not None), None)
 
-    def count(self, *names: str, minimum: int = 0) -> int:  # type: ignore[override]
+    def count(self, *names: str, minimum: int = 0) -> int:
         """A whole number of at least `minimum`."""
         return int(self._number(names, True, minimum))
 
