@@ -1,0 +1,126 @@
+"""From one server's measurements to a profile, with its error on measurements that were held out."""
+
+import dataclasses
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentsched.analysis.calibration import limits, replay, runs, sweeps
+from agentsched.core.errors import InputError
+from agentsched.formats.measurements import Run, Series, Timing
+from agentsched.gpu.profile import GpuProfile
+
+MIN_REQUESTS = 8
+MIN_POINTS = 3
+"""With fewer distinct points, typical proportions decide most of a profile, and it is called an estimate."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measured_s: float
+    simulated_s: float
+
+    @property
+    def error(self) -> float:
+        return self.simulated_s / self.measured_s - 1
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`profile` is fitted on everything. The checks come from a second fit, which saw what `method` says.
+
+    A sweep has `points`. A run has `held_out`, over the requests not seen, and `whole_run`, over them all.
+    """
+
+    profile: GpuProfile
+    method: str
+    notes: Sequence[str]
+    points: Sequence[sweeps.Check] = ()
+    held_out: Mapping[str, Comparison] = field(default_factory=dict)
+    whole_run: Mapping[str, Comparison] = field(default_factory=dict)
+
+
+def calibrate(series: Series, name: str, **given: Any) -> Calibration:
+    """`given` are fields of the profile, such as `max_seqs`, and go before what the files say."""
+    known = series.limits | {key: value for key, value in given.items() if value is not None}
+    decoded = sum(request.tpot_s is not None for run in series.runs for request in run.requests)
+    by_request = decoded >= MIN_REQUESTS and len(series.runs) >= len(series.points)
+    if not (by_request or series.points):
+        raise InputError(
+            f"a fit needs at least {MIN_REQUESTS} requests of 2 or more output tokens, "
+            f"and {', '.join(series.files)} has {decoded}"
+        )
+    engine = limits.engine(series, name, known)
+    result = _from_runs(series.runs, engine, known) if by_request else _from_points(series, engine)
+    notes = [*series.notes, *result.notes, *limits.notes(engine, result.profile, known)]
+    return dataclasses.replace(result, notes=notes)
+
+
+def _from_points(series: Series, engine: GpuProfile) -> Calibration:
+    points = sweeps.distinct(series.points)
+    checks = sweeps.held_out(points, engine)
+    error = {}
+    if checks:
+        error["median_tpot"] = statistics.median(check.tpot_error for check in checks)
+        error["max_tpot"] = max(check.tpot_error for check in checks)
+    if ttft_errors := [check.ttft_error for check in checks if check.ttft_error is not None]:
+        error["median_ttft"] = statistics.median(ttft_errors)
+    profile = dataclasses.replace(sweeps.fit(points, engine), error=_rounded(error))
+
+    notes = []
+    if len(points) >= sweeps.HALVES_FROM:
+        method = (
+            f"fitted on {len(points) - len(checks)} of {len(points)} distinct points, simulated the others"
+        )
+    elif checks:
+        method = f"simulated each of {len(points)} distinct points from a fit to the others"
+    else:
+        method = "one point leaves nothing to hold out"
+    if len(points) < MIN_POINTS:
+        profile = dataclasses.replace(profile, basis="estimate")
+        notes.append(
+            f"{len(points)} distinct point(s) cannot tell the costs apart, so this is an estimate with "
+            f"the proportions of a typical dense model. Measure at least {MIN_POINTS} concurrencies."
+        )
+    elif len({point.input_tokens for point in points}) == 1:
+        notes.append(
+            "All prompts have one length, so the cost of context is a guess. Measure a second length."
+        )
+    if len(points) < len(series.points):
+        notes.append(
+            f"{len(series.points)} rows hold {len(points)} distinct points. Repeats count as their median."
+        )
+    return Calibration(profile, method, notes, points=checks)
+
+
+def _from_runs(measured: Sequence[Run], engine: GpuProfile, known: Mapping[str, Any]) -> Calibration:
+    def fit(share: float) -> GpuProfile:
+        return runs.fit(measured, limits.candidates(measured, share, engine, known), share)
+
+    half = fit(0.5)
+    pairs: list[tuple[Timing, Timing]] = []
+    unseen: list[tuple[Timing, Timing]] = []
+    for run in measured:
+        replayed = list(zip(run.requests, replay.run(half, run), strict=True))
+        pairs += replayed
+        unseen += replayed[runs.split(run, 0.5) :]
+    if not unseen:
+        raise InputError("every run has one request: a fit needs runs with several")
+    held_out = _compare(unseen)
+    error = _rounded({name: abs(each.error) for name, each in held_out.items()})
+    method = f"fitted on the first half of the requests, replayed all {len(pairs)}, held out {len(unseen)}"
+    notes = []
+    if len(pairs) > runs.MAX_FITTED:
+        notes.append(f"Each fit used at most {runs.MAX_FITTED} requests, from the start of each run.")
+    profile = dataclasses.replace(fit(1.0), error=error)
+    return Calibration(profile, method, notes, held_out=held_out, whole_run=_compare(pairs))
+
+
+def _compare(pairs: Sequence[tuple[Timing, Timing]]) -> dict[str, Comparison]:
+    measured, simulated = (runs.figures(side) for side in zip(*pairs, strict=True))
+    return {name: Comparison(value, simulated[name]) for name, value in measured.items() if value}
+
+
+def _rounded(errors: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(error, 4) for name, error in errors.items()}

@@ -1,0 +1,91 @@
+"""The engine's limits: those that are given, those that queueing shows, and those that must be assumed."""
+
+import dataclasses
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentsched.analysis.calibration import runs
+from agentsched.core.errors import InputError
+from agentsched.formats.measurements import Run, Series, Timing
+from agentsched.gpu.profile import GpuProfile, StepTime
+
+_FLAGS = {"max_seqs": "--max-seqs", "max_batch_tokens": "--max-batch-tokens", "kv_tokens": "--kv-tokens"}
+_LONG_WAIT = 0.2
+"""A request that waits this share of a typical decode was probably held back by a limit."""
+
+
+def engine(series: Series, name: str, known: Mapping[str, Any]) -> GpuProfile:
+    """A profile with all but its step times. A limit that is not `known` is put beyond the load."""
+    busiest = max(
+        [*(p.concurrency for p in series.points), *(runs.peak(run.requests) for run in series.runs)]
+    )
+    max_seqs = known.get("max_seqs", max(256, 1 << busiest.bit_length()))
+    labels = series.labels
+    described = [labels[key] for key in ("series", "gpu", "precision") if key in labels]
+    tp = labels.get("tp", "")
+    defaults = {
+        "basis": "fitted",
+        "source": ", ".join(series.files) + (f" ({', '.join(described)})" if described else ""),
+        "engine": " ".join(labels[key] for key in ("engine", "engine_version") if key in labels),
+        "model": labels.get("model", ""),
+        "gpus": max(1, int(tp)) if tp.isdecimal() and len(tp) < 5 else 1,
+        "max_seqs": max_seqs,
+        # vLLM's own defaults: 8,192 on the data-centre GPUs that sweeps come from, and 2,048 on the others.
+        "max_batch_tokens": max(8192 if series.points else 2048, 2 * max_seqs),
+    }
+    profile = GpuProfile(name, StepTime(base_s=1.0), **(defaults | dict(known)))
+    if profile.kv_tokens is not None and profile.kv_tokens < (longest := _longest(series.runs, series)):
+        raise InputError(
+            f"a KV cache of {profile.kv_tokens:,} tokens cannot have served a request of {longest:,}"
+        )
+    return profile
+
+
+def candidates(
+    measured: Sequence[Run], share: float, engine: GpuProfile, known: Mapping[str, Any]
+) -> list[GpuProfile]:
+    """`engine`, and a variant for each unknown limit that could explain long waits in the first `share`."""
+    held = []
+    for run in measured:
+        seen = run.requests[: min(runs.split(run, share), runs.MAX_FITTED)]
+        long_s = _LONG_WAIT * statistics.median(r.last_token_s - r.first_token_s for r in seen)
+        held += [_in_engine(seen, r.first_token_s) for r in seen if r.ttft_s > long_s]
+    found = [engine]
+    if len(held) >= 5:
+        seqs, tokens = (round(statistics.median(column)) for column in zip(*held, strict=True))
+        if "max_seqs" not in known:
+            found.append(dataclasses.replace(engine, max_seqs=max(1, seqs)))
+        if "kv_tokens" not in known:
+            found.append(dataclasses.replace(engine, kv_tokens=max(tokens, _longest(measured))))
+    return found
+
+
+def notes(assumed: GpuProfile, fitted: GpuProfile, known: Mapping[str, Any]) -> list[str]:
+    """What the user should know about each limit that was not given."""
+    lines = []
+    for name, flag in _FLAGS.items():
+        if name in known:
+            continue
+        value = getattr(fitted, name)
+        if value is None:
+            lines.append(f"Assumed a KV cache that never fills. Give {flag} if you know its size.")
+        else:
+            how = "Assumed" if value == getattr(assumed, name) else "Inferred from queueing:"
+            lines.append(f"{how} {name} = {value:,}. Give {flag} if you know it.")
+    return lines
+
+
+def _in_engine(requests: Sequence[Timing], now_s: float) -> tuple[int, float]:
+    """The requests that are decoding at `now_s`, and their tokens."""
+    tokens = [
+        r.input_tokens + r.output_tokens * (now_s - r.first_token_s) / (r.last_token_s - r.first_token_s)
+        for r in requests
+        if r.first_token_s <= now_s < r.last_token_s
+    ]
+    return len(tokens), sum(tokens)
+
+
+def _longest(measured: Sequence[Run], series: Series | None = None) -> int:
+    rows = [*(request for run in measured for request in run.requests), *(series.points if series else ())]
+    return max(row.input_tokens + row.output_tokens for row in rows)

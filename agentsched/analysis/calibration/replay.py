@@ -1,0 +1,70 @@
+"""Puts a measured load through the simulator's GPU model."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+
+from agentsched.core.demand import LlmDemand
+from agentsched.formats.measurements import Point, Run, Timing
+from agentsched.gpu.fleet import Fleet, Generation
+from agentsched.gpu.profile import GpuProfile
+
+_WARM_UP_ROUNDS = 2
+
+
+def run(profile: GpuProfile, measured: Run, first: int | None = None) -> list[Timing]:
+    """The simulated times of the `first` requests, or of all. Only arrivals and lengths are read."""
+    zero_s = measured.requests[0].arrival_s
+    calls = (
+        (0.0 if measured.clients else request.arrival_s - zero_s, LlmDemand(*request[:2]))
+        for request in measured.requests
+    )
+    return _serve(profile, calls, measured.clients, first or len(measured.requests))
+
+
+def closed_loop(profile: GpuProfile, point: Point, *, staggered: bool = True) -> Point:
+    """The simulated means for a point's concurrency and lengths.
+
+    Real clients drift apart, as their lengths vary. Ours have one length and would stay in step for ever, so
+    they start `staggered`: each part of the way through a request.
+    """
+    clients, inputs, outputs = point[:3]
+    ahead = (outputs * client // clients if staggered else 0 for client in range(clients))
+    demands = chain(
+        (LlmDemand(inputs + done, outputs - done) for done in ahead), repeat(LlmDemand(inputs, outputs))
+    )
+    served = _serve(profile, zip(repeat(0.0), demands), clients, (_WARM_UP_ROUNDS + 1) * clients)[-clients:]
+    return point._replace(
+        ttft_s=statistics.fmean(request.ttft_s for request in served),
+        tpot_s=statistics.fmean(request.tpot_s or 0.0 for request in served),
+    )
+
+
+def _serve(
+    profile: GpuProfile, calls: Iterable[tuple[float, LlmDemand]], clients: int | None, wanted: int
+) -> list[Timing]:
+    """Send each call at its time, or later when a client is free, until the first `wanted` have ended."""
+    fleet = Fleet(profile)
+    waiting: Iterator[tuple[int, tuple[float, LlmDemand]]] = enumerate(calls)
+    upcoming = next(waiting, None)
+    served: dict[int, Timing] = {}
+    now_s, active = 0.0, 0
+    while len(served) < wanted:
+        due_s = fleet.next_s()
+        if upcoming is not None and active != clients and (due_s is None or upcoming[1][0] < due_s):
+            index, (arrival_s, demand) = upcoming
+            now_s = max(now_s, arrival_s)
+            fleet.add(now_s, Generation(demand, (index, now_s)))
+            upcoming, active = next(waiting, None), active + 1
+            continue
+        assert due_s is not None
+        # A wake-up is only a bound. One that brings no progress is put off by a fraction of a step.
+        now_s = due_s if due_s > now_s else now_s + profile.step.step_s(1, 1) / 100
+        for ended in fleet.advance(now_s):
+            active -= 1
+            assert isinstance(ended.owner, tuple)
+            assert ended.first_token_s is not None and ended.end_s is not None
+            index, sent_s = ended.owner
+            if index < wanted:
+                served[index] = Timing(*ended.demand[:2], sent_s, ended.first_token_s, ended.end_s)
+    return [served[index] for index in range(wanted)]

@@ -1,0 +1,108 @@
+"""Fits a profile to the times of single requests, and tests it by replaying requests held out."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+
+from agentsched.analysis.calibration import replay, solver, steady
+from agentsched.core.errors import InputError
+from agentsched.core.summary import nearest_rank
+from agentsched.formats.measurements import Run, Timing
+from agentsched.gpu.profile import FittedRange, GpuProfile
+
+MAX_FITTED = 600
+"""A fit replays its requests some hundred times, so it takes at most this many from the start of the runs."""
+
+_TTFT_WEIGHT = 0.3
+"""A TTFT depends on where in a step its request arrives, which no replay repeats."""
+_ROUNDS = 12
+
+
+def fit(runs: Sequence[Run], engines: Sequence[GpuProfile], share: float) -> GpuProfile:
+    """The likeliest of `engines`, with step times fitted to the first `share` of each run's requests.
+
+    The other requests are in the replay, as they were in the server, but their measured times are never read.
+    """
+    counts = [min(split(run, share), max(2, MAX_FITTED // len(runs))) for run in runs]
+    seen = [request for run, count in zip(runs, counts, strict=True) for request in run.requests[:count]]
+
+    def errors(profile: GpuProfile) -> list[float]:
+        replayed = [t for run, n in zip(runs, counts, strict=True) for t in replay.run(profile, run, first=n)]
+        pairs = list(zip(seen, replayed, strict=True))
+        ratios = [(1.0, (ours.tpot_s or real.tpot_s) / real.tpot_s) for real, ours in pairs if real.tpot_s]
+        ratios += [(_TTFT_WEIGHT, ours.ttft_s / real.ttft_s) for real, ours in pairs if real.ttft_s]
+        return [weight * math.log(ratio) for weight, ratio in ratios]
+
+    starts = [run.requests[:count] for run, count in zip(runs, counts, strict=True)]
+    rough = min((_rough(starts, engine) for engine in engines), key=lambda each: sum(map(abs, errors(each))))
+    profile = solver.refine(errors, rough, min(r.tpot_s for r in seen if r.tpot_s), rounds=_ROUNDS)
+    inputs = [request.input_tokens for request in seen]
+    longest = max(request.input_tokens + request.output_tokens for request in seen)
+    batch = min(max(map(peak, starts)), profile.max_seqs)
+    fitted = FittedRange((1, batch), (min(inputs), max(inputs)), (min(inputs), longest))
+    return dataclasses.replace(profile, fitted=fitted)
+
+
+def split(run: Run, share: float) -> int:
+    """How many requests the first `share` of a run holds."""
+    return math.ceil(len(run.requests) * share)
+
+
+def figures(requests: Sequence[Timing]) -> dict[str, float]:
+    """What a replay is judged on. No fit sees these."""
+    tpots_s = [tpot_s for request in requests if (tpot_s := request.tpot_s)]
+    return {
+        "p90_latency": nearest_rank(sorted(request.latency_s for request in requests), 90),
+        "mean_tpot": statistics.fmean(tpots_s) if tpots_s else 0.0,
+        "mean_ttft": statistics.fmean(request.ttft_s for request in requests),
+    }
+
+
+def _rough(runs: Sequence[Sequence[Timing]], engine: GpuProfile) -> GpuProfile:
+    """A start for the search, from the mean load that each request met."""
+    rows = [(request, load) for requests in runs for request, load in _loads(requests, engine)]
+    if not rows:
+        raise InputError("no request in the first half of the run has 2 or more output tokens")
+    quickest = sorted(rows, key=lambda row: row[0].ttft_s / row[0].input_tokens)[: 1 + len(rows) // 4]
+    waits = [(r, load, r.first_token_s - (r.scheduled_s or r.arrival_s)) for r, load in quickest]
+
+    def errors(profile: GpuProfile) -> list[float]:
+        tpots = (steady.tpot_s(profile, load) / r.tpot_s for r, load in rows if r.tpot_s)
+        ttfts = (steady.ttft_s(profile, load, r.input_tokens) / s for r, load, s in waits if s)
+        return [*map(math.log, tpots), *(_TTFT_WEIGHT * math.log(ratio) for ratio in ttfts)]
+
+    return solver.fit(errors, engine, min(r.tpot_s for r, _ in rows if r.tpot_s), experts=True)
+
+
+def _loads(requests: Sequence[Timing], engine: GpuProfile) -> list[tuple[Timing, steady.Load]]:
+    import numpy as np
+
+    inputs, outputs, _, first_s, last_s = np.array([request[:5] for request in requests], dtype=float).T
+    decode_s = np.maximum(last_s - first_s, 1e-9)
+    loads = []
+    for request in requests:
+        if request.tpot_s is None:
+            continue
+        begin_s, end_s = np.maximum(first_s, request.first_token_s), np.minimum(last_s, request.last_token_s)
+        together = np.maximum(end_s - begin_s, 0) / (request.last_token_s - request.first_token_s)
+        context = float(together @ (inputs + outputs * ((begin_s + end_s) / 2 - first_s) / decode_s))
+        prompts = inputs[(first_s > request.first_token_s) & (first_s <= request.last_token_s)]
+        load = steady.Load(
+            min(float(together.sum()), engine.max_seqs),
+            min(context, engine.kv_tokens or math.inf),
+            len(prompts) / (request.output_tokens - 1),
+            float(prompts.mean()) if len(prompts) else 0.0,
+        )
+        loads.append((request, load))
+    return loads
+
+
+def peak(requests: Sequence[Timing]) -> int:
+    """The most requests that were decoding at once."""
+    changes = sorted([(r.first_token_s, 1) for r in requests] + [(r.last_token_s, -1) for r in requests])
+    now, most = 0, 1
+    for _, change in changes:
+        now += change
+        most = max(most, now)
+    return most

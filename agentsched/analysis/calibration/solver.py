@@ -1,0 +1,106 @@
+"""Finds the step-time coefficients that make a list of relative errors small.
+
+The search is over logarithms, which keeps every coefficient positive. A weak pull towards the proportions
+of a typical model decides what the measurements cannot, such as the cost of context when all prompts have one
+length.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from agentsched.gpu.profile import GpuProfile, StepTime
+
+Errors = Callable[[GpuProfile], Sequence[float]]
+
+_EXTRA = "first_token_extra_s"
+# Each cost as a share of `base_s`, for a dense model of 8 to 70 billion parameters.
+_SHARES = {
+    "per_seq_s": 1 / 400,
+    "per_context_s": 1 / 200_000,
+    "per_prefill_s": 1 / 200,
+    "per_prefill_context_s": 1 / 200 / 40_000,
+    _EXTRA: 1.0,
+}
+_TOKENS = {"moe_tokens": 32.0, "overlap_tokens": 64.0}
+_PULL = 0.01
+"""A coefficient at e times its typical value counts as much as one measurement missed by this share."""
+_OUTLIER = 0.03
+"""Errors beyond this count by their size, not its square."""
+_MOE_GAIN = 0.7
+"""The two coefficients for experts are kept only if they cut the misfit to this share."""
+
+
+def fit(errors: Errors, engine: GpuProfile, step_s: float, *, experts: bool) -> GpuProfile:
+    """`engine` with fitted times. `step_s` is roughly one step; `experts` allows the saturating term."""
+    dense = _typical(step_s / 2)
+    misfit, best = _search(errors, engine, dense)
+    if experts:
+        start = dense | {"moe_s": step_s, "moe_tokens": _TOKENS["moe_tokens"]}
+        moe_misfit, moe = _search(errors, engine, start)
+        if moe_misfit < _MOE_GAIN * misfit:
+            return moe
+    return best
+
+
+def refine(errors: Errors, profile: GpuProfile, step_s: float, *, rounds: int) -> GpuProfile:
+    """Improve a fit where `errors` runs the simulator, and so is slow and moves in small jumps.
+
+    A coefficient that `profile` has near 0 cannot grow back, so a second search starts from typical ones.
+    """
+    start = {name: value for name, value in vars(profile.step).items() if value}
+    start[_EXTRA] = profile.first_token_extra_s
+    start["overlap_tokens"] = _TOKENS["overlap_tokens"]
+    if not profile.step.moe_s:
+        del start["moe_tokens"]
+    starts = (start, _typical(step_s / 2) | {"overlap_tokens": _TOKENS["overlap_tokens"]})
+    found = [_search(errors, profile, each, nudge=0.04, rounds=rounds) for each in starts]
+    return min(found, key=lambda pair: pair[0])[1]
+
+
+def _typical(base_s: float) -> dict[str, float]:
+    return {"base_s": base_s} | {name: share * base_s for name, share in _SHARES.items()}
+
+
+def _search(
+    errors: Errors, engine: GpuProfile, start: dict[str, float], nudge: float = 1e-6, rounds: int = 60
+) -> tuple[float, GpuProfile]:
+    import numpy as np
+    from numpy.typing import NDArray
+    from scipy.optimize import least_squares
+
+    def values(moves: NDArray[np.float64]) -> dict[str, float]:
+        return {name: start[name] * math.exp(move) for name, move in zip(start, moves, strict=True)}
+
+    def residuals(moves: NDArray[np.float64]) -> NDArray[np.float64]:
+        now = values(moves)
+        typical = _TOKENS | _typical(now["base_s"])
+        typical["moe_s"] = typical.pop("base_s")
+        pulls = [_PULL * math.log(now[name] / typical[name]) for name in now if name in typical]
+        return np.array([*errors(_with(engine, now)), *pulls])
+
+    def slopes(moves: NDArray[np.float64]) -> NDArray[np.float64]:
+        here = residuals(moves)
+        return (
+            np.column_stack([residuals(moves + step) - here for step in nudge * np.eye(len(moves))]) / nudge
+        )
+
+    found = least_squares(
+        residuals,
+        np.zeros(len(start)),
+        slopes,
+        bounds=(-12, 12),
+        loss="soft_l1",
+        f_scale=_OUTLIER,
+        ftol=1e-4,
+        xtol=1e-4,
+        max_nfev=rounds,
+    )
+    # More digits would claim a precision that no measurement has.
+    rounded = {name: float(f"{value:.5g}") for name, value in values(found.x).items()}
+    return found.cost, _with(engine, rounded)
+
+
+def _with(engine: GpuProfile, values: dict[str, float]) -> GpuProfile:
+    step = StepTime(**{name: value for name, value in values.items() if name != _EXTRA})
+    return dataclasses.replace(engine, step=step, first_token_extra_s=values[_EXTRA])

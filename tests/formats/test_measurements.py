@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from agentsched import InputError
+from agentsched.formats.measurements import Point, read_measurements
+
+HEADER = "concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms\n"
+SUMMARY = {
+    "model_id": "m",
+    "request_rate": "inf",
+    "max_concurrency": 2,
+    "duration": 10,
+    "completed": 3,
+    "total_input_tokens": 300,
+    "total_output_tokens": 9,
+    "mean_ttft_ms": 500,
+    "mean_tpot_ms": 250,
+}
+
+
+def read(tmp_path, text, name="file"):
+    (tmp_path / name).write_text(text)
+    return read_measurements([tmp_path / name])
+
+
+def test_a_sweep_is_parted_into_series(tmp_path):
+    a, b = read(tmp_path, f"gpu,{HEADER}a,1,10,20,500,250\nb,1,10,20,9,9\na,2,10,20,9,9\n")
+    assert (a.labels, len(a.points), b.labels) == ({"gpu": "a"}, 2, {"gpu": "b"})
+    assert a.points[0] == Point(1, 10, 20, 0.5, 0.25)
+
+
+def test_appended_vllm_summaries_are_points(tmp_path):
+    poisson = SUMMARY | {"request_rate": 1.0, "max_concurrency": None, "duration": 1}
+    (series,) = read(tmp_path, f"{json.dumps(SUMMARY)}\n{json.dumps(poisson)}")
+    assert series.points == [Point(2, 100, 3, 0.5, 0.25), Point(3, 100, 3, 0.5, 0.25)]
+
+
+def test_a_detailed_result_with_no_start_times_is_a_closed_loop(tmp_path):
+    detail = {
+        "input_lens": [100] * 4,
+        "output_lens": [3, 3, 0, 3],
+        "ttfts": [0.5, 1, 0, 0.5],
+        "itls": [[0.25, 0.25], [1, 1], [], [0.25, 0.25]],
+        "errors": ["", "", "refused", ""],
+    }
+    (run,) = read(tmp_path, json.dumps(SUMMARY | detail))[0].runs
+    assert run.clients == 2
+    assert [request[2:5] for request in run.requests] == [(0, 0.5, 1), (0, 1, 3), (1, 1.5, 2)]
+
+
+def test_a_log_takes_its_limits_from_the_file_beside_it(tmp_path):
+    meta = {"engine_kwargs": {"max_num_seqs": 7}, "kv_cache": {"num_kv_tokens": 900}}
+    (tmp_path / "a-3.1.meta.json").write_text(json.dumps(meta))
+    row = {"input_toks": 5, "output_toks": 3, "queued_ts": 10, "first_token_ts": 11, "last_token_ts": 15}
+    (series,) = read(tmp_path, json.dumps(row), "a-3.1.requests.jsonl")
+    assert series.limits == {"max_seqs": 7, "kv_tokens": 900}
+    assert series.runs[0].requests[0].tpot_s == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ('{"a": 1}', "neither"),
+        (HEADER + "1,10,20,5,0\n", "line 2.*not plausible"),
+        (HEADER + "999999999,10,20,5,5\n", "limits are"),
+        (HEADER.replace(",tpot_ms", "") + "1,2,3,4\n", "no column tpot_ms"),
+        (json.dumps(SUMMARY | {"completed": 0}), "no request"),
+        (json.dumps(SUMMARY | {"ttfts": [1]}), "input_lens must be a list"),
+    ],
+)
+def test_bad_files_are_refused_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, text)
