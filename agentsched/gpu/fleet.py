@@ -41,7 +41,7 @@ class Fleet:
         return limit is None or (demand.input_tokens or 1) + (demand.output_tokens or 1) - 1 <= limit
 
     def add(self, now_s: float, generation: Generation) -> None:
-        """Send a call to the replica with the fewest unfinished ones. Raises `InputError` unless it `fits`."""
+        """Send a call to the replica with the fewest unfinished. Raises `InputError` unless it `fits`."""
         context = generation.input_tokens + generation.output_tokens
         if not self.fits(generation.demand):
             raise InputError(
@@ -65,7 +65,7 @@ class Fleet:
             self._replicas[generation.replica].abort(now_s, generation)
 
     def next_s(self) -> float | None:
-        """When to call `advance`, or None with nothing to do. No call ends earlier; perhaps none ends then."""
+        """When to call `advance`, or None with nothing to do. None ends earlier; maybe none ends then."""
         soonest_s = math.inf
         for replica in self._replicas:
             due_s = replica.ended[0].end_s if replica.ended else replica.wake_s

@@ -43,7 +43,7 @@ class PrefixCache:
         return shared
 
     def release(self, blocks: Sequence[int], block_tokens: int, tail: Hashable | None, computed: int) -> int:
-        """A sequence stops with `computed` tokens in memory. Returns how many of its blocks others still hold.
+        """A sequence stops with `computed` tokens in memory. Returns how many of its blocks others hold.
 
         With `tail` None, the tail is not kept.
         """

@@ -51,7 +51,7 @@ class Replica:
         self._context = 0
         self._steps = 0
 
-        # The run under way: `_count` steps from `_start_s` to `_end_s`. With none, `_start_s` is the boundary.
+        # The run under way: `_count` steps from `_start_s` to `_end_s`. Between runs, `_count` is 0.
         self._count = 0
         self._start_s = self._end_s = -math.inf
         self._first_s = self._growth_s = 0.0
@@ -126,7 +126,7 @@ class Replica:
             start_s = self._start_s if self._running or self._queue else self._arriving[0][0]
             return max(start_s + steps * self._shortest_step_s, math.nextafter(now_s, math.inf))
         soonest_s = self._end_s + max(0, steps - self._count) * self._shortest_step_s
-        if self._decode_only and self._arriving and not self._queue:
+        if self._decode_only and self._arriving and self._arriving[0][0] > now_s and not self._queue:
             soonest_s = min(soonest_s, self._arriving[0][0] + self._fewest_left * self._shortest_step_s)
         return soonest_s
 
