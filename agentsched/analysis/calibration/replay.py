@@ -58,8 +58,7 @@ def _serve(
             upcoming, active = next(waiting, None), active + 1
             continue
         assert due_s is not None
-        # A wake-up is only a bound. One that brings no progress is put off by a fraction of a step.
-        now_s = due_s if due_s > now_s else now_s + profile.step.step_s(1, 1) / 100
+        now_s = max(now_s, due_s)
         for ended in fleet.advance(now_s):
             active -= 1
             assert isinstance(ended.owner, tuple)
