@@ -35,17 +35,15 @@ def _seeds(runs: Sequence[Run]) -> str:
         return ""
 
     def cell(interval: Run | None) -> str:
-        return (
-            "-"
-            if interval is None
-            else f"{figure(interval['mean'])} +- {figure(interval['high'] - interval['mean'])}"
-        )
+        if interval is None:
+            return "-"
+        return f"{figure(interval['mean'])} +- {figure(interval['high'] - interval['mean'])}"
 
     rows = (
         [run["policy"], *map(cell, run["seeds"]["latency_s"].values()), cell(run["seeds"]["throughput_rps"])]
         for run in runs
     )
-    title = f"Over {runs[0]['seeds']['count']} seeds, with 95% confidence intervals (the other tables show the first)"
+    title = f"Over {runs[0]['seeds']['count']} seeds, with 95% intervals (the other tables show the first)"
     return title + "\n" + table(("policy", "mean", "P50", "P90", "P99", "req/s"), rows)
 
 

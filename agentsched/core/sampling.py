@@ -232,7 +232,7 @@ class SampledClass:
 
 @dataclass(frozen=True)
 class RecordedClass:
-    """Requests that were seen, in the order in which they were, and again from the start if more are needed."""
+    """Requests that were seen, in their order, and again from the start if more are needed."""
 
     recorded: Sequence[Program]
     share: float = 1.0

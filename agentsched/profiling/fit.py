@@ -143,22 +143,19 @@ def _limits(
     A call that waits for memory uses more CPU time than it does alone. One that waits for the GIL does not,
     but is off the run queue meanwhile.
     """
-    full = [size for size in measured.batches if cores <= size <= 4 * cores]
-    if cores < 2 or not full:
+    # The largest batch that oversubscribes nothing, so that contention is no part of what is seen.
+    size = max(size for size in measured.batches if size <= cores)
+    run = measured.batches[size]
+    if size < 2 or run.summary["counts"]["completed"] < len(run.requests):
         return {}, 1.0
     alone_s, busy_s, more_wait_s = (defaultdict[str, float](float) for _ in range(3))
     threads = {}
-    for size in full:
-        run = measured.batches[size]
-        if run.summary["counts"]["completed"] < len(run.requests):
-            continue
-        for base, program in zip(itertools.cycle(programs), _programs(run), strict=False):
-            for sign, times_s, steps in ((-1, alone_s, _tools(base)), (1, busy_s, _tools(program))):
-                for step in steps:
-                    times_s[step.name] += step.cpu_s
-                    if size == full[0]:
-                        more_wait_s[step.name] += sign * step.wait_s
-                    threads[step.name] = step.threads
+    for base, program in zip(itertools.cycle(programs), _programs(run), strict=False):
+        for sign, times_s, steps in ((-1, alone_s, _tools(base)), (1, busy_s, _tools(program))):
+            for step in steps:
+                times_s[step.name] += step.cpu_s
+                more_wait_s[step.name] += sign * step.wait_s
+                threads[step.name] = min(cores, size * step.threads)
     slowdown = {name: busy_s[name] / alone_s[name] for name in alone_s if alone_s[name] >= _LEAST_CPU_S}
     common = min(2.0, *slowdown.values()) if smt and slowdown and min(slowdown.values()) > 1 else 1.0
 
@@ -166,11 +163,11 @@ def _limits(
     for name, factor in slowdown.items():
         # A full set of threads asks for `factor` times the bandwidth that there is.
         if factor / common > _NOISE:
-            tools[name]["bandwidth"] = round(min(1.0, factor / cores), 4)
+            tools[name]["bandwidth"] = round(min(1.0, factor / threads[name]), 4)
         # n calls behind one lock take n * gil times as long as one.
-        stretch = 1 + more_wait_s[name] / (alone_s[name] / len(full))
+        stretch = 1 + more_wait_s[name] / alone_s[name]
         if name in measured.threaded and stretch > _NOISE:
-            tools[name]["gil"] = round(min(1.0, stretch / (full[0] * threads[name])), 4)
+            tools[name]["gil"] = round(min(1.0, stretch / threads[name]), 4)
     return tools, common
 
 

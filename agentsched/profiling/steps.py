@@ -33,7 +33,7 @@ def _leaf(demand: Demand, tools: Mapping[str, Mapping[str, float]]) -> Step:
 
 
 def _nested(program: Program, tools: Mapping[str, Mapping[str, float]]) -> list[Step]:
-    """The graph as sequences and parallel branches. One that is neither gets a barrier that it did not have."""
+    """The graph as sequences and parallel branches. One that is neither gains a barrier."""
     if program.after is None:
         return [_leaf(step, tools) for step in program.steps]
     before: list[set[int]] = []

@@ -11,8 +11,7 @@ from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scenario import Scenario
 from agentsched.core.scheduler import ProtocolError, Scheduler
 from agentsched.core.work import Call, Request, Status
-from agentsched.gpu.fleet import Fleet
-from agentsched.gpu.replica import Generation
+from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.server import Server
 from agentsched.sim.clock import Alarm, Clock
 from agentsched.sim.cpu import Cpu

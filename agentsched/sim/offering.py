@@ -50,7 +50,7 @@ def offer(scenario: Scenario) -> Offering:
 
 
 def _phased(phases: Sequence[Phase], seed: int) -> Iterator[tuple[float, Phase]]:
-    """Poisson arrivals through the phases, over and over. Having no memory, they can restart at each border."""
+    """Poisson arrivals through the phases, over and over. Being memoryless, they restart at each border."""
     rng, start_s = random.Random(f"arrivals {seed}"), 0.0
     for phase in itertools.cycle(phases):
         time_s, start_s = start_s, start_s + phase.duration_s

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> Result:
-    """The run with the scenario's seed. With more `seeds`, its summary also has their confidence intervals."""
+    """The run with the scenario's seed. With more `seeds`, its summary also has confidence intervals."""
     server = _server(scenario)
     summary = _summarise(scenario, policy, server, sinks)
     if seeds > 1:
@@ -107,12 +107,10 @@ def _summarise(
         notes.append(f"{policy.name} is overloaded: {sign}. Its latencies depend on the length of the run.")
     if simulation.too_large and server:
         kv_tokens = server.profile.kv_tokens
-        notes.append(
-            f"{simulation.too_large:,} requests were rejected: a call exceeds the KV cache of {kv_tokens:,} tokens."
-        )
+        notes.append(f"{simulation.too_large:,} requests were rejected: they exceed {kv_tokens:,} KV tokens.")
     if simulation.held_cores >= cores:
         notes.append(
-            f"The LLM server holds {simulation.held_cores:g} of the {cores} cores, so tools must share with it."
+            f"The LLM server holds {simulation.held_cores:g} of the {cores} cores, and tools share them."
         )
     if simulation.warmup_requests:
         notes.append("Requests that arrived during the warm-up are in no figure.")
