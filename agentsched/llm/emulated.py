@@ -1,0 +1,166 @@
+"""The simulator's GPU model on the wall clock, standing in for a server on another machine."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from agentsched.core.demand import LlmDemand
+from agentsched.core.errors import LlmError
+from agentsched.core.records import Basis
+from agentsched.gpu.fleet import Fleet, Generation
+from agentsched.gpu.profile import GpuProfile
+from agentsched.llm.backend import Cores, Meter, OnText
+from agentsched.llm.messages import Prompt, Reply
+
+BYTES_PER_TOKEN = 4
+"""About right for English prose. Code and numbers take more tokens."""
+
+_BLOCK_TOKENS = 16
+_PIECE_S = 0.2
+# Each word is one token by the estimate above, so a reply that is sent back counts as what it was.
+_FILLER = ("bla ", "bli ", "blu ")
+
+
+@dataclass(slots=True)
+class _Call:
+    on_text: OnText
+    ended: asyncio.Future[Exception | None]
+    streamed: int = 0
+
+
+class EmulatedLlm:
+    """It computes nothing and holds no core: one timer waits for the model's next event."""
+
+    basis: Basis = "emulated-llm"
+
+    def __init__(self, profile: GpuProfile, replicas: int = 1) -> None:
+        self._profile = profile
+        self._replicas = replicas
+        self._fleet = Fleet(profile, replicas)
+        self._calls: dict[Generation, _Call] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._piece_s = 0.0
+
+    async def open(self) -> None:
+        """There is nothing to load."""
+
+    def begin(self, cores: Cores) -> None:
+        self._fail_all("a new run began")
+        self._fleet = Fleet(self._profile, self._replicas)
+
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+        demand, fleet = _demand(prompt), self._fleet
+        meter.input_tokens = demand.input_tokens
+        if not fleet.fits(demand):
+            raise LlmError(
+                f"a prompt of about {demand.input_tokens:,} tokens and max_tokens={demand.output_tokens:,} "
+                f"do not fit the KV cache of {self._profile.name}, {self._profile.kv_tokens:,} tokens"
+            )
+        generation, now_s = Generation(demand), time.monotonic()
+        if not self._calls:
+            self._piece_s = now_s + _PIECE_S
+        call = self._calls[generation] = _Call(on_text, asyncio.get_running_loop().create_future())
+        fleet.add(now_s, generation)
+        self._set_timer()
+        try:
+            error = await call.ended
+        finally:
+            now_s = time.monotonic()
+            meter.output_tokens = fleet.tokens(now_s, generation)
+            meter.began_s, meter.first_token_s = generation.began_s, generation.first_token_s
+            meter.cached_tokens = None if generation.began_s is None else generation.cached_tokens
+            fleet.abort(now_s, generation)
+            self._calls.pop(generation, None)
+            self._set_timer()
+        if error is not None:
+            raise error
+        tokens = generation.output_tokens
+        return Reply(_filler(0, tokens), "length", demand.input_tokens, tokens)
+
+    def gpu_busy_s(self) -> float | None:
+        return self._fleet.busy_s(time.monotonic())
+
+    def settings(self) -> Mapping[str, Any]:
+        return {"llm": "emulated", "gpu": self._profile.name, "gpus": self._replicas, "attention": None}
+
+    def notes(self) -> list[str]:
+        emulated = (
+            f"The LLM is emulated ({self._profile.name}): every answer is filler of max_tokens tokens, "
+            f"and prompts count one token for {BYTES_PER_TOKEN} bytes."
+        )
+        return [emulated, *self._fleet.notes()]
+
+    async def close(self) -> None:
+        self._fail_all("the back end was closed")
+
+    def _set_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._calls and (due_s := self._fleet.next_s()) is not None:
+            delay_s = min(due_s, self._piece_s) - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._wake)
+
+    def _wake(self) -> None:
+        now_s = time.monotonic()
+        if now_s >= self._piece_s:
+            self._piece_s = now_s + _PIECE_S
+            for generation, call in list(self._calls.items()):
+                _stream(call, self._fleet.tokens(now_s, generation))
+        for generation in self._fleet.advance(now_s):
+            call = self._calls.pop(generation)
+            _stream(call, generation.output_tokens)
+            _end(call, None)
+        self._set_timer()
+
+    def _fail_all(self, reason: str) -> None:
+        calls, self._calls = self._calls, {}
+        for generation, call in calls.items():
+            self._fleet.abort(time.monotonic(), generation)
+            _end(call, LlmError(reason))
+        self._set_timer()
+
+
+def _stream(call: _Call, tokens: int) -> None:
+    if tokens > call.streamed and not call.ended.done():
+        text, call.streamed = _filler(call.streamed, tokens), tokens
+        try:
+            call.on_text(text)
+        except Exception as error:  # It fails its own call, not the timer that serves everyone.
+            _end(call, error)
+
+
+def _end(call: _Call, error: Exception | None) -> None:
+    if not call.ended.done():
+        call.ended.set_result(error)
+
+
+def _filler(start: int, stop: int) -> str:
+    return "".join(_FILLER[index % len(_FILLER)] for index in range(start, stop))
+
+
+def _demand(prompt: Prompt) -> LlmDemand:
+    data = _render(prompt).encode(errors="replace")
+    size = _BLOCK_TOKENS * BYTES_PER_TOKEN
+    digest, blocks = b"", []
+    for start in range(0, len(data) - size + 1, size):
+        digest = hashlib.blake2b(digest + data[start : start + size], digest_size=8).digest()
+        blocks.append(int.from_bytes(digest))
+    return LlmDemand(-(-len(data) // BYTES_PER_TOKEN), prompt.max_tokens, blocks, _BLOCK_TOKENS)
+
+
+def _render(prompt: Prompt) -> str:
+    """Like a chat template: tools come first, and a conversation's text only grows at its end."""
+    parts = [json.dumps(list(prompt.tools), default=repr, ensure_ascii=False)] if prompt.tools else []
+    for message in prompt.messages:
+        parts.append(f"<|{message.get('role')}|>")
+        for key, value in message.items():
+            if key != "role" and value:
+                parts.append(
+                    value if isinstance(value, str) else json.dumps(value, default=repr, ensure_ascii=False)
+                )
+    return "\n".join([*parts, "<|assistant|>"])
