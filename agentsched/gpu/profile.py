@@ -96,7 +96,8 @@ class GpuProfile:
     """Latency outside the engine's steps. Every token is this much later, so TPOT is unchanged."""
     host_cores: float = 1.0
     tokenize_s: float = 2.5e-6
-    detokenize_s: float = 2e-6
+    detokenize_s: float = 1e-6
+    """CPU time for a token. Both defaults were measured on the `tokenizers` library."""
     fitted: FittedRange | None = None
     error: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Relative errors on measurements that the fit did not see."""

@@ -64,8 +64,8 @@ def estimate(
     kv_tokens = int((usable_gb - weights_gb) * 2**30 / kv_bytes)
     if kv_tokens < 1:
         raise InputError(
-            f"the weights take {weights_gb:,.1f} GB at {precision}, and {gpus} x {sheet.memory_gb:g} GB leave "
-            f"{max(0.0, usable_gb):,.1f} for them: use more GPUs or a lower precision"
+            f"the weights take {weights_gb:,.1f} GB at {precision}, and {gpus} x {sheet.memory_gb:g} GB "
+            f"leave {max(0.0, usable_gb):,.1f} for them: use more GPUs or a lower precision"
         )
 
     # Each layer ends attention and its feed-forward block with a ring all-reduce of 16-bit activations.

@@ -85,7 +85,8 @@ class EmulatedLlm:
         return self._fleet.busy_s(time.monotonic())
 
     def settings(self) -> Mapping[str, Any]:
-        return {"llm": "emulated", "gpu": self._profile.name, "gpus": self._replicas, "attention": None}
+        gpus = self._replicas * self._profile.gpus
+        return {"llm": "emulated", "gpu": self._profile.name, "gpus": gpus, "attention": None}
 
     def notes(self) -> list[str]:
         emulated = (
