@@ -41,7 +41,7 @@ class Admission(Protocol):
         """A request has arrived."""
 
     def take(self, now_s: float) -> Request | None:
-        """The next request to admit now, if any. Asked until it answers None."""
+        """The next request to admit now, if any. Asked until it answers None or holds nothing."""
 
     def remove(self, request: Request) -> None:
         """A request is gone, whether it was waiting or admitted, and all its work has stopped."""
@@ -62,7 +62,7 @@ class Dispatch(Protocol):
         """A call is ready. One that was taken and found no worker comes back when one is free."""
 
     def take(self, now_s: float, usage: Usage) -> Call | None:
-        """The next call to start now, if any. Asked until it answers None."""
+        """The next call to start now, if any. Asked until it answers None or holds nothing."""
 
     def remove(self, call: Call) -> None:
         """A call that was added and not yet taken is no longer wanted."""

@@ -20,6 +20,7 @@ class RequestRecord(NamedTuple):
     input: Any = None
     output: Any = None
     error: str | None = None
+    marks: tuple[str, ...] = ()
 
 
 class Span(NamedTuple):

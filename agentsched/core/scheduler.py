@@ -55,6 +55,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._admitted: dict[int, Request] = {}
         self._pools: dict[str, _Pool] = {}
+        self._queued = 0
         self._deadlines: list[tuple[float, int]] = []
         self._decisions: list[Decision] = []
         self._wake_s: float | None = None
@@ -105,6 +106,7 @@ class Scheduler:
         elif request.used_tool and not request.left_cpu_stage:
             request.left_cpu_stage = True
             self._admission.left_cpu_stage(request)
+        self._queued += 1
         self._dispatch.add(call)
 
     def withdraw(self, call: Call) -> None:
@@ -145,7 +147,10 @@ class Scheduler:
             self._expire(now_s)
         if self._waiting:
             self._admit(now_s)
-        self._start_calls(now_s)
+        if self._pools:
+            self._recall()
+        if self._queued:
+            self._start_calls(now_s)
 
         wake_s = self._admission.wake_s() if self._waiting else None
         if self._deadlines:
@@ -172,7 +177,7 @@ class Scheduler:
             heapify(deadlines)
 
     def _admit(self, now_s: float) -> None:
-        while request := self._admission.take(now_s):
+        while self._waiting and (request := self._admission.take(now_s)):
             _expect(request, "waiting")
             request.state = "admitted"
             request.admitted_s = now_s
@@ -182,14 +187,16 @@ class Scheduler:
             newest = next(reversed(self._waiting.values()))
             self._reject(newest, f"the queue is full ({self._max_queue} requests are waiting)")
 
-    def _start_calls(self, now_s: float) -> None:
+    def _recall(self) -> None:
         for pool in self._pools.values():
             while pool.running + pool.recalled < pool.slots and (call := pool.parked.pop_first()):
                 call.state = "recalled"
                 pool.recalled += 1
+                self._queued += 1
                 self._dispatch.add(call)
 
-        while call := self._dispatch.take(now_s, self.usage):
+    def _start_calls(self, now_s: float) -> None:
+        while self._queued and (call := self._dispatch.take(now_s, self.usage)):
             self._leave_queue(call)
             if call.pool is not None and not self._claim_worker(call):
                 continue
@@ -213,8 +220,9 @@ class Scheduler:
     def _leave_queue(self, call: Call) -> None:
         if call.state == "recalled":
             self._pool(call.pool).recalled -= 1
-        else:
+        elif call.state != "queued":
             _expect(call, "queued")
+        self._queued -= 1
 
     def _pool(self, name: str | None) -> _Pool:
         assert name is not None

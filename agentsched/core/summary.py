@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -44,6 +44,7 @@ class Tally:
     def __init__(self) -> None:
         self._classes: defaultdict[str, _Class] = defaultdict(_Class)
         self._stages: defaultdict[tuple[str, str], _Stage] = defaultdict(_Stage)
+        self._marks: Counter[str] = Counter()
         self._ttft_s = array("d")
         self._tpot_s = array("d")
         self._first_s = math.inf
@@ -53,6 +54,8 @@ class Tally:
         _, name, _, status, arrival_s, admitted_s, finished_s = record[:7]
         tally = self._classes[name]
         tally.counts[status] += 1
+        if record.marks:
+            self._marks.update(record.marks)
         if arrival_s < self._first_s:
             self._first_s = arrival_s
         if finished_s > self._last_s:
@@ -106,6 +109,7 @@ class Tally:
                 {"kind": kind, "name": name, **{key: getattr(stage, key) for key in _Stage.__slots__}}
                 for (kind, name), stage in self._stages.items()
             ],
+            "marks": dict(self._marks),
             "bottleneck": self._bottleneck(),
         }
 

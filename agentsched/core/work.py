@@ -14,7 +14,8 @@ STATUSES: tuple[Status, ...] = ("completed", "failed", "rejected", "cancelled")
 class Request:
     """One run of an agent. `name` is its class in reports, and `kind` the resource that it leans on.
 
-    `deadline_s` is a time on the driver's clock. Only the scheduler writes the fields after it.
+    `deadline_s` is a time on the driver's clock. `marks` are the driver's notes on how it was served.
+    Only the scheduler writes the fields after them.
     """
 
     id: int
@@ -22,6 +23,7 @@ class Request:
     kind: Kind
     arrival_s: float
     deadline_s: float | None = None
+    marks: tuple[str, ...] = ()
 
     state: Literal["new", "waiting", "admitted", "leaving", "gone"] = "new"
     admitted_s: float | None = None

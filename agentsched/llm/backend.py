@@ -4,10 +4,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from agentsched.core.errors import LlmError
 from agentsched.core.records import Basis
 from agentsched.llm.messages import Prompt, Reply
 
 OnText = Callable[[str], object]
+
+
+class TryAgain(LlmError):
+    """The call has produced nothing, and may succeed after `after_s`. It goes through the scheduler again."""
+
+    def __init__(self, message: str, after_s: float) -> None:
+        super().__init__(message)
+        self.after_s = after_s
 
 
 @dataclass(slots=True)
@@ -15,8 +24,11 @@ class Meter:
     """What is known of one call so far, so that a call that fails is recorded too.
 
     Times are on `time.monotonic`. `began_s` is when the prefill began, which a remote server does not tell.
+    `attempt` counts the `TryAgain`s before this try. `marks`, such as "fallback", go on the call's request.
     """
 
+    attempt: int = 0
+    marks: tuple[str, ...] = ()
     remote: bool = False
     began_s: float | None = None
     first_token_s: float | None = None

@@ -13,7 +13,7 @@ from agentsched.core.errors import ToolError
 from agentsched.core.records import Span
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request, Status
-from agentsched.llm.backend import Backend, OnText
+from agentsched.llm.backend import Backend, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.jobs import Job, Outcome
@@ -107,9 +107,19 @@ class Calls:
                     raise ToolError(str(lost)) from None
 
     async def llm(self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None) -> Reply:
-        call = Call(next(self._call_ids), request, "llm", "llm")
-        reply: Reply = await self._perform(call, LlmJob(self._machine.backend, prompt, on_text), lineage)
-        return reply
+        meter = Meter()
+        while True:
+            call = Call(next(self._call_ids), request, "llm", "llm")
+            try:
+                reply: Reply = await self._perform(
+                    call, LlmJob(self._machine.backend, prompt, on_text, meter), lineage
+                )
+                return reply
+            except TryAgain as again:
+                await asyncio.sleep(again.after_s)
+            finally:
+                request.marks += tuple(mark for mark in meter.marks if mark not in request.marks)
+            meter = Meter(meter.attempt + 1)
 
     def start(self, call: Call) -> None:
         pending = self._pending[call.id]

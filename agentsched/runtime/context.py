@@ -1,5 +1,6 @@
 """Which request the running code belongs to."""
 
+import asyncio
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -13,6 +14,10 @@ class Caller(Protocol):
 
     @property
     def ended(self) -> bool: ...
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Where its calls must be made."""
 
     async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any: ...
 

@@ -40,6 +40,10 @@ class Flight:
     def ended(self) -> bool:
         return self.request.state != "admitted"
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self.landed.get_loop()
+
     async def fly(self) -> Any:
         context.caller.set(self)
         Lineage.begin()
@@ -167,6 +171,7 @@ class Driver:
             flight.order.input,
             flight.output,
             None if error is None else f"{type(error).__name__}: {error}".removesuffix(": "),
+            request.marks,
         )
         self._store(lambda sink: sink.add_request(record))
         flight.landed.set_result(None)

@@ -11,12 +11,12 @@ from agentsched.runtime.jobs import Finished, Outcome, Stretch
 
 
 class LlmJob:
-    def __init__(self, backend: Backend, prompt: Prompt, on_text: OnText | None) -> None:
+    def __init__(self, backend: Backend, prompt: Prompt, on_text: OnText | None, meter: Meter) -> None:
         self._backend = backend
         self._prompt = prompt
         self._on_text = on_text
         self._context = contextvars.copy_context()
-        self._meter = Meter()
+        self._meter = meter
         self._stopped = False
         self._listener_error: Exception | None = None
 

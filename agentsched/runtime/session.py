@@ -16,13 +16,10 @@ from agentsched.core.records import Memory, Sink
 from agentsched.core.result import Result
 from agentsched.core.summary import Tally
 from agentsched.host import cores
-from agentsched.llm.backend import Backend
-from agentsched.llm.emulated import EmulatedLlm
-from agentsched.llm.hub import DEFAULT_MODEL
 from agentsched.runtime.actors import Surroundings
+from agentsched.runtime.backends import make_backend
 from agentsched.runtime.calls import Machine
 from agentsched.runtime.driver import Driver
-from agentsched.runtime.local_llm import LocalLlm
 from agentsched.runtime.options import Options
 from agentsched.runtime.plan import Order, Plan
 from agentsched.runtime.tools import Tool
@@ -34,7 +31,7 @@ class Session:
         cpus = None if options.cores is None else cores.allowed_cpus()[: options.cores]
         surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
         self.machine = Machine(
-            options.budget, _backend(options, surroundings), surroundings, options.max_workers
+            options.budget, make_backend(options, surroundings), surroundings, options.max_workers
         )
 
     def environment(self) -> dict[str, Any]:
@@ -110,15 +107,6 @@ class Session:
             notes.append(f"Some records could not be stored: {driver.sink_error}")
         workers = {"count": pools.workers, "limited": bool(waits), "calls_that_waited": dict(waits)}
         return summary | {"limits": dict(rules.limits), "workers": workers, "notes": notes}
-
-
-def _backend(options: Options, surroundings: Surroundings) -> Backend:
-    if options.backend == "emulated":
-        server = options.server()
-        return EmulatedLlm(server.profile, server.replicas)
-    engine = {"attention": options.attention, "kv_tokens": options.kv_tokens, "max_seqs": options.max_seqs}
-    engine = {name: value for name, value in engine.items() if value is not None}
-    return LocalLlm(options.model or DEFAULT_MODEL, engine, options.budget, surroundings)
 
 
 async def _offer(driver: Driver, orders: Sequence[Order], load: Load) -> None:

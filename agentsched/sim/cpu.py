@@ -18,6 +18,7 @@ class _Group(Generic[T]):
     __slots__ = (
         "bandwidth",
         "gil",
+        "key",
         "marks",
         "on_core_s",
         "queued",
@@ -28,9 +29,9 @@ class _Group(Generic[T]):
         "work_s",
     )
 
-    def __init__(self, gil: float, bandwidth: float) -> None:
-        self.gil = gil
-        self.bandwidth = bandwidth
+    def __init__(self, key: tuple[str, float, float]) -> None:
+        self.key = key
+        _, self.gil, self.bandwidth = key
         self.threads = 0
         self.marks: list[tuple[float, int, T, int, float, float]] = []
         # Three virtual clocks for one thread, and the speed of each.
@@ -45,8 +46,8 @@ class Cpu(Generic[T]):
         self._system = system
         self._held = held
         self._workers = workers
-        self._groups: dict[tuple[str, float, float] | None, _Group[T]] = {}
-        self._plain = _Group[T](0.0, 0.0)
+        self._groups: dict[tuple[str, float, float], _Group[T]] = {}
+        self._plain = _Group[T](("", 0.0, 0.0))
         self._plain_speeds: dict[int, tuple[float, float, float]] = {}
         self._now_s = 0.0
         self._added = 0
@@ -59,9 +60,11 @@ class Cpu(Generic[T]):
         name, cpu_s, _, threads, gil, bandwidth = demand
         if gil or bandwidth:
             key = (name if gil else "", gil, bandwidth)
-            group = self._groups.get(key) or self._groups.setdefault(key, _Group(gil, bandwidth))
+            group = self._groups.get(key) or self._groups.setdefault(key, _Group(key))
         else:
-            group = self._groups[None] = self._plain
+            group = self._plain
+            if not group.threads:
+                self._groups[group.key] = group
         self._added += 1
         group.threads += threads
         mark = (group.work_s + cpu_s / threads, self._added, owner, threads, group.on_core_s, group.queued_s)
@@ -81,7 +84,7 @@ class Cpu(Generic[T]):
             ended.append((owner, threads * (group.on_core_s - on_core_s), group.queued_s - queued_s))
         if not marks:
             group.work_s = group.on_core_s = group.queued_s = 0.0
-            self._groups = {key: other for key, other in self._groups.items() if other is not group}
+            del self._groups[group.key]
         self._plan()
         return ended
 
@@ -100,13 +103,15 @@ class Cpu(Generic[T]):
 
     def _plan(self) -> None:
         groups, plain = self._groups, self._plain
-        if len(groups) == 1 and plain.threads:
-            if speeds := self._plain_speeds.get(plain.threads):
-                plain.rate, plain.share, plain.queued = speeds
-            else:
+        if plain.threads and len(groups) == 1:  # The usual case, where speed depends on the count alone.
+            if plain.threads not in self._plain_speeds:
                 self._share_out()
                 self._plain_speeds[plain.threads] = plain.rate, plain.share, plain.queued
-        elif groups:
+            plain.rate, plain.share, plain.queued = self._plain_speeds[plain.threads]
+            left_s = (plain.marks[0][0] - plain.work_s) / plain.rate
+            self._next, self.next_s = plain, self._now_s + left_s if left_s > 0 else self._now_s
+            return
+        if groups:
             self._share_out()
         self._next, soonest_s = None, math.inf
         for group in groups.values():

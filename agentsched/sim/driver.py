@@ -1,5 +1,6 @@
 """The SimPy driver: tells the scheduler what happens on a modelled machine, and carries out its decisions."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,9 @@ from agentsched.gpu.server import Server
 from agentsched.sim.clock import Alarm, Clock
 from agentsched.sim.cpu import Cpu
 from agentsched.sim.offering import Offering, Supply
+
+_SHORTEST_JOB_S = 0.001
+"""Less detokenising than this is done with the tokenising, to save an event."""
 
 
 class _Flight:
@@ -41,12 +45,24 @@ class _Flight:
 class _Work:
     """One step in progress."""
 
-    __slots__ = ("after", "call", "cpu_s", "demand", "flight", "generation", "index", "parts", "then")
+    __slots__ = (
+        "after",
+        "call",
+        "cpu_s",
+        "demand",
+        "flight",
+        "generation",
+        "index",
+        "parts",
+        "text_s",
+        "then",
+    )
 
     call: Call
     cpu_s: float
     generation: Generation
     parts: int
+    text_s: float
     then: Callable[["_Work", float, float], None]
 
     def __init__(self, flight: _Flight, index: int, after: tuple[int, ...]) -> None:
@@ -95,7 +111,14 @@ class Simulation:
 
     def run(self) -> None:
         self._clock.at(self._offering.times_s[0], self._arrivals)
-        self._clock.run()
+        # A run makes no cycles, and the collector would walk every waiting request again and again.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._clock.run()
+        finally:
+            if collecting:
+                gc.enable()
         if self._left < self._scenario.requests:
             raise ProtocolError(f"the policy never finished {self._scenario.requests - self._left} requests")
 
@@ -175,8 +198,13 @@ class Simulation:
     def _start(self, work: _Work) -> None:
         demand, now_s = work.demand, self._clock.now_s
         if type(demand) is not ToolDemand:
-            work.cpu_s = 0.0
-            if cpu_s := demand.input_tokens * self._token_s[0]:
+            cpu_s, work.text_s = (
+                demand.input_tokens * self._token_s[0],
+                demand.output_tokens * self._token_s[1],
+            )
+            if work.text_s < _SHORTEST_JOB_S:
+                cpu_s, work.text_s = cpu_s + work.text_s, 0.0
+            if cpu_s:
                 self._compute(work, ToolDemand("tokenize", cpu_s), self._generate)
             else:
                 self._generate(work, 0.0, 0.0)
@@ -203,9 +231,13 @@ class Simulation:
             self._act()
 
     def _cpu_finished(self) -> None:
+        spans = self._spans
         for work, cpu_s, runqueue_s in self.cpu.finish():
             work.then(work, cpu_s, runqueue_s)
-        self._act()
+        if self._spans == spans:  # No call has ended, so the scheduler has heard nothing new.
+            self._cpu_alarm.set(self.cpu.next_s)
+        else:
+            self._act()
 
     def _tool_done(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
         call = work.call
@@ -236,9 +268,9 @@ class Simulation:
         work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work)
         self.fleet.add(self._clock.now_s, work.generation)
         self._gpu_alarm.set(self.fleet.next_s())
-        if text_s := work.demand.output_tokens * self._token_s[1]:
+        if work.text_s:
             work.parts = 2
-            self._compute(work, ToolDemand("detokenize", text_s), self._part_done)
+            self._compute(work, ToolDemand("detokenize", work.text_s), self._part_done)
 
     def _gpu_finished(self) -> None:
         assert self.fleet is not None
@@ -255,32 +287,18 @@ class Simulation:
         if work.parts:
             return
         call, generation, (input_tokens, output_tokens, _, _) = work.call, work.generation, work.demand
-        work.generation = None  # The two refer to each other, and the cycle collector is slow.
+        work.generation = None  # The two refer to each other.
         self._scheduler.done(call)
         self._spans = id = self._spans + 2
         if work.flight.measured:
             request, first_s = call.request.id, generation.first_token_s
-            prefill = Span(
-                *(
-                    id - 1,
-                    request,
-                    work.after,
-                    "prefill",
-                    "llm",
-                    "completed",
-                    call.ready_s,
-                    generation.began_s,
-                    first_s,
-                ),
-                cpu_s=work.cpu_s,
-                input_tokens=input_tokens,
-                cached_tokens=generation.cached_tokens,
-            )
-            decode = Span(
-                *(id, request, (id - 1,), "decode", "llm", "completed", first_s, first_s, self._clock.now_s),
-                input_tokens=input_tokens,
-                output_tokens=output_tokens,
-            )
+            # By position, because this is the simulator's inner loop.
+            read = None, work.cpu_s, None, input_tokens, None, generation.cached_tokens
+            written = None, None, None, input_tokens, output_tokens
+            times_s = call.ready_s, generation.began_s, first_s
+            prefill = Span(id - 1, request, work.after, "prefill", "llm", "completed", *times_s, *read)
+            times_s = first_s, first_s, self._clock.now_s
+            decode = Span(id, request, (id - 1,), "decode", "llm", "completed", *times_s, *written)
             for sink in self._sinks:
                 sink.add_span(prefill)
                 sink.add_span(decode)
