@@ -114,13 +114,14 @@ class ToolLoop:
                 for index, call in enumerate(planned)
             )
             size = sum(len(f"{call.name}{call.arguments}".encode(errors="replace")) for call in calls)
-            await self._ask(messages, size // _BYTES_PER_TOKEN + 1)
+            await self._ask(messages, size // _BYTES_PER_TOKEN + 1, tool_choice="none")
             outcomes += await _take_turn(messages, ags.Reply("", "tool_calls", None, None, calls), self._call)
-        reply = await self._ask(messages, self.answer_tokens)
+        reply = await self._ask(messages, self.answer_tokens, tool_choice="none")
         return Transcript(reply.text, outcomes, scripted=True)
 
-    async def _ask(self, messages: list[dict[str, Any]], max_tokens: int) -> ags.Reply:
-        return await ags.chat(messages, max_tokens=max_tokens, tools=[each.schema for each in self.actions])
+    async def _ask(self, messages: list[dict[str, Any]], max_tokens: int, **params: Any) -> ags.Reply:
+        tools = [action.schema for action in self.actions]
+        return await ags.chat(messages, max_tokens=max_tokens, tools=tools, **params)
 
     async def _call(self, call: ags.ToolCall) -> Outcome:
         action = next((action for action in self.actions if action.name == call.name), None)

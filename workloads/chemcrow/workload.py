@@ -1,0 +1,59 @@
+"""The agent: what the model is told, what it may call, and the script that stands in for its choices."""
+
+from importlib.util import find_spec
+from typing import Annotated, Any, Literal
+
+import agentsched as ags
+from agentsched.authoring import Workload
+
+from ..tool_loop import Action, Call, Scripted, ToolLoop, mode_notes
+from . import tools
+from .molecules import SETS
+
+_SYSTEM = "You are a chemist. Get every figure from the tools, then answer in one or two sentences."
+_TASK = "Find the lowest-energy conformer of {}, its descriptors, and the known drugs that are most like it."
+_SMILES = {"smiles": "the molecule, as SMILES"}
+_ACTIONS = (
+    Action("conformers", "Generate 3D conformers and minimise their energy.", _SMILES, tools.conformers),
+    Action("descriptors", "Compute the formula, weight, logP and the like.", _SMILES, tools.descriptors),
+    Action("similarity", "Find the most similar known drugs.", _SMILES, tools.similarity),
+)
+_TURNS = (("conformers", "descriptors"), ("similarity",))
+
+
+def load(
+    *,
+    molecules: Annotated[Literal["heavy", "medium"], "the size of the built-in molecules"] = "heavy",
+    max_tokens: Annotated[int, "the most tokens in an answer"] = 32,
+    scripted: Scripted = True,
+) -> Workload:
+    """Study each molecule, given as SMILES, with RDKit's conformers, descriptors and similarity."""
+    if find_spec("rdkit") is None:
+        raise ags.InputError('chemcrow needs RDKit: pip install ".[chem]"')
+    if molecules not in SETS:
+        raise ags.InputError(f"--molecules must be heavy or medium, not {molecules!r}")
+    if max_tokens < 1:
+        raise ags.InputError(f"--max-tokens must be at least 1, not {max_tokens}")
+    loop = ToolLoop(system=_SYSTEM, actions=_ACTIONS, answer_tokens=max_tokens)
+    tools.parse("C")  # Imports RDKit now, not during the first request.
+
+    async def chemcrow(smiles: str) -> dict[str, Any]:
+        # A model that was told of a bad SMILES would apologise, and the request would count as a success.
+        tools.parse(smiles)
+        script = [[Call(name, {"smiles": smiles}) for name in turn] for turn in _TURNS]
+        transcript = await loop.run(_TASK.format(smiles), script if scripted else None)
+        return transcript.as_dict()
+
+    return Workload(
+        agent=chemcrow,
+        inputs=list(SETS[molecules].values()),
+        kind="cpu",
+        tools=[tools.conformers, tools.descriptors, tools.similarity],
+        notes=mode_notes("chemcrow", scripted),
+        settings={
+            "molecules": molecules,
+            "conformers": tools.CONFORMERS,
+            "max_tokens": max_tokens,
+            "scripted": scripted,
+        },
+    )
