@@ -1,0 +1,172 @@
+"""A request's scratch folder.
+
+Commands may have left anything in it, and this code runs outside the sandbox. So it follows no link, and
+opens nothing but regular files.
+"""
+
+import difflib
+import filecmp
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import agentsched as ags
+
+from .clipping import Clipped
+
+_LEFT_OUT = (".git", ".hg", ".svn", ".env", ".env.*", ".venv", ".tox", ".*_cache", "__pycache__")
+_TESTS = ("test*.py", "*_test.py", "conftest.py", "test", "tests")
+_MAX_COPY_BYTES = 200_000_000
+_MAX_DIFFED_BYTES = 500_000
+_DIFF_BYTES = 20_000
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Commands work in `project` and `tmp`. `original` keeps what the project was, out of their sight."""
+
+    root: Path
+
+    @classmethod
+    def create(cls) -> "Scratch":
+        scratch = cls(Path(tempfile.mkdtemp(prefix="agentsched-swe-")).resolve())
+        for folder in (scratch.project, scratch.tmp, scratch.original):
+            folder.mkdir()
+        return scratch
+
+    @property
+    def project(self) -> Path:
+        return self.root / "project"
+
+    @property
+    def tmp(self) -> Path:
+        return self.root / "tmp"
+
+    @property
+    def original(self) -> Path:
+        return self.root / "original"
+
+    def fill(self, source: Mapping[str, str] | Path) -> None:
+        """Start from files given by name and text, or from a copy of a folder."""
+        if isinstance(source, Path):
+            _copy(source.resolve(), self.original)
+        else:
+            for name, text in source.items():
+                (self.original / name).write_text(text, encoding="utf-8")
+        _copy(self.original, self.project)
+
+    def diff(self) -> str:
+        """What has changed, as a unified diff of bounded length."""
+        _unlock(self.project)
+        before, after = _files(self.original), _files(self.project)
+        diff = Clipped(_DIFF_BYTES)
+        for name in sorted(before | after):
+            old, new = before.get(name), after.get(name)
+            if old and new and filecmp.cmp(old, new, shallow=False):
+                continue
+            old_lines, new_lines = _lines(old), _lines(new)
+            if old_lines is None or new_lines is None or old_lines == new_lines:
+                lines = iter([f"{name} changed, and is empty, binary or too large to show"])
+            else:
+                lines = difflib.unified_diff(old_lines, new_lines, f"a/{name}", f"b/{name}")
+            for line in lines:
+                diff.add(line.removesuffix("\n").encode(errors="replace") + b"\n")
+        return diff.text()
+
+    def restore_tests(self) -> None:
+        """Put the original tests back, so that editing or deleting them does not make them pass."""
+        _unlock(self.project)
+        for name, source in _files(self.original).items():
+            if not any(fnmatch(part, pattern) for part in name.parts for pattern in _TESTS):
+                continue
+            for parent in reversed(name.parents[:-1]):
+                folder = self.project / parent
+                if folder.is_symlink() or not folder.is_dir():
+                    folder.unlink(missing_ok=True)
+                    folder.mkdir()
+            target = self.project / name
+            if target.is_dir() and not target.is_symlink():
+                shutil.rmtree(target)
+            target.unlink(missing_ok=True)
+            shutil.copy(source, target)
+
+    def remove(self, patience_s: float = 10.0) -> None:
+        """The command of a cancelled request may still be writing, so one pass is not always enough."""
+        deadline_s = time.monotonic() + patience_s
+        shutil.rmtree(self.root, ignore_errors=True)
+        while self.root.exists() and time.monotonic() < deadline_s:
+            time.sleep(0.02)
+            _unlock(self.root)
+            shutil.rmtree(self.root, ignore_errors=True)
+
+
+def _walk(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """Parents come before their contents. Version control, caches, venvs and .env files are left out."""
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        if any(fnmatch(entry.name, pattern) for pattern in _LEFT_OUT):
+            continue
+        if not entry.is_dir(follow_symlinks=False):
+            yield entry
+        elif not os.path.lexists(os.path.join(entry, "pyvenv.cfg")):
+            yield entry
+            yield from _walk(Path(entry))
+
+
+def _files(folder: Path) -> dict[Path, Path]:
+    paths = (Path(entry) for entry in _walk(folder) if entry.is_file(follow_symlinks=False))
+    return {path.relative_to(folder): path for path in paths}
+
+
+def _copy(source: Path, target: Path) -> None:
+    """It never makes `target` itself, so a copy that outlives a cancelled request leaves nothing behind."""
+    if target.is_relative_to(source):
+        raise ags.InputError(f"{source} holds the folder for temporary files, so it cannot be copied there")
+    size_bytes = 0
+    for entry in _walk(source):
+        path = Path(entry)
+        copy = target / path.relative_to(source)
+        if entry.is_symlink():
+            # A link that led out of the copy would let a command change the user's files.
+            if (end := Path(os.path.realpath(path))).is_relative_to(source):
+                copy.symlink_to(os.path.relpath(end, path.parent))
+        elif entry.is_dir():
+            copy.mkdir()
+        elif entry.is_file():
+            size_bytes += entry.stat().st_size
+            if size_bytes > _MAX_COPY_BYTES:
+                raise ags.InputError(f"{source} is too large to copy: over {_MAX_COPY_BYTES // 10**6} MB")
+            shutil.copyfile(path, copy)
+            copy.chmod(entry.stat().st_mode & 0o777 | 0o600)
+
+
+def _lines(path: Path | None) -> list[str] | None:
+    if path is None:
+        return []
+    if path.stat().st_size > _MAX_DIFFED_BYTES or b"\0" in (data := path.read_bytes()):
+        return None
+    return [line.decode(errors="replace") for line in data.splitlines(keepends=True)]
+
+
+def _unlock(root: Path) -> None:
+    """Take back any permission that a command has removed."""
+
+    def allow(path: str | Path) -> None:
+        with suppress(OSError):
+            mode = os.lstat(path).st_mode
+            needed = 0o700 if stat.S_ISDIR(mode) else 0o400 if stat.S_ISREG(mode) else 0
+            if mode & needed != needed:
+                os.chmod(path, stat.S_IMODE(mode) | needed)
+
+    allow(root)
+    for folder, folders, files in os.walk(root):
+        for name in (*folders, *files):
+            allow(os.path.join(folder, name))
