@@ -20,13 +20,13 @@ __all__ = ["Workload", "cache_dir", "fetch_model", "read_text", "usable_cores"]
 class Workload:
     """What a function in the entry-point group `agentsched.workloads` returns.
 
-    `tools` get warm workers. `notes` are printed with the result and `hints` after it; `settings` are
-    stored with it.
+    With no `kind`, it is learned. `tools` get warm workers. `notes` are printed with the result and
+    `hints` after it; `settings` are stored with it.
     """
 
     agent: Agent
     inputs: Sequence[Any]
-    kind: Kind
+    kind: Kind | None = None
     tools: Sequence[Tool[..., Any]] = ()
     notes: Sequence[str] = ()
     hints: Sequence[str] = ()

@@ -35,19 +35,21 @@ def run(
     kind: Kind | None = None,
     tools: Sequence[Tool[..., Any]] = (),
     out: str | os.PathLike[str] | None = None,
+    store_text: bool = True,
     **options: Unpack[OptionNames],
 ) -> Result:
     """Run `agent` once for each input, and return when all have ended. One that fails does not stop the rest.
 
     The inputs arrive as one batch, at a Poisson `rate` a second, or from `concurrency` clients in a
     closed loop. `tools` names those to warm up that reading the agent's code would not find. `out` is a
-    folder for the result files. The other options are listed in docs/api.md.
+    folder for the result files, which hold no input or output if `store_text` is false.
+    The other options are listed in docs/api.md.
     """
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
         raise InputError("inputs must be a list with one input for each request")
     needs = discover(agent)
     chosen, settings = policies.resolve(policy), Options(**options)
-    orders = [Order(agent, input, needs.name, needs.kind(kind)) for input in inputs]
+    orders = [Order(agent, input, needs.name, needs.kind(kind), kind is not None) for input in inputs]
     plan = Plan(orders, Load(rate, concurrency, seed), [*tools, *needs.tools], needs.uses_llm)
 
     async def main(folder: ResultFolder | None) -> Result:
@@ -56,7 +58,7 @@ def run(
 
     if out is None:
         return wait_for(main(None))
-    with ResultFolder(out) as folder:
+    with ResultFolder(out, store_text) as folder:
         result = wait_for(main(folder))
         folder.add(result.summary, result.environment)
     return result

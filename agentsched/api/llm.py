@@ -41,3 +41,8 @@ async def generate(prompt: str, *, max_tokens: int = 256, system: str | None = N
     opening = [] if system is None else [{"role": "system", "content": system}]
     reply = await chat([*opening, {"role": "user", "content": prompt}], max_tokens=max_tokens, **params)
     return reply.text
+
+
+def emit(piece: Any) -> None:
+    """Send a piece of output to the caller of `Runtime.stream`. With any other caller it does nothing."""
+    context.current("emit").emit(piece)

@@ -3,15 +3,21 @@
 import asyncio
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from contextlib import AsyncExitStack
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
+from contextlib import AsyncExitStack, ExitStack
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from agentsched import policies
 from agentsched.api.discovery import Needs, discover
 from agentsched.core.errors import check_amount, check_count
+from agentsched.core.live import Live
 from agentsched.core.policy import Policy, Setting
-from agentsched.core.work import Kind
+from agentsched.core.records import Sink
+from agentsched.core.scheduler import Scheduler
+from agentsched.core.summary import Tally
+from agentsched.core.work import STATUSES, Kind
+from agentsched.formats.results import ResultFolder
 from agentsched.runtime import context
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import OptionNames, Options
@@ -19,7 +25,7 @@ from agentsched.runtime.plan import Agent, Order
 from agentsched.runtime.tools import Tool
 
 if TYPE_CHECKING:
-    from agentsched.runtime.driver import Driver
+    from agentsched.runtime.driver import Driver, Flight
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,7 +36,8 @@ class Runtime:
 
     `agents` and `tools` have their workers, and the model, warm on entry; the first requests of any
     other agent wait for theirs. With more than `max_queue` requests waiting, new ones are rejected.
-    Leaving the block cancels what is still running. The other options are those of `run`.
+    Leaving the block cancels what is still running. Nothing is stored unless `out` names a folder.
+    The other options are those of `run`.
     """
 
     def __init__(
@@ -40,6 +47,8 @@ class Runtime:
         agents: Sequence[Agent] = (),
         tools: Sequence[Tool[..., Any]] = (),
         max_queue: int | None = 1024,
+        out: str | os.PathLike[str] | None = None,
+        store_text: bool = True,
         **options: Unpack[OptionNames],
     ) -> None:
         check_count("max_queue", max_queue, minimum=0)
@@ -52,17 +61,35 @@ class Runtime:
         self._uses_llm = any(need.uses_llm for need in needs)
         self._ids = itertools.count()
         self._driver: Driver | None = None
+        self._scheduler: Scheduler | None = None
+        self._live = Live()
+        self._out = out
+        self._store_text = store_text
 
     async def __aenter__(self) -> Self:
         if self._driver is not None:
             raise RuntimeError("this Runtime is already open")
         setting = Setting(self._options.budget)
         rules = self._policy.build(setting)
+        self._live, tally = Live(), Tally()
         async with AsyncExitStack() as stack:
+            folder = (
+                None if self._out is None else stack.enter_context(ResultFolder(self._out, self._store_text))
+            )
+            sinks: list[Sink] = [self._live, tally, folder.log(self._policy.name)] if folder else [self._live]
             session = await stack.enter_async_context(open_session(self._options))
-            driver = await stack.enter_async_context(session.driver(rules, [], self._max_queue))
+            # Entered before the driver, so that it runs after it and counts the requests that it cancels.
+            last_words = stack.enter_context(ExitStack())
+            driver = await stack.enter_async_context(session.driver(rules, sinks, self._max_queue))
             await session.warm(driver, rules, self._tools, self._uses_llm, requests=setting.b_cap)
+            if folder:
+                last_words.callback(
+                    lambda: folder.add(
+                        session.summary(driver, self._policy, rules, tally), session.environment()
+                    )
+                )
             self._stack = stack.pop_all()
+        self._scheduler = driver.scheduler
         driver.clock.restart()
         self._driver, self._loop = driver, asyncio.get_running_loop()
         return self
@@ -90,18 +117,7 @@ class Runtime:
         if (parent := context.caller.get()) is not None and not parent.ended:
             async with asyncio.timeout(deadline_s):
                 return await agent(input)
-        driver = self._driver
-        if driver is None:
-            raise RuntimeError("this Runtime is not open: submit inside `async with Runtime() as runtime`")
-        if asyncio.get_running_loop() is not self._loop:
-            raise RuntimeError("submit from the event loop that opened this Runtime")
-
-        needs, now_s = self._needs_of(agent), driver.clock.now_s()
-        order = Order(agent, input, name or needs.name, needs.kind(kind))
-        flight = driver.arrive(
-            next(self._ids), order, now_s, None if deadline_s is None else now_s + deadline_s
-        )
-        driver.act()
+        driver, flight = self._launch(agent, input, kind, name, deadline_s)
         try:
             await asyncio.shield(flight.landed)
         except asyncio.CancelledError:
@@ -111,6 +127,64 @@ class Runtime:
             raise flight.error
         output: R = flight.output
         return output
+
+    async def stream(
+        self,
+        agent: Callable[[T], Awaitable[object]],
+        input: T,
+        *,
+        kind: Kind | None = None,
+        name: str | None = None,
+        deadline_s: float | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        """As `submit`, but yields what the agent passes to `emit`. Closing it cancels the request."""
+        check_amount("deadline_s", deadline_s)
+        if (parent := context.caller.get()) is not None and not parent.ended:
+            raise RuntimeError("inside an agent use submit: what a sub-agent emits goes to the outer caller")
+        driver, flight = self._launch(agent, input, kind, name, deadline_s)
+        pieces: asyncio.Queue[Any] = asyncio.Queue()
+        flight.listener = pieces.put_nowait
+        flight.landed.add_done_callback(pieces.put_nowait)
+        try:
+            while (piece := await pieces.get()) is not flight.landed:
+                yield piece
+        finally:
+            driver.cancel(flight)
+        if flight.error is not None:
+            raise flight.error
+
+    def stats(self) -> dict[str, Any]:
+        """The state now, totals since the start, and the latency of each class's last 1,000 requests.
+
+        It is plain JSON, and any thread may ask for it.
+        """
+        driver, scheduler = self._driver, self._scheduler
+        return {
+            "policy": self._policy.name,
+            "waiting": scheduler.waiting if scheduler else 0,
+            "in_service": scheduler.in_service if scheduler else 0,
+            "cores": scheduler.usage.cores if scheduler else self._options.budget,
+            "tool_threads": scheduler.usage.threads if scheduler else 0,
+            "workers": driver.calls.pools.workers if driver else 0,
+            "counts": dict(scheduler.counts) if scheduler else dict.fromkeys(("offered", *STATUSES), 0),
+            **self._live.snapshot(),
+        }
+
+    def _launch(
+        self, agent: Agent, input: Any, kind: Kind | None, name: str | None, deadline_s: float | None
+    ) -> tuple["Driver", "Flight"]:
+        driver = self._driver
+        if driver is None:
+            raise RuntimeError("this Runtime is not open: submit inside `async with Runtime() as runtime`")
+        if asyncio.get_running_loop() is not self._loop:
+            raise RuntimeError("submit from the event loop that opened this Runtime")
+        needs, now_s = self._needs_of(agent), driver.clock.now_s()
+        order = Order(agent, input, name or needs.name, needs.kind(kind), kind is not None)
+        flight = driver.arrive(
+            next(self._ids), order, now_s, None if deadline_s is None else now_s + deadline_s
+        )
+        driver.act()
+        return driver, flight
 
     def _needs_of(self, agent: Agent) -> Needs:
         # By its code, since a service may make a new closure or partial for every request.

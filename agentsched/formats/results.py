@@ -45,7 +45,8 @@ def summary_json(environment: Mapping[str, Any], runs: Sequence[Mapping[str, Any
 class Log:
     """A sink that appends each record to its file at once, so that a crash loses no finished request."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, store_text: bool) -> None:
+        self._store_text = store_text
         self.folder = folder
         folder.mkdir()
         self._requests = (folder / "requests.jsonl").open("x", encoding="ascii", buffering=1)
@@ -53,12 +54,20 @@ class Log:
         self.empty = True
 
     def add_request(self, record: RequestRecord) -> None:
+        if not self._store_text:
+            # An error's message may quote the input, so only its type is kept.
+            record = record._replace(
+                input=None, output=None, error=record.error and record.error.partition(":")[0]
+            )
         row = {("class" if key == "name" else key): plain(value) for key, value in record._asdict().items()}
         self.empty = False
         self._requests.write(json.dumps(row) + "\n")
 
     def add_span(self, span: Span) -> None:
         self.empty = False
+        span = (
+            span if self._store_text else span._replace(prefix=None)
+        )  # A short prompt can be guessed from it.
         self._spans.write(json.dumps(span._asdict()) + "\n")
 
     def close(self) -> None:
@@ -70,7 +79,8 @@ class Log:
 class ResultFolder:
     """A folder that this run alone writes. If the run ends before it records anything, it leaves no trace."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], store_text: bool = True) -> None:
+        self._store_text = store_text
         self.path = Path(path)
         self._summary = self.path / "summary.json"
         self._runs: list[Mapping[str, Any]] = []
@@ -87,7 +97,7 @@ class ResultFolder:
 
     def log(self, policy: str) -> Log:
         try:
-            self._logs.append(Log(self.path / policy))
+            self._logs.append(Log(self.path / policy, self._store_text))
         except OSError as error:
             raise InputError(f"cannot write the result to {self.path / policy}: {error.strerror}") from None
         return self._logs[-1]

@@ -35,14 +35,6 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The file's lines, stripped, without the blank ones. There is at least one."""
-    lines = [stripped for line in read_text(path).split("\n") if (stripped := line.strip())]
-    if not lines:
-        raise InputError(f"{path} is empty: expected one input a line")
-    return lines
-
-
 def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:

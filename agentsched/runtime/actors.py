@@ -36,11 +36,15 @@ class Surroundings:
 class Resident:
     """The base of our actor classes."""
 
+    present = False
+    """Whether this process is one of them."""
+
     def settle(self, surroundings: Surroundings, threads: int) -> tuple[int, float, str]:
         """Returns the process id, its start time, and the Ray node."""
         import ray
         import threadpoolctl
 
+        Resident.present = True
         # With a group of its own, the children that it leaves can be found after it has died.
         with suppress(OSError):
             os.setpgid(0, 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
 from agentsched.core.errors import InputError, Rejected
+from agentsched.core.history import History
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scheduler import Scheduler
@@ -31,6 +32,7 @@ class Flight:
         self.error: BaseException | None = None
         self.task: asyncio.Task[Any] | None = None
         self.expired = False
+        self.listener: Callable[[Any], None] | None = None
         # The submitter's context, because admission happens in that of whichever request made room.
         self.context = contextvars.copy_context()
         self._calls = calls
@@ -55,6 +57,10 @@ class Flight:
         except SystemExit as error:  # asyncio would let this end the loop, and every other request.
             raise RuntimeError(f"the agent called exit({error.code!r})") from error
 
+    def emit(self, piece: Any) -> None:
+        if self.listener is not None:
+            self.loop.call_soon_threadsafe(self.listener, piece)
+
     async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         return await self._calls.tool(self.request, self._lineage, tool, args, kwargs)
 
@@ -73,7 +79,8 @@ class Driver:
         self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
         self.sink_error: OSError | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
-        self._sinks = sinks
+        self._history = History()
+        self._sinks = [self._history, *sinks]
         self._flights: dict[int, Flight] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
@@ -81,7 +88,8 @@ class Driver:
 
     def arrive(self, id: int, order: Order, arrival_s: float, deadline_s: float | None = None) -> Flight:
         """Call `act` once every request of this instant has arrived."""
-        request = Request(id, order.name, order.kind, arrival_s, deadline_s)
+        kind = order.kind if order.declared else self._history.begin(id, order.name, order.kind)
+        request = Request(id, order.name, kind, arrival_s, deadline_s)
         self._flights[id] = flight = Flight(order, request, self.calls)
         self.scheduler.arrive(request)
         return flight

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+from agentsched.core.errors import InputError
 from agentsched.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -12,7 +13,13 @@ if TYPE_CHECKING:
 
 @asynccontextmanager
 async def open_session(options: Options) -> AsyncIterator["Session"]:
+    from agentsched.runtime.actors import Resident
     from agentsched.runtime.cluster import connect
+
+    if Resident.present:
+        raise InputError(
+            'a worker has imported a module that starts a run: put that under if __name__ == "__main__"'
+        )
 
     async with connect() as cluster:
         from agentsched.runtime.session import Session

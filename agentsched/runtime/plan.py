@@ -13,12 +13,16 @@ Agent = Callable[[Any], Awaitable[Any]]
 
 @dataclass(frozen=True)
 class Order:
-    """A request before it arrives. `name` is its class."""
+    """A request before it arrives. `name` is its class.
+
+    Unless `kind` is `declared`, it is a guess that gives way to what the class's history shows.
+    """
 
     agent: Agent
     input: Any
     name: str
     kind: Kind
+    declared: bool = True
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,13 @@ class Pools:
         self._owner = owner
         self._pools: dict[Hashable, Pool] = {}
         self._budget_bytes = _MEMORY_SHARE * memory.available_bytes()
+        self.workers_at_close = 0
         self.limited_by: str | None = None
         """What kept a pool from growing, if anything has."""
 
     @property
     def workers(self) -> int:
-        return sum(len(pool.members) for pool in self._pools.values())
+        return sum(len(pool.members) for pool in list(self._pools.values()))
 
     def of(self, tool: Tool[..., Any], *, alone: bool = False) -> Pool:
         """The tool's pool. With `alone`, one where the call has a process to itself."""
@@ -66,6 +67,7 @@ class Pools:
             pool.spawn()
 
     async def close(self) -> None:
+        self.workers_at_close = self.workers
         await asyncio.gather(*(pool.close() for pool in self._pools.values()))
 
     def _has_room(self, pool: Pool) -> bool:

@@ -105,7 +105,11 @@ class Session:
             notes.append(f"Workers limited {policy.name}: calls waited for one ({calls}), because {cause}.")
         if driver.sink_error is not None:
             notes.append(f"Some records could not be stored: {driver.sink_error}")
-        workers = {"count": pools.workers, "limited": bool(waits), "calls_that_waited": dict(waits)}
+        workers = {
+            "count": pools.workers or pools.workers_at_close,
+            "limited": bool(waits),
+            "calls_that_waited": dict(waits),
+        }
         return summary | {"limits": dict(rules.limits), "workers": workers, "notes": notes}
 
 

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from agentsched import InputError
-from agentsched.formats.text import read_lines
+from agentsched.formats.inputs import read_inputs
 
 TEXT = "What is a café?\r\n\r\n  Why “yield”?  \r\n"
 
@@ -14,7 +14,7 @@ TEXT = "What is a café?\r\n\r\n  Why “yield”?  \r\n"
 )
 def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, pack):
     (path := tmp_path / "mes questions é.txt").write_bytes(pack(TEXT.encode(encoding)))
-    assert read_lines(path) == ["What is a café?", "Why “yield”?"]
+    assert read_inputs(str(path)) == ["What is a café?", "Why “yield”?"]
 
 
 @pytest.mark.parametrize(
@@ -28,5 +28,5 @@ def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, pack):
 def test_an_unusable_file_is_named_with_the_cause(tmp_path, data, cause):
     (path := tmp_path / "inputs.txt").write_bytes(data)
     with pytest.raises(InputError, match=cause) as error:
-        read_lines(path)
+        read_inputs(str(path))
     assert str(path) in str(error.value)

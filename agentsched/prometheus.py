@@ -1,0 +1,54 @@
+"""A `Runtime`'s live statistics for Prometheus. It needs the `service` extra."""
+
+from collections.abc import Iterator
+
+from prometheus_client import registry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from agentsched.api.service import Runtime
+
+_GAUGES = {
+    "waiting": "Requests that wait for admission",
+    "in_service": "Requests that have been admitted and have not ended",
+    "cores": "Cores that tool calls may use now",
+    "tool_threads": "Threads of the tool calls that are running",
+    "workers": "Warm workers",
+}
+_STAGE_COUNTERS = {
+    "calls": ("stage_calls", "Calls that have ended"),
+    "queued_s": ("stage_queued_seconds", "Time that they waited to start"),
+    "running_s": ("stage_running_seconds", "Time that they ran"),
+    "cpu_s": ("stage_cpu_seconds", "CPU time that they are known to have used"),
+}
+
+
+class Collector(registry.Collector):
+    """`prometheus_client.REGISTRY.register(Collector(runtime))`, before or after the runtime opens."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._runtime.stats()
+        for key, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(f"agentsched_{key}", meaning, value=stats[key])
+
+        ended = CounterMetricFamily(
+            "agentsched_requests", "Requests that have ended", labels=["class", "status"]
+        )
+        latency = HistogramMetricFamily(
+            "agentsched_request_seconds", "From arrival to completion", labels=["class"]
+        )
+        for name, entry in stats["classes"].items():
+            for status, count in entry["counts"].items():
+                ended.add_metric([name, status], count)
+            latency.add_metric(
+                [name], list(entry["histogram"]["at_most"].items()), entry["histogram"]["sum_s"]
+            )
+        yield from (ended, latency)
+
+        for key, (metric, meaning) in _STAGE_COUNTERS.items():
+            counter = CounterMetricFamily(f"agentsched_{metric}", meaning, labels=["stage"])
+            for name, stage in stats["stages"].items():
+                counter.add_metric([name], stage[key])
+            yield counter
