@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,16 +11,11 @@ from pathlib import Path
 import agentsched as ags
 from agentsched.authoring import read_text
 
+from ..html_text import visible_text
 from .passages import paragraphs
 
 _HTML = (".html", ".htm")
 _SUFFIXES = (".txt", ".md", ".markdown", *_HTML)
-_INVISIBLE_TAGS = ("script", "style", "template", "noscript")
-_BLOCK_TAGS = (
-    *("address", "article", "aside", "blockquote", "caption", "dd", "details", "div", "dt", "figcaption"),
-    *("footer", "h1", "h2", "h3", "h4", "h5", "h6", "header", "hr", "li", "main", "nav", "option", "p"),
-    *("pre", "section", "summary", "table", "title", "tr"),
-)
 
 
 @dataclass(frozen=True)
@@ -131,26 +125,10 @@ def _read_html(path: Path) -> str:
 
 
 def _visible_text(html: str, path: Path) -> str:
-    from bs4 import BeautifulSoup, ParserRejectedMarkup, Tag
-    from bs4.element import PreformattedString
-
     try:
-        with warnings.catch_warnings(action="ignore"):  # advice on XHTML, and on pages that look like a URL
-            page = BeautifulSoup(html, "html.parser")
-    except ParserRejectedMarkup:
-        raise ags.InputError(f"{path} cannot be parsed as HTML") from None
-    # A stack, because unclosed <p> and <li> tags nest thousands deep.
-    parts: list[str] = []
-    pending: list[object] = [page]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Tag) and node.name not in _INVISIBLE_TAGS:
-            # Inline tags may sit inside a word, so only blocks, cells and line breaks separate text.
-            gap = "\n\n" if node.name in _BLOCK_TAGS else " " if node.name in ("br", "td", "th") else ""
-            pending += [gap, *reversed(node.contents), gap]
-        elif isinstance(node, str) and not isinstance(node, PreformattedString):  # a comment or a doctype
-            parts.append(node)
-    return "".join(parts)
+        return visible_text(html)
+    except ValueError as error:
+        raise ags.InputError(f"{path} {error}") from None
 
 
 def _printable(name: str) -> str:
