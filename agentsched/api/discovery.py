@@ -6,8 +6,9 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from agentsched.api import llm
@@ -21,6 +22,8 @@ _MAX_ITEMS = 200
 """A longer container holds data, not tools."""
 _OUR_FOLDERS = (os.path.dirname(llm.__file__), os.path.dirname(context.__file__))
 _PLAIN = (str, bytes, int, float, type(None))
+_TRANSPORT = "agentsched.transport"
+"""By name, because it is a layer above this one and takes long to import."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,23 @@ def discover(agent: Any) -> Needs:
         seen[id(value)] = value
         if type(value) is Tool:
             tools.append(value)
-        elif value is llm.chat or value is llm.generate:
+        elif _reaches_llm(value):
             uses_llm = True
         elif not str(type(value).__module__).startswith(("agentsched.runtime", "agentsched.api")):
             queue.extend(_referents(value))
     function = getattr(agent, "func", agent)
     return Needs(getattr(function, "__name__", type(function).__name__), tools, uses_llm)
+
+
+def _reaches_llm(value: Any) -> bool:
+    """Whether it is an LLM call, or a class or function of the HTTP transport."""
+    if type(value) is FunctionType or type(value) is type:
+        return (
+            value is llm.chat
+            or value is llm.generate
+            or str(getattr(value, "__module__", "")).startswith(_TRANSPORT)
+        )
+    return False
 
 
 def _referents(value: Any) -> Iterator[Any]:
@@ -75,10 +89,19 @@ def _referents(value: Any) -> Iterator[Any]:
         yield from (member for base in value.__mro__ for member in _own_methods(base))
     elif not issubclass(kind, ModuleType):
         yield kind
-        try:
-            yield object.__getattribute__(value, "__dict__")
-        except AttributeError:
-            return
+        yield from _attributes(value)
+
+
+def _attributes(value: Any) -> Iterator[Any]:
+    """Slots count too: they are where pydantic, and so most frameworks, keep private attributes."""
+    with suppress(AttributeError):
+        yield object.__getattribute__(value, "__dict__")
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            for member in vars(base).values():
+                if type(member) is MemberDescriptorType:
+                    with suppress(AttributeError, TypeError):
+                        yield member.__get__(value)
 
 
 def _own_methods(cls: type) -> Iterator[Any]:
@@ -123,11 +146,9 @@ def _in_library(function: FunctionType) -> bool:
     if path.startswith(_OUR_FOLDERS):
         return True
     # An agent may be installed too. Its module then holds a tool, or something imported from here.
+    ours = {id(sys.modules[name]) for name in ("agentsched", _TRANSPORT) if name in sys.modules}
     return path.startswith(_library_folders()) and not any(
-        type(value) is Tool
-        or value is llm.chat
-        or value is llm.generate
-        or value is sys.modules["agentsched"]
+        type(value) is Tool or id(value) in ours or _reaches_llm(value)
         for value in function.__globals__.values()
     )
 

@@ -1,0 +1,99 @@
+"""One LLM call as a task on its request's event loop, read as events from that loop or from a thread."""
+
+import asyncio
+import contextvars
+import queue
+from collections.abc import Callable
+from contextlib import suppress
+
+from agentsched.api.llm import chat
+from agentsched.core.errors import InputError, LlmError
+from agentsched.llm.messages import Reply
+from agentsched.runtime import context
+from agentsched.transport._wire import Completion
+
+Event = str | Reply | BaseException
+"""Pieces of text come first, if the call streams. The last event is the reply or an error."""
+
+_CHECK_S = 1.0
+
+
+class LoopCall:
+    """Made and read on the request's event loop."""
+
+    def __init__(self, completion: Completion) -> None:
+        if _caller().loop is not asyncio.get_running_loop():
+            raise InputError(
+                "the async OpenAI client was called on another event loop than its agent's: "
+                "in a thread, use openai.OpenAI(http_client=agentsched.transport.client())"
+            )
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._task = _start(completion, self._events.put_nowait)
+
+    async def next(self) -> Event:
+        try:
+            return await self._events.get()
+        except asyncio.CancelledError:
+            self._task.cancel()
+            raise
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+
+class ThreadCall:
+    """Made and read on a thread that has its agent's context, as one from `asyncio.to_thread` does."""
+
+    def __init__(self, completion: Completion) -> None:
+        self._loop = _caller().loop
+        if self._loop is _running_loop():
+            raise InputError(
+                "the synchronous OpenAI client would block the event loop that has to answer it: "
+                "use the async client, or call it through `await asyncio.to_thread(...)`"
+            )
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._loop.call_soon_threadsafe(self._begin, completion, context=contextvars.copy_context())
+
+    def next(self) -> Event:
+        while True:
+            try:
+                return self._events.get(timeout=_CHECK_S)
+            except queue.Empty:
+                if self._loop.is_closed():
+                    return LlmError("the run ended before the LLM call did")
+
+    def cancel(self) -> None:
+        with suppress(RuntimeError):  # A closed loop runs nothing any more.
+            self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+
+    def _begin(self, completion: Completion) -> None:
+        self._task = _start(completion, self._events.put)
+
+
+def _caller() -> context.Caller:
+    if context.caller.get() is None:
+        raise InputError(
+            "agentsched's transport works only inside an agent that agentsched.run or Runtime.submit "
+            "started, not in a tool. A thread needs the agent's context: start it with asyncio.to_thread"
+        )
+    return context.current("an LLM call")
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _start(completion: Completion, put: Callable[[Event], None]) -> asyncio.Task[Reply]:
+    async def call() -> Reply:
+        return await chat(**completion.arguments, on_text=put if completion.stream else None)
+
+    def finish(task: asyncio.Task[Reply]) -> None:
+        put(LlmError("the LLM call was cancelled") if task.cancelled() else task.exception() or task.result())
+
+    # The reader hears of the end only once the task is done, so that its next call counts as following it.
+    task = asyncio.create_task(call())
+    task.add_done_callback(finish)
+    return task
