@@ -6,6 +6,7 @@ The file is only a header and the vectors, and a test holds ours to FAISS's own,
 
 import struct
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -31,20 +32,26 @@ def write(path: Path, vectors: Vectors, rows: int) -> None:
     """Write `vectors`, then random padding until there are `rows` in all."""
     from tqdm import tqdm
 
-    random = np.random.default_rng(PADDING_SEED)
-    padding = rows - len(vectors)
+    extra = rows - len(vectors)
     with (
         path.open("wb") as file,
-        tqdm(total=padding, desc="Padding", unit="vector", file=sys.stderr, disable=not padding) as bar,
+        tqdm(total=extra, desc="Padding", unit="vector", file=sys.stderr, disable=not extra) as bar,
     ):
         file.write(_HEADER.pack(b"IxF2", DIMENSIONS, rows, 1 << 20, 1 << 20, True, 1, rows * DIMENSIONS))
         file.write(np.ascontiguousarray(vectors).data)
-        for start in range(0, padding, _BLOCK_ROWS):
-            block = random.random((min(_BLOCK_ROWS, padding - start), DIMENSIONS), dtype=np.float32)
-            block -= 0.5
-            block *= PADDING_LENGTH / np.linalg.norm(block, axis=1, keepdims=True)
+        for block in padding(extra):
             file.write(block.data)
             bar.update(len(block))
+
+
+def padding(rows: int) -> Iterator[Vectors]:
+    """The same random vectors every time, in blocks."""
+    random = np.random.default_rng(PADDING_SEED)
+    for start in range(0, rows, _BLOCK_ROWS):
+        block = random.random((min(_BLOCK_ROWS, rows - start), DIMENSIONS), dtype=np.float32)
+        block -= 0.5
+        block *= PADDING_LENGTH / np.linalg.norm(block, axis=1, keepdims=True)
+        yield block
 
 
 def read(path: Path) -> Vectors:

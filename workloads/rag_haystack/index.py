@@ -6,13 +6,15 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+import psutil
 
 import agentsched as ags
 from agentsched.authoring import cache_dir
 
-from . import embedding, flat_file
+from . import embedding, flat_file, hnsw_file
 from .bulk_embedding import embed_all
 from .cache import Entry, open_entry
 from .corpus import Corpus
@@ -20,6 +22,8 @@ from .passages import Passage, split, windows
 
 FORMAT = 1
 """Part of the cache key. Raise it when the same passages and settings would give another file."""
+
+IndexType = Literal["flat", "hnsw"]
 
 _FILE = "index.faiss"
 
@@ -41,7 +45,7 @@ class Index:
         return self.rows - len(self.passages)
 
 
-def open_index(corpus: Corpus, model_folder: str, size: int | None = None) -> Index:
+def open_index(corpus: Corpus, model_folder: str, size: int | None = None, kind: IndexType = "flat") -> Index:
     """The corpus's index, built if need be, and padded up to `size` rows. No passage is ever left out."""
     passages = split(corpus.texts)
     texts = [windows(passage.text) for passage in passages]
@@ -55,24 +59,40 @@ def open_index(corpus: Corpus, model_folder: str, size: int | None = None) -> In
         flat_file.write(folder / _FILE, _passage_vectors(texts, model_folder), len(texts))
 
     def pad(folder: Path) -> None:
-        needed, free = flat_file.size_bytes(rows), shutil.disk_usage(folder).free
-        if needed > free:
-            raise ags.InputError(
-                f"--index-size {rows} needs {needed / 1e9:,.1f} GB, and {root} has {free / 1e9:,.1f} GB free"
-            )
+        _check_room(rows, flat_file.size_bytes(rows), shutil.disk_usage(root).free, str(root))
         flat_file.write(folder / _FILE, flat_file.read(plain.folder / _FILE), rows)
 
+    def link(folder: Path) -> None:
+        needed = hnsw_file.size_bytes(rows)
+        _check_room(rows, needed, shutil.disk_usage(root).free, str(root))
+        # FAISS builds in memory, and holds its vectors twice whenever their array has to grow.
+        _check_room(rows, 2 * needed, psutil.virtual_memory().available, "memory")
+        hnsw_file.write(folder / _FILE, plain.folder / _FILE, rows)
+
     try:
-        plain = open_entry(root, f"corpus-{_digest(corpus.origin)}", key, embed)
-        if rows == len(passages):
-            return Index(passages, rows, plain)
-        # All corpora share one slot for padding: it takes gigabytes to keep, and seconds to make again.
-        padded_key = _digest(key, rows, flat_file.PADDING_SEED, flat_file.PADDING_LENGTH)
-        return Index(passages, rows, open_entry(root, "padded", padded_key, pad))
+        slot = f"corpus-{_digest(corpus.origin)}"
+        entry = plain = open_entry(root, slot, key, embed)
+        if rows > len(passages):
+            # All corpora share one slot for padding, since it takes gigabytes to keep.
+            slot, key = "padded", _digest(key, rows, flat_file.PADDING_SEED, flat_file.PADDING_LENGTH)
+        if kind == "hnsw":
+            key = _digest(key, hnsw_file.M, hnsw_file.EF_CONSTRUCTION)
+            entry = open_entry(root, f"{slot}-hnsw", key, link)
+        elif rows > len(passages):
+            entry = open_entry(root, slot, key, pad)
+        return Index(passages, rows, entry)
     except OSError as error:
         raise ags.InputError(
             f"cannot keep the index in {root}: {error.strerror or error} (AGENTSCHED_CACHE moves the cache)"
         ) from None
+
+
+def _check_room(rows: int, needed_bytes: int, free_bytes: int, where: str) -> None:
+    if needed_bytes > free_bytes:
+        raise ags.InputError(
+            f"an index of {rows:,} rows needs {needed_bytes / 1e9:,.1f} GB,"
+            f" and {where} has {free_bytes / 1e9:,.1f} GB free"
+        )
 
 
 def _passage_vectors(texts: Sequence[Sequence[str]], model_folder: str) -> embedding.Vectors:

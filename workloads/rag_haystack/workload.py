@@ -2,20 +2,25 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import agentsched as ags
 from agentsched.authoring import Workload, fetch_model
 
-from . import embedding, pipeline
+from . import embedding, hnsw_file, pipeline
 from .corpus import Corpus, language_reference, read_corpus
-from .index import Index, open_index
+from .index import Index, IndexType, open_index
 from .prompt import PROMPT_TOKENS
 from .questions import QUESTIONS
 from .search import TOP_K, Searcher, search
 
 _SEARCH_HEAVY = "python -m agentsched.run rag_haystack --index-size 1000000"
 _MAX_FILES_NAMED = 5
+_HNSW = {"m": hnsw_file.M, "ef_construction": hnsw_file.EF_CONSTRUCTION, "ef_search": hnsw_file.EF_SEARCH}
+_SEARCH_NOTES = {
+    "flat": "Search is exact (--index flat): it reads every row.",
+    "hnsw": "Search is approximate (--index hnsw): it reads only rows near the question.",
+}
 
 
 def load(
@@ -23,16 +28,19 @@ def load(
     corpus: Annotated[
         Path | None, "a folder of .txt, .md and .html files (default: the Python language reference)"
     ] = None,
+    index: Annotated[IndexType, "exact search, or an approximate graph"] = "flat",
     index_size: Annotated[int | None, "pad the index with random vectors up to this many"] = None,
     max_tokens: Annotated[int, "the most tokens in an answer"] = 32,
 ) -> Workload:
-    """Answer questions about a corpus with a Haystack pipeline over an exact FAISS index."""
+    """Answer questions about a corpus with a Haystack pipeline over a FAISS index."""
     for flag, value in (("--index-size", index_size), ("--max-tokens", max_tokens)):
         if value is not None and value < 1:
             raise ags.InputError(f"{flag} must be at least 1, not {value}")
+    if index not in get_args(IndexType):
+        raise ags.InputError(f"--index must be flat or hnsw, not {index!r}")
     documents = language_reference() if corpus is None else read_corpus(corpus)
     model_folder = str(fetch_model(embedding.MODEL))
-    index = open_index(documents, model_folder, index_size)
+    opened = open_index(documents, model_folder, index_size, index)
 
     embed_tool = ags.tool(
         embedding.embed,
@@ -42,36 +50,41 @@ def load(
         releases_gil=True,
     )
     search_tool = ags.tool(
-        search, name="search", setup=partial(Searcher, str(index.path), len(index.passages)), idempotent=True
+        search,
+        name="search",
+        setup=partial(Searcher, str(opened.path), len(opened.passages)),
+        idempotent=True,
     )
     pipeline.warm_up()
     rag = pipeline.RagPipeline(
-        index.passages, embed_tool, search_tool, partial(ags.generate, max_tokens=max_tokens)
+        opened.passages, embed_tool, search_tool, partial(ags.generate, max_tokens=max_tokens)
     )
 
     async def rag_haystack(question: str) -> dict[str, Any]:
         return await rag.answer(question)
 
-    index.entry.keep_for(rag_haystack)
+    opened.entry.keep_for(rag_haystack)
     return Workload(
         agent=rag_haystack,
         inputs=[question.text for question in QUESTIONS],
         kind="cpu",
         tools=[embed_tool, search_tool],
-        notes=[*_index_notes(documents, index, index_size), *_file_notes(documents)],
+        notes=[*_index_notes(documents, opened, index_size), _SEARCH_NOTES[index], *_file_notes(documents)],
         settings={
             "corpus": documents.origin,
             "sources": len(documents.texts),
             "skipped": list(documents.skipped),
-            "passages": len(index.passages),
-            "index_size": index.rows,
-            "padding": index.padding,
+            "passages": len(opened.passages),
+            "index": index,
+            **({"hnsw": _HNSW} if index == "hnsw" else {}),
+            "index_size": opened.rows,
+            "padding": opened.padding,
             "embedding_model": embedding.MODEL,
             "top_k": TOP_K,
             "target_prompt_tokens": PROMPT_TOKENS,
             "max_tokens": max_tokens,
         },
-        hints=[] if index.padding else [f"For a search-heavy run: {_SEARCH_HEAVY}"],
+        hints=[] if opened.padding or index == "hnsw" else [f"For a search-heavy run: {_SEARCH_HEAVY}"],
     )
 
 
@@ -80,7 +93,7 @@ def _index_notes(corpus: Corpus, index: Index, index_size: int | None) -> list[s
     if index.padding:
         notes.append(
             f"It is padded with {_count(index.padding, 'random vector')} to {index.rows:,} in all."
-            " Padding adds search cost and is never retrieved."
+            " Padding is never retrieved."
         )
     elif index_size is not None:
         notes.append(f"--index-size {index_size} changes nothing: the corpus alone fills that many rows.")

@@ -13,9 +13,9 @@ import pytest
 from agentsched import InputError
 from agentsched.authoring import fetch_model
 from agentsched.llm.hub import DEFAULT_MODEL
-from agentsched.workloads.rag_haystack import embedding, flat_file, index, load
+from agentsched.workloads.rag_haystack import embedding, flat_file, hnsw_file, index, load
 from agentsched.workloads.rag_haystack.bulk_embedding import embed_all
-from agentsched.workloads.rag_haystack.corpus import Corpus, language_reference
+from agentsched.workloads.rag_haystack.corpus import Corpus, language_reference, read_corpus
 from agentsched.workloads.rag_haystack.passages import Passage
 from agentsched.workloads.rag_haystack.pipeline import RagPipeline
 from agentsched.workloads.rag_haystack.prompt import build_prompt
@@ -205,3 +205,36 @@ def test_a_failed_step_raises_its_own_error():
 
     with pytest.raises(TimeoutError, match=r"^too slow$"):
         asyncio.run(pipeline_over([Passage("a", "one")], [0], fail).answer("Why?"))
+
+
+def test_hnsw_finds_what_flat_finds_in_spite_of_padding(model, embedder, tmp_path):
+    plain = index.open_index(language_reference(), model)
+    queries = embedder([question.text for question in QUESTIONS])
+    exact = np.argsort(-queries @ flat_file.read(plain.path).T)[:, :5]
+    hnsw_file.write(tmp_path / "graph", plain.path, rows=6000)
+    assert (tmp_path / "graph").read_bytes()[:4] == b"IHNf"
+    assert (tmp_path / "graph").stat().st_size == pytest.approx(hnsw_file.size_bytes(6000), rel=0.01)
+    found = python("-c", SEARCH, given=[str((tmp_path / "graph").resolve()), plain.rows, queries.tolist()])
+    shared = [len({row for row, _ in hits} & set(best)) for hits, best in zip(found, exact, strict=True)]
+    assert statistics.mean(shared) >= 0.95 * 5
+
+
+def test_hnsw_is_cached_beside_flat_and_never_returns_padding(tmp_path, model, embedded):
+    (tmp_path / "pets.txt").write_text("Cats purr.")
+    workload = load(corpus=tmp_path / "pets.txt", index="hnsw", index_size=300)
+    assert (workload.settings["index"], workload.settings["index_size"]) == ("hnsw", 300)
+    assert "approximate" in " ".join(workload.notes)
+    (path,) = (tmp_path / "cache").glob("*/padded-hnsw.*/index.faiss")
+    built = path.stat().st_mtime_ns
+    assert load(corpus=tmp_path / "pets.txt", index_size=300).settings["index"] == "flat"
+    graph = index.open_index(read_corpus(tmp_path / "pets.txt"), model, 300, "hnsw")
+    assert (graph.path, path.stat().st_mtime_ns, len(embedded)) == (path, built, 1)
+    # At full length, a padding vector is its own nearest row, as it is for a walk that has lost its way.
+    assert [[row for row, _ in hits] for hits in search(graph, next(flat_file.padding(3)))] == [[0]] * 3
+
+
+def test_an_unknown_or_oversized_index_is_refused(model, embedded):
+    with pytest.raises(InputError, match="--index must be flat or hnsw"):
+        load(index="ivf")
+    with pytest.raises(InputError, match="GB free"):
+        index.open_index(Corpus("pets", {"a": "Cats purr."}), model, 10**13, "hnsw")
