@@ -18,7 +18,6 @@ _ACTIONS = (
     Action("descriptors", "Compute the formula, weight, logP and the like.", _SMILES, tools.descriptors),
     Action("similarity", "Find the most similar known drugs.", _SMILES, tools.similarity),
 )
-_TURNS = (("conformers", "descriptors"), ("similarity",))
 
 
 def load(
@@ -40,7 +39,8 @@ def load(
     async def chemcrow(smiles: str) -> dict[str, Any]:
         # A model that was told of a bad SMILES would apologise, and the request would count as a success.
         tools.parse(smiles)
-        script = [[Call(name, {"smiles": smiles}) for name in turn] for turn in _TURNS]
+        # One call a turn: workers are warmed for one call of each request, and a second would wait for one.
+        script = [[Call(action.name, {"smiles": smiles})] for action in _ACTIONS]
         transcript = await loop.run(_TASK.format(smiles), script if scripted else None)
         return transcript.as_dict()
 

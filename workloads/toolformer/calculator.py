@@ -60,11 +60,11 @@ def _parse(expression: str) -> ast.expr:
 
 
 def _power(base: _Number, exponent: _Number) -> _Number:
-    if abs(exponent) > MAX_EXPONENT:
+    if not -MAX_EXPONENT <= exponent <= MAX_EXPONENT:
         raise ags.InputError(f"an exponent is beyond {MAX_EXPONENT}")
     if base < 0 and exponent % 1:
         raise ags.InputError("a fractional power of a negative number is not real")
-    if isinstance(base, Fraction) and _bits(base) * abs(exponent) > _MAX_EXACT_BITS:
+    if isinstance(base, Fraction) and _bits(base) * abs(float(exponent)) > _MAX_EXACT_BITS:
         base = float(base)
     value: _Number = base**exponent
     return value
@@ -104,7 +104,7 @@ def _evaluate(node: ast.expr, depth: int) -> _Number:
 
 
 def _bounded(value: _Number) -> _Number:
-    if abs(value) > MAX_MAGNITUDE:
+    if not -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
         raise _too_large()
     return float(value) if isinstance(value, Fraction) and _bits(value) > _MAX_EXACT_BITS else value
 
