@@ -11,6 +11,8 @@ from agentsched.cli import flags, workloads
 from agentsched.core.errors import InputError
 from agentsched.host import cores
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
+from agentsched.llm.remote import client, endpoint, fallback
+from agentsched.runtime.backends import check_servers
 from agentsched.runtime.options import Options
 
 T = TypeVar("T")
@@ -30,12 +32,20 @@ def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Par
     )
     group.add_argument("--max-workers", type=flags.whole(), metavar="N", help="cap on each pool of workers")
     group = parser.add_argument_group("LLM")
-    group.add_argument("--llm", default="local", help="local (default) or emulated[:PROFILE]")
-    group.add_argument("--model", help=f"a Hugging Face name or a folder (default {DEFAULT_MODEL})")
+    group.add_argument(
+        "--llm",
+        default="local",
+        help="local (default), emulated[:PROFILE], or an OpenAI-compatible server's URL[,URL...]",
+    )
+    group.add_argument(
+        "--model",
+        help=f"a Hugging Face name or a folder (default {DEFAULT_MODEL}), or one of the server's models",
+    )
     group.add_argument(
         "--attention", choices=("agentsched", "sdpa"), help="CPU prefill kernel (default: ours)"
     )
     flags.add_gpu(group)
+    _add_servers(parser)
 
     # The workload decides which other flags exist, so it is found first, and --help waits until then.
     if argv and not argv[0].startswith("-"):
@@ -50,6 +60,48 @@ def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Par
     return parts, args
 
 
+def _add_servers(parser: flags.Parser) -> None:
+    group = parser.add_argument_group("LLM servers")
+    group.add_argument(
+        "--api-key-env", metavar="NAME", help=f"the variable with the key (default {endpoint.KEY_VARIABLE})"
+    )
+    group.add_argument(
+        "--llm-timeout",
+        dest="llm_timeout_s",
+        type=flags.amount(),
+        metavar="SECONDS",
+        help=f"the longest wait for a server's next token (default {client.STALL_S:g})",
+    )
+    group.add_argument(
+        "--llm-retries",
+        type=flags.whole(0),
+        metavar="N",
+        help=f"more tries of a call while a server is down or busy (default {client.RETRIES})",
+    )
+    group.add_argument(
+        "--fallback-llm", metavar="URL", help="a server, or local, for when the first is slow or down"
+    )
+    group.add_argument("--fallback-model", metavar="MODEL", help="as --model, for the fallback")
+    group.add_argument(
+        "--fallback-api-key-env",
+        metavar="NAME",
+        help=f"the variable with the fallback's key (default {endpoint.FALLBACK_KEY_VARIABLE})",
+    )
+    group.add_argument(
+        "--fallback-cap",
+        type=flags.whole(),
+        metavar="N",
+        help=f"cap on calls at the fallback (default {fallback.CAP})",
+    )
+    group.add_argument(
+        "--fallback-after",
+        dest="fallback_after_s",
+        type=flags.amount(),
+        metavar="SECONDS",
+        help=f"the wait for a first token that turns the fallback on (default {fallback.AFTER_S:g})",
+    )
+
+
 def options(args: argparse.Namespace) -> Options:
     """Also pins this process, so that the driver and Ray's own processes stay within `--cores`."""
     given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
@@ -59,6 +111,10 @@ def options(args: argparse.Namespace) -> Options:
         cores.pin(cores.allowed_cpus()[: chosen.cores])
     if chosen.backend == "local":
         fetch_model(chosen.model or DEFAULT_MODEL)  # Fails sooner than after an index has been built.
+    elif chosen.fallback == "local":
+        fetch_model(chosen.fallback_model or DEFAULT_MODEL)
+    elif chosen.backend == "http":
+        asyncio.run(check_servers(chosen))
     return chosen
 
 

@@ -1,17 +1,76 @@
-"""Makes the LLM back end that the options name."""
+"""Makes the LLM back end that the options name. It imports Ray only for the embedded engine."""
+
+from typing import TYPE_CHECKING
 
 from agentsched.llm.backend import Backend
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.hub import DEFAULT_MODEL
-from agentsched.runtime.actors import Surroundings
-from agentsched.runtime.local_llm import LocalLlm
+from agentsched.llm.remote import client, endpoint, fallback
 from agentsched.runtime.options import Options
 
+if TYPE_CHECKING:
+    from agentsched.runtime.actors import Surroundings
 
-def make_backend(options: Options, surroundings: Surroundings) -> Backend:
-    if options.backend == "emulated":
+
+def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
+    if options.backend == "local":
+        return _local(options, options.model, surroundings)
+    if options.backend == "http":
+        first: Backend = _server(options)
+    else:
         server = options.server()
-        return EmulatedLlm(server.profile, server.replicas)
+        first = EmulatedLlm(server.profile, server.replicas)
+    if options.fallback == "local":
+        return _join(options, first, _local(options, options.fallback_model, surroundings))
+    return first if options.fallback is None else _join(options, first, _fallback_server(options))
+
+
+async def check_servers(options: Options) -> None:
+    """Raise the `InputError` that opening the servers would, before anything slow has been started."""
+    backend: Backend = _server(options)
+    if options.fallback == "http":
+        backend = _join(options, backend, _fallback_server(options))
+    try:
+        await backend.open()
+    finally:
+        await backend.close()
+
+
+def _local(options: Options, model: str | None, surroundings: "Surroundings") -> Backend:
+    from agentsched.runtime.local_llm import LocalLlm
+
     engine = {"attention": options.attention, "kv_tokens": options.kv_tokens, "max_seqs": options.max_seqs}
     engine = {name: value for name, value in engine.items() if value is not None}
-    return LocalLlm(options.model or DEFAULT_MODEL, engine, options.budget, surroundings)
+    return LocalLlm(model or DEFAULT_MODEL, engine, options.budget, surroundings)
+
+
+def _server(options: Options) -> Backend:
+    return client.HttpLlm(
+        endpoint.parse_endpoints("llm", str(options.llm)),
+        options.model,
+        options.key(),
+        stall_s=options.llm_timeout_s or client.STALL_S,
+        retries=_retries(options),
+        key_variable=options.api_key_env or endpoint.KEY_VARIABLE,
+    )
+
+
+def _fallback_server(options: Options) -> Backend:
+    return client.HttpLlm(
+        endpoint.parse_endpoints("fallback_llm", str(options.fallback_llm)),
+        options.fallback_model,
+        options.fallback_key(),
+        stall_s=options.llm_timeout_s or client.STALL_S,
+        retries=_retries(options),
+        key_variable=options.fallback_api_key_env or endpoint.FALLBACK_KEY_VARIABLE,
+        model_flag="--fallback-model",
+    )
+
+
+def _retries(options: Options) -> int:
+    return client.RETRIES if options.llm_retries is None else options.llm_retries
+
+
+def _join(options: Options, first: Backend, second: Backend) -> Backend:
+    after_s, cap = options.fallback_after_s or fallback.AFTER_S, options.fallback_cap or fallback.CAP
+    return fallback.FallbackLlm(first, second, after_s=after_s, cap=cap)

@@ -1,11 +1,16 @@
 """The settings of real execution that do not depend on the policy, checked before anything starts."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from agentsched.core.errors import InputError, check_count, unknown
+from agentsched.core.errors import InputError, check_amount, check_count, unknown
 from agentsched.gpu.server import Server
 from agentsched.host.cores import usable_cores
+from agentsched.llm.remote import endpoint
+
+_NEED_A_SERVER = ("llm_timeout_s", "llm_retries")
+_NEED_A_FALLBACK = ("fallback_model", "fallback_api_key_env", "fallback_cap", "fallback_after_s")
 
 
 class OptionNames(TypedDict, total=False):
@@ -21,13 +26,21 @@ class OptionNames(TypedDict, total=False):
     attention: Literal["agentsched", "sdpa"]
     kv_tokens: int | None
     max_seqs: int | None
+    api_key_env: str | None
+    llm_timeout_s: float | None
+    llm_retries: int | None
+    fallback_llm: str | None
+    fallback_model: str | None
+    fallback_api_key_env: str | None
+    fallback_cap: int | None
+    fallback_after_s: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """With `llm` and `model` both None, the embedded engine is loaded only if an agent needs it."""
 
-    llm: str | None = None
+    llm: str | None = field(default=None, repr=False)  # A URL may hold a password.
     model: str | None = None
     gpu: str | None = None
     gpus: int | None = None
@@ -37,17 +50,26 @@ class Options:
     attention: Literal["agentsched", "sdpa"] = "agentsched"
     kv_tokens: int | None = None
     max_seqs: int | None = None
+    api_key_env: str | None = None
+    llm_timeout_s: float | None = None
+    llm_retries: int | None = None
+    fallback_llm: str | None = field(default=None, repr=False)
+    fallback_model: str | None = None
+    fallback_api_key_env: str | None = None
+    fallback_cap: int | None = None
+    fallback_after_s: float | None = None
 
     def __post_init__(self) -> None:
-        for option in ("cores", "max_workers", "kv_tokens", "max_seqs", "gpus"):
+        for option in ("cores", "max_workers", "kv_tokens", "max_seqs", "gpus", "fallback_cap"):
             check_count(option, getattr(self, option))
         check_count("reserve_cores", self.reserve_cores, minimum=0)
         if self.backend == "emulated":
             self.server()
-        elif self.llm not in (None, "local"):
-            raise unknown("llm", str(self.llm), ["local", "emulated"])
+        elif self.backend == "local" and self.llm not in (None, "local"):
+            raise _not_an_llm("llm", str(self.llm), ["local", "emulated"])
         elif self.gpu is not None or self.gpus is not None:
             raise InputError("gpu and gpus describe a modelled GPU: add --llm emulated")
+        self._check_servers()
         if self.attention not in ("agentsched", "sdpa"):
             raise unknown("attention", str(self.attention), ["agentsched", "sdpa"])
         if self.cores is not None and self.cores > usable_cores():
@@ -56,8 +78,25 @@ class Options:
             raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
 
     @property
-    def backend(self) -> str:
-        return str(self.llm or "local").partition(":")[0]
+    def backend(self) -> Literal["local", "emulated", "http"]:
+        if endpoint.is_url(str(self.llm)):
+            return "http"
+        return "emulated" if str(self.llm).partition(":")[0] == "emulated" else "local"
+
+    @property
+    def fallback(self) -> Literal["local", "http"] | None:
+        if self.fallback_llm is None:
+            return None
+        return "http" if endpoint.is_url(str(self.fallback_llm)) else "local"
+
+    def key(self) -> str | None:
+        return endpoint.read_key("api_key_env", self.api_key_env, endpoint.KEY_VARIABLE)
+
+    def fallback_key(self) -> str | None:
+        """Never the first server's by default: the fallback may belong to someone else."""
+        return endpoint.read_key(
+            "fallback_api_key_env", self.fallback_api_key_env, endpoint.FALLBACK_KEY_VARIABLE
+        )
 
     @property
     def profile(self) -> str | None:
@@ -73,3 +112,40 @@ class Options:
     def budget(self) -> int:
         """The cores that the scheduler shares out."""
         return (self.cores or usable_cores()) - self.reserve_cores
+
+    def _check_servers(self) -> None:
+        check_amount("llm_timeout_s", self.llm_timeout_s)
+        check_amount("fallback_after_s", self.fallback_after_s)
+        check_count("llm_retries", self.llm_retries, minimum=0)
+        if self.backend == "http":
+            endpoint.parse_endpoints("llm", str(self.llm))
+            self.key()
+        else:
+            self._refuse(["api_key_env"], "--llm URL")
+        if self.fallback == "http":
+            endpoint.parse_endpoints("fallback_llm", str(self.fallback_llm))
+            self.fallback_key()
+        elif self.fallback is None:
+            self._refuse(_NEED_A_FALLBACK, "--fallback-llm")
+        elif self.fallback_llm != "local":
+            raise _not_an_llm("fallback_llm", str(self.fallback_llm), ["local"])
+        else:
+            self._refuse(["fallback_api_key_env"], "--fallback-llm URL")
+        if self.backend == "local":
+            self._refuse(["fallback_llm"], "--llm URL")
+        if "http" not in (self.backend, self.fallback):
+            self._refuse(_NEED_A_SERVER, "--llm URL")
+        if self.backend == "http" and self.fallback != "local":
+            self._refuse(["kv_tokens", "max_seqs"], "the embedded engine: a server has its own setting")
+
+    def _refuse(self, options: Sequence[str], needed: str) -> None:
+        for option in options:
+            if getattr(self, option) is not None:
+                raise InputError(f"{option} has no effect without {needed}")
+
+
+def _not_an_llm(option: str, value: str, known: Sequence[str]) -> InputError:
+    """Only a plain word is repeated, since a mistyped URL may hold a password."""
+    if value.isalpha():
+        return unknown(option, value, [*known, "http://HOST:PORT/v1"])
+    return InputError(f"{option} must be {', '.join(known)} or a URL that begins with http:// or https://")
