@@ -47,7 +47,7 @@ class Shell:
         with lifeline, theirs:
             process = subprocess.Popen(
                 [*wrapper, sys.executable, "-I", "-S", reaper, "bash", "-c", command],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=scratch.project,
