@@ -220,7 +220,7 @@ class SampledClass:
         return any(isinstance(step, LlmStep) for step in leaves(self.steps))
 
     def programs(self, seed: int) -> Iterator[Program]:
-        draws = Draws(f"class {self.name} {seed}")
+        draws = Draws(f"class {self.number} {seed}")
         converses = any(isinstance(step, LlmStep) and step.continues for step in leaves(self.steps))
         shared_blocks = self.number * _BLOCKS_APART**2
         for own_blocks in itertools.count(shared_blocks + _BLOCKS_APART, _BLOCKS_APART):

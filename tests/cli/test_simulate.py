@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,3 +80,9 @@ def test_public_traces_are_accounted_for_whole(simulate, name, requests):
     counts = simulate(TRACES / name, "--policy", "fcfs", "--kv-tokens", 100_000)["runs"][0]["counts"]
     assert counts["completed"] + counts["rejected"] == counts["offered"] == requests
     assert (counts["rejected"] > 0) == (requests > 1)
+
+
+def test_a_name_that_the_locale_cannot_print_is_escaped(scenario):
+    scenario.write_text(SCENARIO.replace("work", "café"), encoding="utf-8")
+    command = [sys.executable, "-m", "agentsched", "simulate", scenario, "--requests", "1"]
+    assert rb"caf\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
