@@ -1,5 +1,6 @@
 """Makes the LLM back end that the options name. It imports Ray only for the embedded engine."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from agentsched.llm.backend import Backend
@@ -45,30 +46,27 @@ def _local(options: Options, model: str | None, surroundings: "Surroundings") ->
 
 
 def _server(options: Options) -> Backend:
-    return client.HttpLlm(
+    return _client(options)(
         endpoint.parse_endpoints("llm", str(options.llm)),
         options.model,
         options.key(),
-        stall_s=options.llm_timeout_s or client.STALL_S,
-        retries=_retries(options),
         key_variable=options.api_key_env or endpoint.KEY_VARIABLE,
     )
 
 
 def _fallback_server(options: Options) -> Backend:
-    return client.HttpLlm(
+    return _client(options)(
         endpoint.parse_endpoints("fallback_llm", str(options.fallback_llm)),
         options.fallback_model,
         options.fallback_key(),
-        stall_s=options.llm_timeout_s or client.STALL_S,
-        retries=_retries(options),
         key_variable=options.fallback_api_key_env or endpoint.FALLBACK_KEY_VARIABLE,
         model_flag="--fallback-model",
     )
 
 
-def _retries(options: Options) -> int:
-    return client.RETRIES if options.llm_retries is None else options.llm_retries
+def _client(options: Options) -> partial[client.HttpLlm]:
+    retries = client.RETRIES if options.llm_retries is None else options.llm_retries
+    return partial(client.HttpLlm, stall_s=options.llm_timeout_s or client.STALL_S, retries=retries)
 
 
 def _join(options: Options, first: Backend, second: Backend) -> Backend:

@@ -100,7 +100,9 @@ class FallbackLlm:
 
     async def _ask_first(self, id: int, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         def relay(text: str) -> None:
-            if id in self._unanswered:
+            if self._unanswered.pop(id, None) is not None:
+                # Some back ends fill in the meter only at the end.
+                self._switch.served(meter.first_token_s or time.monotonic(), id)
                 self._route_waiting()
             on_text(text)
 
