@@ -10,6 +10,7 @@ from agentsched.core.result import Result
 
 _WIDTH = 200
 _SHOWN_ERRORS = 5
+_SHOWN_ITEMS = 4
 
 
 def samples(requests: Sequence[RequestRecord]) -> str:
@@ -26,9 +27,12 @@ def _answer(output: Any) -> str:
         return f"A: {printable(output, _WIDTH)}"
     lines = [f"A: {printable(output['answer'], _WIDTH)}"]
     for key, value in output.items():
-        if key != "answer":
-            text = ", ".join(map(str, value)) if isinstance(value, list) else value
-            lines.append("   " + printable(f"{key}: {text}", _WIDTH))
+        if key == "answer":
+            continue
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = ", ".join(value)
+        items = value[:_SHOWN_ITEMS] if isinstance(value, list) else [value]
+        lines += ["   " + printable(f"{key}: {item}", _WIDTH) for item in items]
     return "\n".join(lines)
 
 

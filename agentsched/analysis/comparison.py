@@ -10,7 +10,7 @@ Run = Mapping[str, Any]
 
 def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     notes = dict.fromkeys(note for run in runs for note in run["notes"])
-    findings = [*_changes(runs), _bottleneck(runs, environment), *map(printable, notes)]
+    findings = [*_changes(runs), _bottleneck(runs, environment), _costs(runs[-1]), *map(printable, notes)]
     sections = [
         f"Latency in seconds ({runs[0]['basis']}, {_machine(environment)})\n{_latency(runs)}",
         _seeds(runs),
@@ -117,6 +117,13 @@ def _stages(runs: Sequence[Run]) -> str:
     return "Seconds a call in each stage, queued + running\n" + table(
         ("stage", *(run["policy"] for run in runs)), rows
     )
+
+
+def _costs(run: Run) -> str:
+    """COMB gains less the more the calls differ, since a batch waits for its slowest."""
+    tools = [stage for stage in run["stages"] if stage["kind"] == "tool" and stage["cpu_s"]]
+    costs = (f"{s['name']} {figure(s['cpu_s'] / s['calls'])} s (CV {s['cpu_cv']:.2f})" for s in tools)
+    return printable(f"CPU time a call under {run['policy']}: {', '.join(costs)}.") if tools else ""
 
 
 def _changes(runs: Sequence[Run]) -> list[str]:

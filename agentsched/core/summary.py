@@ -30,12 +30,21 @@ class _Class:
 
 
 class _Stage:
-    __slots__ = ("calls", "cpu_s", "queued_s", "running_s")
+    __slots__ = ("calls", "cpu_s", "cpu_squares", "queued_s", "running_s")
 
     def __init__(self) -> None:
         self.calls = 0
-        self.queued_s = self.running_s = 0.0
+        self.queued_s = self.running_s = self.cpu_squares = 0.0
         self.cpu_s: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        cv = (
+            math.sqrt(max(0.0, self.calls * self.cpu_squares / self.cpu_s / self.cpu_s - 1))
+            if self.cpu_s
+            else None
+        )
+        times_s = {"queued_s": self.queued_s, "running_s": self.running_s, "cpu_s": self.cpu_s}
+        return {"calls": self.calls, **times_s, "cpu_cv": cv}
 
 
 class Tally:
@@ -73,6 +82,7 @@ class Tally:
         stage.running_s += end_s - start_s
         if cpu_s is not None:
             stage.cpu_s = (stage.cpu_s or 0.0) + cpu_s
+            stage.cpu_squares += cpu_s * cpu_s
         if kind == "tool" or status != "completed":
             return
         first_token_s = end_s if kind == "prefill" else ready_s if kind == "decode" else span.first_token_s
@@ -106,7 +116,7 @@ class Tally:
             "energy_j": {"cpu": None, "gpu": None},
             "classes": {name: _outcomes([tally]) for name, tally in sorted(self._classes.items())},
             "stages": [
-                {"kind": kind, "name": name, **{key: getattr(stage, key) for key in _Stage.__slots__}}
+                {"kind": kind, "name": name, **stage.figures()}
                 for (kind, name), stage in self._stages.items()
             ],
             "marks": dict(self._marks),

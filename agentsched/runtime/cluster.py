@@ -46,6 +46,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Or a plain SIGTERM prints a native stack trace.
     }
 
 
@@ -138,13 +139,12 @@ def _reread_settings() -> None:
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader, Config
 
-    single_host = ray_constants.IS_WINDOWS_OR_OSX
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", not single_host
-    )
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool(
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True
-    )
+    for constant, variable, default in (
+        ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", not ray_constants.IS_WINDOWS_OR_OSX),
+        ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True),
+        ("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", False),
+    ):
+        setattr(ray_constants, constant, ray_constants.env_bool(variable, default))
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
 

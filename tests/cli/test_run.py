@@ -133,7 +133,7 @@ def test_sigterm_keeps_finished_requests_and_leaves_no_process(tmp_path):
         time.sleep(0.1)
     family = descendants(process)
     process.send_signal(signal.SIGTERM)
-    assert "Traceback" not in process.communicate()[1]
+    assert not re.search("Traceback|SIGTERM received", process.communicate()[1])
     assert process.returncode == 130 and family and not any(map(alive, family))
     assert rows(log)[0]["status"] == "completed"
 

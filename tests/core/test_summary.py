@@ -31,6 +31,13 @@ def test_a_worked_summary():
     assert summary["bottleneck"] == {"resource": "llm", "share": pytest.approx(5 / 7)}
 
 
+def test_a_stage_tells_how_much_its_calls_vary():
+    tally = Tally()
+    for cpu_s in (1.0, 3.0):
+        tally.add_span(Span(0, 0, (), "tool", "search", "completed", 0.0, 0.0, 4.0, cpu_s=cpu_s))
+    assert tally.summary("fcfs", "measured", 2, None)["stages"][0]["cpu_cv"] == 0.5
+
+
 def test_what_is_unavailable_is_null():
     summary = Tally().summary("fcfs", "measured", cores=2, gpu_busy_s=None)
     assert summary["makespan_s"] is summary["throughput_rps"] is summary["bottleneck"] is None
