@@ -1,13 +1,14 @@
 """A CPU-GPU co-scheduler for agentic LLM workloads.
 
-The names below, `agentsched.attention` and `agentsched.authoring` are public. All else is private.
+The names below, and the modules `attention`, `authoring`, `prometheus` and `transport`, are public.
+All else is private.
 """
 
 import sys
 from types import ModuleType
 
 from agentsched.api.batch import run
-from agentsched.api.llm import chat, generate
+from agentsched.api.llm import chat, emit, generate
 from agentsched.api.service import Runtime
 from agentsched.api.simulation import simulate
 from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
@@ -36,6 +37,7 @@ __all__ = [
     "ToolCall",
     "ToolError",
     "chat",
+    "emit",
     "generate",
     "run",
     "simulate",

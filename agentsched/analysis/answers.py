@@ -32,7 +32,7 @@ def _answer(output: Any) -> str:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = ", ".join(value)
         items = value[:_SHOWN_ITEMS] if isinstance(value, list) else [value]
-        lines += ["   " + printable(f"{key}: {item}", _WIDTH) for item in items]
+        lines += ["   " + f"{printable(key)}: {printable(item, _WIDTH)}" for item in items]
     return "\n".join(lines)
 
 

@@ -5,7 +5,11 @@ from collections.abc import Iterable, Sequence
 
 def printable(text: object, width: int | None = None) -> str:
     """One line with no control characters, so that a user's text cannot drive the terminal."""
-    line = "".join(char if char.isprintable() else "?" for char in " ".join(str(text).split()))
+    try:
+        words = str(text).split()
+    except Exception:
+        words = [f"<{type(text).__name__}>"]
+    line = "".join(char if char.isprintable() else "?" for char in " ".join(words))
     return line if width is None or len(line) <= width else line[: width - 3] + "..."
 
 

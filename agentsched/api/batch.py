@@ -48,7 +48,7 @@ def run(
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
         raise InputError("inputs must be a list with one input for each request")
     needs = discover(agent)
-    chosen, settings = policies.resolve(policy), Options(**options)
+    chosen, settings = policies.resolve(policy), Options.of(options)
     orders = [Order(agent, input, needs.name, needs.kind(kind), kind is not None) for input in inputs]
     plan = Plan(orders, Load(rate, concurrency, seed), [*tools, *needs.tools], needs.uses_llm)
 

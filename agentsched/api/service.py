@@ -53,7 +53,7 @@ class Runtime:
     ) -> None:
         check_count("max_queue", max_queue, minimum=0)
         self._policy = policies.resolve(policy)
-        self._options = Options(**options)
+        self._options = Options.of(options)
         self._max_queue = max_queue
         self._needs: dict[Hashable, Needs] = {}
         needs = [discover(agent) for agent in agents]
@@ -123,8 +123,7 @@ class Runtime:
         except asyncio.CancelledError:
             driver.cancel(flight)
             raise
-        if flight.error is not None:
-            raise flight.error
+        _raise_its_error(flight)
         output: R = flight.output
         return output
 
@@ -150,8 +149,7 @@ class Runtime:
                 yield piece
         finally:
             driver.cancel(flight)
-        if flight.error is not None:
-            raise flight.error
+        _raise_its_error(flight)
 
     def stats(self) -> dict[str, Any]:
         """The state now, totals since the start, and the latency of each class's last 1,000 requests.
@@ -194,3 +192,11 @@ class Runtime:
         if key not in self._needs:
             self._needs[key] = discover(agent)
         return self._needs[key]
+
+
+def _raise_its_error(flight: "Flight") -> None:
+    if isinstance(flight.error, asyncio.CancelledError):
+        # Nobody cancelled the caller, whose `except Exception` would miss a CancelledError.
+        raise RuntimeError("the request was cancelled, by its agent or because the Runtime closed")
+    if flight.error is not None:
+        raise flight.error

@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
         raise InputError(f"{out} already exists: remove it, or choose another --out")
     if not os.access(out.absolute().parent, os.W_OK):
         raise InputError(f"cannot write {out}: its folder is missing or read-only")
-    options = real.options(args)
+    options = real.options(args, parts)
 
     async def measured() -> Measurements:
         max_batch = args.max_batch or max(32, 4 * options.budget)

@@ -34,7 +34,6 @@ def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Par
     group = parser.add_argument_group("LLM")
     group.add_argument(
         "--llm",
-        default="local",
         help="local (default), emulated[:PROFILE], or an OpenAI-compatible server's URL[,URL...]",
     )
     group.add_argument(
@@ -102,14 +101,14 @@ def _add_servers(parser: flags.Parser) -> None:
     )
 
 
-def options(args: argparse.Namespace) -> Options:
+def options(args: argparse.Namespace, parts: Sequence[workloads.Part]) -> Options:
     """Also pins this process, so that the driver and Ray's own processes stay within `--cores`."""
     given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
     values: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     chosen = Options(**values)
     if chosen.cores is not None:
         cores.pin(cores.allowed_cpus()[: chosen.cores])
-    if chosen.backend == "local":
+    if chosen.backend == "local" and not all(part.own for part in parts):
         fetch_model(chosen.model or DEFAULT_MODEL)  # Fails sooner than after an index has been built.
     elif chosen.fallback == "local":
         fetch_model(chosen.fallback_model or DEFAULT_MODEL)

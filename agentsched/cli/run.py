@@ -28,13 +28,16 @@ def main(argv: Sequence[str]) -> int:
     flags.add_load(parser)
     flags.add_policy(parser)
     flags.add_output(parser, "folder for the result (default: a new one under results/)")
+    parser.add_argument(
+        "--no-store-text", action="store_true", help="keep inputs and outputs out of the result"
+    )
     parts, args = real.parse(parser, argv)
     chosen = flags.chosen_policies(args, "fcfs,per-core,comb" + (",mas" if len(parts) > 1 else ""))
     load = Load(args.rate, args.concurrency, args.seed or 0)
 
     # Whatever an agent prints must not end up in the JSON.
-    with _folder(args.out, parts) as folder, redirect_stdout(sys.stderr):
-        options = real.options(args)
+    with _folder(args.out, parts, not args.no_store_text) as folder, redirect_stdout(sys.stderr):
+        options = real.options(args, parts)
         mix = workloads.prepare(parts, args, load, _REQUESTS)
         results = real.until_signalled(_compare(chosen, mix, options, folder))
         draw_timeline(results, folder.path / "timeline.png")
@@ -70,14 +73,14 @@ async def _compare(
     return results
 
 
-def _folder(out: str | None, parts: Sequence[workloads.Part]) -> ResultFolder:
+def _folder(out: str | None, parts: Sequence[workloads.Part], store_text: bool) -> ResultFolder:
     if out is not None:
-        return ResultFolder(out)
+        return ResultFolder(out, store_text)
     stem = "-".join([time.strftime("%Y%m%d-%H%M%S"), *(part.name for part in parts)])
     for number in itertools.count(1):
         path = Path("results", stem if number == 1 else f"{stem}-{number}")
         try:
-            return ResultFolder(path)
+            return ResultFolder(path, store_text)
         except InputError:
             if not (path / "summary.json").exists():
                 raise

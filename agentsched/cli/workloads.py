@@ -1,33 +1,41 @@
 """From a name or a mix on the command line to the requests of a run."""
 
 import argparse
+import copy
 import inspect
-import math
+import os
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from itertools import cycle
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from agentsched.api.discovery import discover
 from agentsched.authoring import Workload
+from agentsched.cli import agent_file
 from agentsched.core import arrivals
 from agentsched.core.errors import InputError, unknown
-from agentsched.formats.text import read_lines
-from agentsched.runtime.plan import Order, Plan
+from agentsched.core.mixes import parse_mix
+from agentsched.formats.inputs import read_inputs
+from agentsched.llm.hub import DEFAULT_MODEL
+from agentsched.runtime.plan import Agent, Order, Plan
 
 GROUP = "agentsched.workloads"
+_AGENT_FILE = re.compile(r"(?P<path>.+\.py)(:(?P<agent>[^\W\d]\w*))?")
 
 
 @dataclass(frozen=True)
 class Part:
-    """One workload of a mix, before it is loaded."""
+    """One workload of a mix, before it is loaded. `own` is a user's file, which may need no LLM."""
 
     name: str
     share: float
     load: Callable[..., Workload]
+    own: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,20 +51,20 @@ def names() -> list[str]:
 
 
 def parse(spec: str) -> list[Part]:
-    """`name`, or `a:0.75,b:0.25`. Shares are weights, and one that is left out is 1."""
+    """A name, `file.py:agent`, or a mix of them such as `a:0.75,b:0.25`."""
+    # A path may hold a comma.
+    alone = _AGENT_FILE.fullmatch(spec)
+    shares = {spec: 1.0} if alone and os.path.isfile(alone["path"]) else parse_mix(spec)
     parts: list[Part] = []
-    for item in spec.split(","):
-        name, colon, weight = (piece.strip() for piece in item.partition(":"))
-        load = _find(name)
-        try:
-            share = float(weight) if colon else 1.0
-        except ValueError:
-            share = math.nan
-        if not (math.isfinite(share) and share > 0):
-            raise InputError(f"the share of {name} must be a number above 0, not {weight!r}")
-        if any(part.name == name for part in parts):
-            raise InputError(f"the mix names {name} twice")
-        parts.append(Part(name, share, load))
+    for item, share in shares.items():
+        if match := _AGENT_FILE.fullmatch(item):
+            path, name = Path(match["path"]).expanduser(), match["agent"] or "agent"
+            taken = name in shares or any(part.name == name for part in parts)
+            parts.append(
+                Part(f"{path.stem}.{name}" if taken else name, share, agent_file.loader(path, name), own=True)
+            )
+        else:
+            parts.append(Part(item, share, _find(item)))
     return parts
 
 
@@ -117,7 +125,7 @@ def prepare(
     parts: Sequence[Part], args: argparse.Namespace, load: arrivals.Load, default_requests: int
 ) -> Mix:
     """Load the workloads and lay out their requests. `--inputs` feeds the first of a mix."""
-    lines = None if args.inputs is None else read_lines(args.inputs)
+    lines = None if args.inputs is None else read_inputs(args.inputs)
     workloads = [part.load(**_given(part, args)) for part in parts]
     inputs = [workload.inputs for workload in workloads]
     shares = [part.share for part in parts]
@@ -134,11 +142,26 @@ def prepare(
         if classes.count(index) > len(inputs[index]):
             notes.append(f"{part.name} has {len(inputs[index])} inputs, so they repeat.")
     supplies = [cycle(supply) for supply in inputs]
-    orders = [Order(workloads[i].agent, next(supplies[i]), parts[i].name, workloads[i].kind) for i in classes]
-
-    tools = [tool for workload in workloads for tool in (*workload.tools, *discover(workload.agent).tools)]
+    needs = [discover(workload.agent) for workload in workloads]
+    templates = [
+        Order(
+            _on_a_copy(workload.agent), None, part.name, need.kind(workload.kind), workload.kind is not None
+        )
+        for part, workload, need in zip(parts, workloads, needs, strict=True)
+    ]
+    orders = [replace(templates[index], input=next(supplies[index])) for index in classes]
+    tools = [
+        tool
+        for workload, need in zip(workloads, needs, strict=True)
+        for tool in (*workload.tools, *need.tools)
+    ]
     return Mix(
-        Plan(orders, load, tools, uses_llm=True),
+        Plan(
+            orders,
+            load,
+            tools,
+            uses_llm=any(not part.own or need.uses_llm for part, need in zip(parts, needs, strict=True)),
+        ),
         notes,
         [hint for workload in workloads for hint in workload.hints],
         {
@@ -148,8 +171,16 @@ def prepare(
     )
 
 
+def _on_a_copy(agent: Agent) -> Agent:
+    """An agent may change its input, which the next policy and the record must not see."""
+    return lambda input: agent(copy.deepcopy(input) if isinstance(input, list | dict | set) else input)
+
+
 def _given(part: Part, args: argparse.Namespace) -> dict[str, Any]:
-    flags = vars(args)
+    """The keywords for `load`. Unless the user says otherwise, `scripted` follows from the LLM in use."""
+    llm = args.llm or "local"
+    small = args.model.rstrip("/").endswith(DEFAULT_MODEL.split("/")[1]) if args.model else llm == "local"
+    flags = {"workload.scripted": small or llm.startswith("emulated"), **vars(args)}
     return {
         name: flags[f"workload.{name}"] for name, _, _ in _keywords(part.load) if f"workload.{name}" in flags
     }

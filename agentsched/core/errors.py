@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable
+from numbers import Integral, Real
 
 
 class InputError(ValueError):
@@ -23,7 +24,9 @@ class LlmError(RuntimeError):
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Accept None, which stands for a default, or a whole number of at least `minimum`."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < minimum):
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum
+    ):
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
 
 
@@ -31,11 +34,18 @@ def check_amount(name: str, value: object, *, zero: bool = False) -> None:
     """Accept None or a finite number above 0; with `zero`, 0 as well."""
     if value is None:
         return
-    number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if math.isfinite(number) and (number > 0 or (zero and number == 0)):
         return
     bound = "of at least 0" if zero else "above 0"
     raise InputError(f"{name} must be a finite number {bound}, not {value!r}")
+
+
+def check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            raise unknown("option", name, known)
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:

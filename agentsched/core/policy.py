@@ -4,7 +4,7 @@ A policy is a frozen set of options. For each run it builds two objects that hol
 `Admission`, which decides when requests begin, and a `Dispatch`, which decides when calls start.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
@@ -81,6 +81,7 @@ class Rules:
     requests: int
     tool_threads: int | None = None
     limits: Mapping[str, object] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
     def tool_calls(self, requests: int, threads: int = 1) -> int:
         """How many calls of one tool to have workers for, when this many requests may be present."""

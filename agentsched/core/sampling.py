@@ -77,7 +77,7 @@ class Recorded:
 class _Draft:
     """A program being laid out. `after` stays None for as long as it is a plain chain."""
 
-    __slots__ = ("after", "context", "draws", "own_blocks", "shared", "shared_blocks", "steps", "tips")
+    __slots__ = ("after", "conversation", "draws", "own_blocks", "shared_blocks", "steps", "tips")
 
     def __init__(self, draws: Draws, shared_blocks: int, own_blocks: int | None) -> None:
         self.draws = draws
@@ -86,7 +86,8 @@ class _Draft:
         self.steps: list[Demand] = []
         self.after: list[Sequence[int]] | None = None
         self.tips: Sequence[int] = ()
-        self.context = self.shared = 0
+        self.conversation: tuple[int, Sequence[int]] = 0, ()
+        """The tokens of the last LLM call with its answer, and the blocks of its prompt."""
 
     def add(self, demand: Demand) -> None:
         if self.after is not None:
@@ -131,19 +132,15 @@ class LlmStep:
         prompt = max(1, round(self.input_tokens.draw(draft.draws)))
         answer = max(1, round(self.output_tokens.draw(draft.draws)))
         shared = 0 if self.shared_tokens is None else round(self.shared_tokens.draw(draft.draws))
-        if self.continues and draft.context:
-            prompt += draft.context
-        else:
-            draft.shared = min(shared, prompt) // BLOCK_TOKENS
-            if draft.own_blocks is not None:
-                draft.own_blocks += draft.context // BLOCK_TOKENS
-        draft.context = prompt + answer
-        blocks: Sequence[int] = range(draft.shared_blocks, draft.shared_blocks + draft.shared)
+        blocks: Sequence[int] = range(
+            draft.shared_blocks, draft.shared_blocks + min(shared, prompt) // BLOCK_TOKENS
+        )
         if draft.own_blocks is not None:
-            blocks = [
-                *blocks,
-                *range(draft.own_blocks + draft.shared, draft.own_blocks + prompt // BLOCK_TOKENS),
-            ]
+            if self.continues and draft.conversation[0]:
+                prompt, blocks = prompt + draft.conversation[0], draft.conversation[1]
+            new = range(draft.own_blocks, draft.own_blocks + prompt // BLOCK_TOKENS - len(blocks))
+            blocks, draft.own_blocks = [*blocks, *new], new.stop
+            draft.conversation = prompt + answer, blocks
         draft.add(LlmDemand(prompt, answer, blocks, BLOCK_TOKENS) if blocks else LlmDemand(prompt, answer))
 
 
@@ -175,12 +172,14 @@ class Parallel:
             draft.after = [(index - 1,) if index else () for index in range(len(draft.steps))]
             draft.tips = (len(draft.steps) - 1,) if draft.steps else ()
         fork, ends = draft.tips, set[int]()
+        conversation = longest = draft.conversation
         for branch in self.branches:
-            draft.tips = fork
+            draft.tips, draft.conversation = fork, conversation
             for step in branch:
                 step.lay(draft)
             ends.update(draft.tips)
-        draft.tips = sorted(ends)
+            longest = max(longest, draft.conversation, key=lambda pair: pair[0])
+        draft.tips, draft.conversation = sorted(ends), longest
 
 
 @dataclass(frozen=True)

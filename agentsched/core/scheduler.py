@@ -137,6 +137,8 @@ class Scheduler:
     def resize(self, pool: str, slots: int) -> None:
         """The pool's live workers can now run this many calls at once, the running ones included."""
         self._pool(pool).slots = slots
+        if not slots and not self.demand(pool):
+            del self._pools[pool]
 
     def reserve(self, cores: int) -> None:
         """Something else, such as an LLM on the CPU, now holds this many cores. Tools always keep one."""

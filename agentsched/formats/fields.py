@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from agentsched.core.errors import InputError, unknown
@@ -67,7 +68,10 @@ class Fields:
 
 
 def is_number(value: object) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    """NumPy's numbers count, since sweeps are made with them."""
+    if isinstance(value, bool):
+        return False
+    return isinstance(value, Integral) or (isinstance(value, Real) and math.isfinite(value))
 
 
 def _short(value: object) -> str:

@@ -18,8 +18,10 @@ FORMAT = 1
 
 def plain(value: Any, depth: int = 0) -> Any:
     """Whatever an agent took or gave, as something that strict JSON can hold."""
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, str):
         return value
+    if isinstance(value, int):
+        return value if value.bit_length() < 14_000 else hex(value)  # Python prints at most 4,300 digits.
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     # A user's object may raise anything from any of these, and its record is still wanted.

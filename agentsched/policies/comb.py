@@ -32,7 +32,12 @@ class Comb:
     def build(self, setting: Setting) -> Rules:
         b_cap = self.b_cap or setting.b_cap
         if self.mode == "open" or (self.mode is None and not setting.batch):
-            return Rules(Capped(b_cap), AtOnce(), requests=b_cap, limits={"b_cap": b_cap, "mode": "open"})
+            notes = (
+                [] if self.overlap_s is None else ["The overlap has no effect: here comb forms no batches."]
+            )
+            return Rules(
+                Capped(b_cap), AtOnce(), requests=b_cap, limits={"b_cap": b_cap, "mode": "open"}, notes=notes
+            )
         batches = Batches(b_cap, after="cpu-stage" if self.overlap_s is None else self.overlap_s)
         limits = {"b_cap": b_cap, "mode": "batch", "overlap_s": self.overlap_s}
         return Rules(batches, AtOnce(), requests=2 * b_cap, limits=limits)

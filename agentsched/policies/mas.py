@@ -34,11 +34,17 @@ class Mas:
     def build(self, setting: Setting) -> Rules:
         n_max = self.n_max or N_MAX
         cpu = self.e_cap_cpu or self.b_cap or setting.b_cap
+        if self.n_max and not (self.e_cap_cpu or self.b_cap) and cpu + cpu // 2 >= n_max:
+            cpu = max(1, 2 * n_max // 7)  # The paper's 64 / 128 / 32.
         shared = cpu // 2 if self.e_cap_shared is None else self.e_cap_shared
         rest = n_max - cpu - shared
         gpu = self.e_cap_gpu or (rest if rest > 0 else max(1, n_max // 4))
         limits = {"e_cap_cpu": cpu, "e_cap_gpu": gpu, "e_cap_shared": shared}
-        return Rules(ThreePools(cpu, gpu, shared), AtOnce(), requests=cpu + shared, limits=limits)
+        over = self.n_max and cpu + gpu + shared > n_max
+        notes = [f"The pools of mas add up to {cpu + gpu + shared}, more than N_max."] if over else []
+        return Rules(
+            ThreePools(cpu, gpu, shared), AtOnce(), requests=cpu + shared, limits=limits, notes=notes
+        )
 
 
 class ThreePools(Admission):

@@ -52,6 +52,8 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     if slowest > 1:
         system["smt"] = round(max(1.0, 2 / slowest), 3)
 
+    stages = _stages(programs)
+    programs = _with_driver_time(programs, measured.driver_cpu_s)
     names = list(dict.fromkeys(program.name for program in programs))
     members = {
         name: [program for program in programs if program.name == name] for name in shares if name in names
@@ -85,7 +87,7 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     if first.environment.get("llm") == "local" and first.environment.get("device"):
         notes.append("r(BS) is with the embedded engine. The scenario runs the same calls on a modelled GPU.")
     caps = Mas(b_cap=b_cap).build(Setting(recorded.cores)).limits
-    return Profile(document, _stages(programs), batches, {"b_cap": b_cap, **caps}, notes)
+    return Profile(document, stages, batches, {"b_cap": b_cap, **caps}, notes)
 
 
 def _programs(result: Result) -> list[Program]:
@@ -120,6 +122,21 @@ def _averaged(first: Sequence[Program], last: Sequence[Program]) -> list[Program
         )
 
     return list(map(mean, first, last)) if len(first) == len(last) else list(first)
+
+
+def _with_driver_time(programs: Sequence[Program], driver_cpu_s: float) -> list[Program]:
+    """The driver works on the same cores, so each tool call is charged an equal part of its CPU time."""
+    each_s = driver_cpu_s / max(1, sum(len(_tools(program)) for program in programs))
+
+    def charged(step: ToolDemand) -> ToolDemand:
+        return step._replace(cpu_s=step.cpu_s + each_s, wait_s=max(0.0, step.wait_s - each_s))
+
+    return [
+        program._replace(
+            steps=[charged(step) if isinstance(step, ToolDemand) else step for step in program.steps]
+        )
+        for program in programs
+    ]
 
 
 def _tools(program: Program) -> list[ToolDemand]:

@@ -14,7 +14,7 @@ from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.lines import Capped
 from agentsched.core.policy import N_MAX, Policy, Rules, Setting, Usage
-from agentsched.core.records import Sink
+from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.result import Result
 from agentsched.core.work import Call
 from agentsched.policies.microbatch import Microbatch
@@ -38,12 +38,27 @@ class Measurements:
     """`alone` ran one tool call at a time, before and after the `batches`, which are keyed by their size.
 
     `idle_cores` is what all our processes used while doing nothing, by the number of warm workers.
+    `driver_cpu_s` is what the agents' own code and the scheduler used in the last `alone` run.
     """
 
     alone: Sequence[Result]
     batches: Mapping[int, Result]
     idle_cores: Mapping[int, float]
     threaded: frozenset[str]
+    driver_cpu_s: float = 0.0
+
+
+class _DriverTime:
+    """A sink that reads this process's CPU time as each request ends."""
+
+    def begin(self) -> None:
+        self._start_s, self.used_s = time.process_time(), 0.0
+
+    def add_request(self, record: RequestRecord) -> None:
+        self.used_s = time.process_time() - self._start_s
+
+    def add_span(self, span: Span) -> None:
+        pass
 
 
 class _OneAtATime(OnePerCore):
@@ -66,7 +81,7 @@ async def measure(
     progress: Callable[[str, int], AbstractContextManager[Progress]],
 ) -> Measurements:
     sizes = [1 << power for power in range(max_batch.bit_length())]
-    idle_cores = {}
+    idle_cores, driver = {}, _DriverTime()
 
     async def run(label: str, policy: Policy, orders: Sequence[Order], workers: int | None = None) -> Result:
         with progress(label, len(orders)) as bar:
@@ -75,9 +90,10 @@ async def measure(
                 if workers in (sizes[0], sizes[-1]):
                     idle_cores[workers] = _idle_cores()
                 bar.begin()
+                driver.begin()
 
             return await session.run(
-                policy, dataclasses.replace(plan, orders=orders, load=Load()), [bar], warmed
+                policy, dataclasses.replace(plan, orders=orders, load=Load()), [bar, driver], warmed
             )
 
     first = await run("alone", _Alone(), plan.orders)
@@ -92,7 +108,7 @@ async def measure(
     # Measuring again at the end keeps a slow drift of the machine from being taken for contention.
     last = await run("alone", _Alone(), good)
     threaded = frozenset(tool.name for tool in plan.tools if tool.releases_gil)
-    return Measurements([first, last], batches, idle_cores, threaded)
+    return Measurements([first, last], batches, idle_cores, threaded, driver.used_s)
 
 
 def _idle_cores() -> float:

@@ -98,6 +98,7 @@ class Calls:
             # After a crash among threads each call reruns alone, so that only the guilty one fails.
             pool = self.pools.of(tool, alone=suspicions > 0)
             self._in_use[pool.name] = pool
+            pool.callers += 1
             call = Call(next(self._call_ids), request, "tool", tool.name, tool.threads, pool.name)
             try:
                 return await self._perform(call, ToolJob(pool, tool, arguments), lineage)
@@ -105,6 +106,10 @@ class Calls:
                 suspicions += lost.suspect
                 if lost.began and (not tool.idempotent or suspicions >= _ATTEMPTS):
                     raise ToolError(str(lost)) from None
+            finally:
+                pool.callers -= 1
+                if not pool.callers:
+                    del self._in_use[pool.name]
 
     async def llm(self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None) -> Reply:
         meter = Meter()

@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
 
 from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
 from agentsched.core.errors import InputError, Rejected
@@ -19,6 +19,8 @@ from agentsched.runtime import context
 from agentsched.runtime.calls import Calls, Clock, Machine
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.plan import Order
+
+T = TypeVar("T")
 
 
 class Flight:
@@ -62,10 +64,16 @@ class Flight:
             self.loop.call_soon_threadsafe(self.listener, piece)
 
     async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        return await self._calls.tool(self.request, self._lineage, tool, args, kwargs)
+        return await self._on_our_loop(self._calls.tool(self.request, self._lineage, tool, args, kwargs))
 
     async def call_llm(self, prompt: Prompt, on_text: OnText | None) -> Reply:
-        return await self._calls.llm(self.request, self._lineage, prompt, on_text)
+        return await self._on_our_loop(self._calls.llm(self.request, self._lineage, prompt, on_text))
+
+    def _on_our_loop(self, call: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """A framework may run part of an agent on another thread's loop. The scheduler lives on one."""
+        if asyncio.get_running_loop() is self.loop:
+            return call
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.loop))
 
 
 class Driver:
@@ -77,7 +85,7 @@ class Driver:
         self.clock = Clock()
         self.scheduler = Scheduler(rules, machine.cores, max_queue)
         self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
-        self.sink_error: OSError | None = None
+        self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
         self._history = History()
         self._sinks = [self._history, *sinks]
@@ -178,7 +186,7 @@ class Driver:
             self.clock.now_s(),
             flight.order.input,
             flight.output,
-            None if error is None else f"{type(error).__name__}: {error}".removesuffix(": "),
+            None if error is None else _described(error),
             request.marks,
         )
         self._store(lambda sink: sink.add_request(record))
@@ -191,7 +199,7 @@ class Driver:
         for sink in self._sinks:
             try:
                 add(sink)
-            except OSError as error:
+            except Exception as error:
                 self.sink_error = self.sink_error or error
 
     def _wake_at(self, at_s: float) -> None:
@@ -205,3 +213,10 @@ class Driver:
             self._wake_at(at_s)
         else:
             self.act()
+
+
+def _described(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # An agent's exception may not even print.
+        return type(error).__name__

@@ -1,10 +1,10 @@
 """The settings of real execution that do not depend on the policy, checked before anything starts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypedDict
 
-from agentsched.core.errors import InputError, check_amount, check_count, unknown
+from agentsched.core.errors import InputError, check_amount, check_count, check_keywords, unknown
 from agentsched.gpu.server import Server
 from agentsched.host.cores import usable_cores
 from agentsched.llm.remote import endpoint
@@ -58,6 +58,13 @@ class Options:
     fallback_api_key_env: str | None = None
     fallback_cap: int | None = None
     fallback_after_s: float | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        if caps := [name for name in keywords if name.startswith(("b_cap", "e_cap", "n_max", "overlap"))]:
+            raise InputError(f"{caps[0]} is an option of the policy: pass one such as policy=Comb(b_cap=4)")
+        check_keywords(keywords, (field.name for field in fields(cls)))
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         for option in ("cores", "max_workers", "kv_tokens", "max_seqs", "gpus", "fallback_cap"):

@@ -62,6 +62,7 @@ class Pool:
         self.worker_bytes: int | None = None
         self.members: list[_Member] = []
         self.starting = 0
+        self.callers = 0
 
         self._first_tool = tool
         self._surroundings = surroundings
@@ -81,6 +82,10 @@ class Pool:
     @property
     def size(self) -> int:
         return len(self.members) + self.starting
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.callers) or any(member.jobs for member in self.members)
 
     def workers_for(self, calls: int) -> int:
         return math.ceil(calls / self.slots_each)

@@ -96,7 +96,7 @@ class Session:
     def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
         backend, pools, waits = self.machine.backend, driver.calls.pools, driver.scheduler.worker_waits
         summary = tally.summary(policy.name, backend.basis, self.machine.cores, backend.gpu_busy_s())
-        notes = backend.notes()
+        notes = [*backend.notes(), *rules.notes]
         if waits:
             calls = ", ".join(f"{count} of {name}" for name, count in waits.items())
             cause = (

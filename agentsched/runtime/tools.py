@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from agentsched.core.errors import InputError, check_amount, check_count
+from agentsched.core.errors import InputError, check_amount, check_count, check_keywords
 from agentsched.runtime import context
 
 P = ParamSpec("P")
@@ -124,4 +124,5 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     idempotent: a call may run again if its worker dies. Default False.
     releases_gil: calls run as threads of one worker and share its state. Needs `idempotent`.
     """
+    check_keywords(options, ("setup", *_Options.__annotations__))
     return functools.partial(Tool, **options) if function is None else Tool(function, **options)

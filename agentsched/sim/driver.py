@@ -92,6 +92,8 @@ class Simulation:
         """The requests in the system, as each arrival of an open loop found them."""
         self.work_s = 0.0
         self.warmup_requests = 0
+        self.carried_requests, self.carried_cpu_s = 0, 0.0
+        """What was done for warm-up requests after the warm-up: it belongs in throughput and utilisation."""
         self.too_large = 0
 
         self._scenario = scenario
@@ -106,8 +108,9 @@ class Simulation:
         self._gpu_alarm = Alarm(clock, self._gpu_finished)
         self._policy_alarm = Alarm(clock, self._act)
         self._queued: dict[int, _Work] = {}
-        self._arrived = self._left = self._calls = self._spans = 0
+        self._arrived = self._left = self._measured_left = self._calls = self._spans = 0
         self._warmup_gpu_s = 0.0
+        self._window_s = math.inf
 
     def run(self) -> None:
         self._clock.at(self._offering.times_s[0], self._arrivals)
@@ -125,6 +128,9 @@ class Simulation:
     def gpu_busy_s(self) -> float | None:
         return None if self.fleet is None else self.fleet.busy_s(self._clock.now_s) - self._warmup_gpu_s
 
+    def _window_open(self) -> bool:
+        return self._measured_left + self.warmup_requests < self._scenario.requests
+
     def _arrivals(self, _: object) -> None:
         times_s, now_s = self._offering.times_s, self._clock.now_s
         while self._arrived < len(times_s) and times_s[self._arrived] <= now_s:
@@ -139,8 +145,9 @@ class Simulation:
         self._arrived += 1
         if id < self._scenario.warmup_requests or now_s < self._scenario.warmup_s:
             self.warmup_requests += 1
-        elif id == self.warmup_requests and self.fleet is not None:
-            self._warmup_gpu_s = self.fleet.busy_s(now_s)
+        elif id == self.warmup_requests:
+            self._window_s = now_s
+            self._warmup_gpu_s = self.fleet.busy_s(now_s) if self.fleet else 0.0
         supply = self._supplies[self._offering.classes[id]]
         supply.expect(id)
         self._scheduler.arrive(Request(id, supply.name, supply.kind, now_s))
@@ -260,6 +267,9 @@ class Simulation:
             )
             for sink in self._sinks:
                 sink.add_span(span)
+        elif (inside_s := self._clock.now_s - self._window_s) > 0 and self._window_open():
+            assert call.start_s is not None
+            self.carried_cpu_s += cpu_s * inside_s / max(inside_s, self._clock.now_s - call.start_s)
         self._follow(work, (id,))
 
     def _generate(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
@@ -336,5 +346,8 @@ class Simulation:
             )
             for sink in self._sinks:
                 sink.add_request(record)
+            self._measured_left += 1
+        elif status == "completed" and self._clock.now_s > self._window_s and self._window_open():
+            self.carried_requests += 1
         if self._offering.closed and self._arrived < self._scenario.requests:
             self._arrive()

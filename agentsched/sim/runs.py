@@ -15,10 +15,11 @@ from agentsched.core.scenario import Scenario
 from agentsched.core.summary import Tally
 from agentsched.gpu.server import Server
 from agentsched.sim.driver import Simulation
-from agentsched.sim.offering import offer
-from agentsched.sim.overload import overload as sign_of_overload
+from agentsched.sim.offering import Offering, offer
+from agentsched.sim.overload import in_doubt, sign_of_overload
 
 T = TypeVar("T")
+_PROBE_REQUESTS = 4000
 
 
 def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> Result:
@@ -31,7 +32,16 @@ def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence
         )
         others = [_summarise(dataclasses.replace(scenario, load=load), policy, server, ()) for load in loads]
         summary["seeds"] = _across([summary, *others])
-        if not summary["overloaded"] and (count := summary["seeds"]["overloaded"]):
+        if all(other["latency_s"] == summary["latency_s"] for other in others):
+            summary["seeds"] |= {
+                "latency_s": dict.fromkeys(summary["seeds"]["latency_s"]),
+                "throughput_rps": None,
+                "classes": {},
+            }
+            summary["notes"].append(
+                "Nothing here is random, so seeds give no interval. --rate draws arrivals."
+            )
+        elif not summary["overloaded"] and (count := summary["seeds"]["overloaded"]):
             summary["notes"].append(f"{policy.name} is overloaded with {count} of the {seeds} seeds.")
 
     @functools.cache
@@ -98,11 +108,8 @@ def _summarise(
             f"all {scenario.requests} requests arrive during the warm-up, so none is left to measure"
         )
 
-    notes = [*scenario.notes, *(simulation.fleet.notes() if simulation.fleet else ())]
-    sign = None
-    if not offering.closed and not offering.batch:
-        cpu_load = simulation.work_s / (simulation.cpu.peak_rate() * offering.times_s[-1])
-        sign = sign_of_overload(simulation.backlog, cpu_load)
+    notes = [*scenario.notes, *rules.notes, *(simulation.fleet.notes() if simulation.fleet else ())]
+    sign = _overload(scenario, policy, server, simulation, offering)
     if sign:
         notes.append(f"{policy.name} is overloaded: {sign}. Its latencies depend on the length of the run.")
     if simulation.too_large and server:
@@ -113,14 +120,38 @@ def _summarise(
             f"The LLM server holds {simulation.held_cores:g} of the {cores} cores, and tools share them."
         )
     if simulation.warmup_requests:
-        notes.append("Requests that arrived during the warm-up are in no figure.")
-    return tally.summary(policy.name, "simulated", cores, simulation.gpu_busy_s()) | {
+        notes.append("Requests that arrived during the warm-up are in no count and no latency.")
+    summary = tally.summary(policy.name, "simulated", cores, simulation.gpu_busy_s())
+    if makespan_s := summary["makespan_s"]:
+        summary["throughput_rps"] += simulation.carried_requests / makespan_s
+        if summary["utilization"]["cpu"] is not None:
+            summary["utilization"]["cpu"] += simulation.carried_cpu_s / cores / makespan_s
+    return summary | {
         "limits": dict(rules.limits),
         "overloaded": sign is not None,
         "warmup_requests": simulation.warmup_requests,
         "preemptions": simulation.fleet.preemptions if simulation.fleet else None,
         "notes": notes,
     }
+
+
+def _overload(
+    scenario: Scenario, policy: Policy, server: Server | None, simulation: Simulation, offering: Offering
+) -> str | None:
+    if offering.closed or offering.batch:
+        return None
+    cpu_load = simulation.work_s / (simulation.cpu.peak_rate() * offering.times_s[-1])
+    sign = sign_of_overload(simulation.backlog, cpu_load)
+    steady = scenario.arrivals_s is None and not scenario.phases
+    if sign or not steady or scenario.requests >= _PROBE_REQUESTS or not in_doubt(simulation.backlog):
+        return sign
+    # A short run cannot tell a GPU that is filling its batches from one that is falling behind.
+    longer = dataclasses.replace(scenario, requests=_PROBE_REQUESTS)
+    offering = offer(longer)
+    probe = Simulation(longer, offering, policy.build(Setting(scenario.system.cores)), server, ())
+    probe.run()
+    sign = _overload(longer, policy, server, probe, offering)
+    return sign and f"over {_PROBE_REQUESTS:,} requests, {sign}"
 
 
 def _environment(scenario: Scenario, server: Server | None) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from agentsched.core import replay
 from agentsched.core.arrivals import MAX_REQUESTS, Load
 from agentsched.core.demand import Program
 from agentsched.core.errors import InputError, check_amount, check_count, unknown
-from agentsched.core.policy import Policy
+from agentsched.core.mixes import parse_mix
+from agentsched.core.policy import Policy, Setting
 from agentsched.core.records import RequestRecord, Span
 from agentsched.core.result import Result
-from agentsched.core.sampling import RecordedClass
+from agentsched.core.sampling import RecordedClass, SampledClass
 from agentsched.core.scenario import Scenario, System
-from agentsched.formats.scenario import check_system, parse_scenario, read_scenario
+from agentsched.formats.scenario import CAPS, check_system, parse_scenario, read_scenario
 from agentsched.formats.stored import read_folder
 from agentsched.formats.text import read_text
 
@@ -55,11 +56,15 @@ def _read_own(source: Source) -> Scenario | None:
         return _replay("a result", source.environment, source.requests, source.spans, [])
     if isinstance(source, Mapping):
         return parse_scenario(source, "a scenario", Path())
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"cannot simulate {source!r:.60}: give a path, a preset's name, a dict or a Result")
     path = Path(source)
-    if os.fspath(source) in preset_names() and not os.path.isfile(path):
-        return dataclasses.replace(read_scenario(_PRESETS / f"{path}.toml"), source=str(path))
+    if re.split("[:,]", os.fspath(source))[0] in preset_names() and not (
+        os.path.isfile(path) or os.path.isfile(path / "summary.json")
+    ):
+        return _presets(os.fspath(source))
     if not os.path.exists(path):
-        if path.suffix or len(path.parts) > 1 or not preset_names():
+        if path.suffix or len(path.parts) > 1:
             raise InputError(f"cannot read {path}: there is no such file or folder")
         raise unknown("file or preset", str(path), preset_names())
     if path.name == "summary.json":
@@ -73,6 +78,20 @@ def _read_own(source: Source) -> Scenario | None:
     return None
 
 
+def _presets(spec: str) -> Scenario:
+    """One preset, or a mix of several on the machine of the first."""
+    scenarios, classes = [], []
+    for number, (name, share) in enumerate(parse_mix(spec).items(), 1):
+        if name not in preset_names():
+            raise unknown("preset", name, preset_names())
+        scenarios.append(read_scenario(_PRESETS / f"{name}.toml"))
+        (entry,) = scenarios[-1].classes
+        assert isinstance(entry, SampledClass)
+        classes.append(dataclasses.replace(entry, number=number, share=share))
+    notes = [note for scenario in scenarios for note in scenario.notes]
+    return dataclasses.replace(scenarios[0], source=spec, classes=classes, notes=notes)
+
+
 def _stored(folder: Path, policy: str | None) -> Scenario:
     stored = read_folder(folder)
     if not stored.policies:
@@ -81,9 +100,14 @@ def _stored(folder: Path, policy: str | None) -> Scenario:
     policy = policy or ("per-core" if "per-core" in stored.policies else stored.policies[0])
     notes = [f"Costs are those recorded under {policy}."]
     scenario = _replay(str(folder), stored.environment, stored.requests(policy), stored.spans(policy), notes)
-    return dataclasses.replace(
-        scenario, policies=[name for name in stored.policies if name in policies.known()]
-    )
+    names = [name for name in stored.policies if name in policies.known()]
+    # Only the caps that were chosen: a default has to follow the cores of the simulated machine.
+    caps: dict[str, float] = {}
+    for name in names:
+        limits = stored.runs.get(name, {}).get("limits") or {}
+        defaults = policies.resolve(name).build(Setting(scenario.system.cores)).limits
+        caps |= {cap: limits[cap] for cap in CAPS if limits.get(cap) not in (None, defaults.get(cap))}
+    return dataclasses.replace(scenario, policies=names, caps=caps)
 
 
 def _replay(
@@ -113,7 +137,11 @@ def _replay(
 
 def recorded_system(environment: Mapping[str, Any], source: str) -> System:
     """The machine of a run. The limits of an LLM that was not modelled say nothing about a GPU."""
-    names = [field.name for field in dataclasses.fields(System)] if environment.get("gpu") else ["cores"]
+    names = (
+        [field.name for field in dataclasses.fields(System)]
+        if environment.get("gpu") or "source" in environment
+        else ["cores"]
+    )
     values = {name: environment[name] for name in names if environment.get(name) is not None}
     if environment.get("llm", "local") != "local":
         values["remote_llm"] = True
@@ -162,11 +190,11 @@ def adjust(
     growth = changes.get("cores", 0) / scenario.system.cores
     if growth > 1 and "memory_bandwidth" not in changes:
         changes["memory_bandwidth"] = scenario.system.memory_bandwidth * growth
+    if "gpu" in changes:
+        changes.setdefault("gpus", None)
     if "gpu" in changes and scenario.order is not None:
         # A recorded run lists the limits of its own GPU, which another does not have.
-        changes = (
-            dict.fromkeys(("gpus", "max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")) | changes
-        )
+        changes = dict.fromkeys(("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")) | changes
 
     load = scenario.load if seed is None else dataclasses.replace(scenario.load, seed=seed)
     if rate is not None or concurrency is not None:

@@ -3,9 +3,22 @@
 import json
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from agentsched.core.errors import InputError
+
+
+@contextmanager
+def workspace(keep: Path | None) -> Iterator[Path]:
+    """The folder that the user wants results kept in, or a temporary one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
 
 
 def agentsched(*words: object) -> dict[str, Any]:

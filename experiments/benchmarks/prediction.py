@@ -3,7 +3,6 @@
 import argparse
 import shlex
 import statistics
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from agentsched.analysis.table import table
 from agentsched.cli.flags import whole
 
-from ._commands import agentsched
+from ._commands import agentsched, workspace
 
 _STATISTICS = ("mean", "p50", "p90")
 
@@ -25,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cores", type=whole(), nargs="+", default=[2, 1], help="the first is profiled on")
     parser.add_argument("--requests", type=whole(), default=24, help="in each run (default 24)")
     parser.add_argument("--rounds", type=whole(), default=3, help="real runs of each case (default 3)")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the profile and results here")
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     workload = [*shlex.split(args.workload), "--llm", "emulated", "--requests", args.requests]
-    with tempfile.TemporaryDirectory() as folder:
+    with workspace(args.keep) as folder:
         scenario = Path(folder, "scenario.toml")
         profile = agentsched(
             "profile", *workload, "--cores", args.cores[0], "--max-batch", 16, "--out", scenario

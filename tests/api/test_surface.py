@@ -36,6 +36,8 @@ def test_a_call_outside_an_agent_says_so(call):
         ({"policy": ags.Comb}, "a policy object"),
         ({"cores": 100_000}, "can use only"),
         ({"reserve_cores": 100_000}, "leaves no core"),
+        ({"b_cap": 2}, "an option of the policy"),
+        ({"core": 1}, "Did you mean 'cores'"),
         ({"kind": "tpu"}, "unknown kind"),
         ({"inputs": "one question"}, "must be a list"),
     ],

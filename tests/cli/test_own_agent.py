@@ -26,7 +26,7 @@ def burn(seconds):
 
 async def agent(item):
     print("chatter")
-    doubled, _ = await asyncio.gather(slow_double(item["n"]), burn(0.03))
+    doubled, _ = await asyncio.gather(slow_double(item.pop("n")), burn(0.03))
     await ags.generate("Comment.", max_tokens=3)
     return doubled
 

@@ -143,3 +143,8 @@ def test_a_cap_must_be_a_positive_whole_number(value):
 def test_an_unknown_policy_suggests_the_nearest():
     with pytest.raises(ags.InputError, match="Did you mean 'per-core'"):
         policies.resolve("percore")
+
+
+def test_mas_fits_its_default_pools_into_a_small_n_max():
+    assert ags.Mas(n_max=14).build(Setting(64)).limits == {"e_cap_cpu": 4, "e_cap_gpu": 8, "e_cap_shared": 2}
+    assert "more than N_max" in ags.Mas(n_max=14, b_cap=20).build(Setting(64)).notes[0]

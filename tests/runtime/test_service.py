@@ -111,6 +111,6 @@ def test_leaving_the_block_cancels_what_is_left():
         await asyncio.wait(tasks)
         with pytest.raises(RuntimeError, match="not open"):
             await runtime.submit(asyncio.sleep, 0)
-        return [task.cancelled() for task in tasks]
+        return ["Runtime closed" in str(task.exception()) for task in tasks]
 
     assert asyncio.run(main()) == [True, True]

@@ -1,6 +1,7 @@
 """Tools in real Ray workers."""
 
 import asyncio
+import functools
 import itertools
 import os
 import subprocess
@@ -232,3 +233,34 @@ def test_a_module_that_workers_cannot_import_travels_by_value(tmp_path):
     sys.modules["loose"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     assert ags.run(module.work, [21]).outputs == [42]
+
+
+def test_a_tool_can_be_called_from_another_threads_loop():
+    async def agent(seconds):
+        return await asyncio.to_thread(lambda: asyncio.run(nap(seconds)))
+
+    result = ags.run(agent, [0.05] * 6, policy="per-core", cores=1)
+    assert result.outputs == [0.05] * 6 and peak(result.spans) == 1
+
+
+def test_an_outcome_that_cannot_be_printed_is_still_recorded(tmp_path):
+    class Mute(Exception):
+        def __str__(self):
+            raise RuntimeError
+
+    async def agent(fail):
+        if fail:
+            raise Mute
+        return 10**5000
+
+    assert ags.run(agent, [True, False], out=tmp_path).requests[0].error == "Mute"
+    assert hex(10**5000) in (tmp_path / "comb/requests.jsonl").read_text()
+
+
+def test_set_ups_made_for_each_request_do_not_pile_up_workers():
+    async def agent(number):
+        return await ags.tool(lambda state: (state, os.getpid()), setup=functools.partial(abs, number))()
+
+    result = ags.run(agent, [0, *range(7)], concurrency=1)
+    assert result.outputs[0] == result.outputs[1] and result.outputs[-1][0] == 6
+    assert result.summary["workers"]["count"] == 5

@@ -228,3 +228,41 @@ def test_a_run_folder_replays_under_another_policy_and_on_other_hardware(tmp_pat
     for change in ({"policy": "fcfs"}, {"policy": "comb"}, {"policy": "per-core", "cores": 8, "gpus": 2}):
         direct, replayed = (ags.simulate(source, **change).summary for source in (document, tmp_path))
         assert replayed["latency_s"]["total"] == pytest.approx(direct["latency_s"]["total"], rel=1e-6)
+
+
+def test_work_left_from_the_warm_up_counts_towards_throughput():
+    document = scenario([work({"mean": 1, "cv": 1})], 600, {"concurrency": 64, "warmup_s": 30}, cores=4)
+    summary = ags.simulate(document, policy="per-core").summary
+    assert 0.95 < summary["utilization"]["cpu"] <= 1 and summary["throughput_rps"] == pytest.approx(
+        4, rel=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("rate", "requests", "overloaded"), [(15, 300, False), (21, 300, True), (500, 10, True)]
+)
+def test_a_short_run_is_judged_by_a_longer_one(rate, requests, overloaded):
+    assert ags.simulate("chat", rate=rate, requests=requests).summary["overloaded"] == overloaded
+
+
+def test_a_replay_keeps_chosen_caps_and_lets_default_ones_follow_the_cores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ags.simulate(scenario([work(1)], 8), policy=ags.Comb(b_cap=1), out="chat")
+    ags.simulate(scenario([work(1)], 8), policy="comb", out="default")
+    assert [ags.simulate(name, cores=8).summary["limits"]["b_cap"] for name in ("chat", "default")] == [1, 16]
+    assert ags.simulate("chat", seeds=3).summary["seeds"]["latency_s"]["mean"] is None
+
+
+def test_parallel_branches_continue_from_the_fork(gpu):
+    turn = {"input_tokens": 128, "output_tokens": 128, "continues": True}
+    spans = ags.simulate(scenario([turn, {"parallel": [turn] * 3}, turn], gpu=gpu())).spans
+    assert [span.input_tokens for span in spans if span.kind == "prefill"] == [128, 384, 384, 384, 640]
+
+
+def test_a_sweep_may_use_numpy_and_another_gpu():
+    import numpy as np
+
+    settings = {"cores": np.int64(1), "cpu_speed": np.float64(2), "requests": np.int64(2)}
+    assert ends(scenario([work(1)]), ags.Comb(b_cap=np.int64(1)), **settings) == [0.5, 1]
+    document = scenario(MIX, gpus=1)
+    assert ags.simulate(document, gpu="h200x2-llama-3.1-70b").environment["gpus"] == 2
