@@ -1,10 +1,11 @@
 """Runs agentsched's commands as a user would, for benchmarks that compare real runs with simulated ones."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,3 +33,12 @@ def agentsched(*words: object) -> dict[str, Any]:
         raise InputError(f"`agentsched {' '.join(arguments)}` did not succeed: {cause}")
     report: dict[str, Any] = json.loads(done.stdout)
     return report
+
+
+def cost_ratio(runs: Sequence[dict[str, Any]], predicted: dict[str, Any]) -> float:
+    """The tools' real CPU time over the predicted. It shows a machine whose speed drifts."""
+
+    def cpu_s(run: dict[str, Any]) -> float:
+        return float(sum(stage["cpu_s"] or 0 for stage in run["stages"] if stage["kind"] == "tool"))
+
+    return statistics.median(map(cpu_s, runs)) / cpu_s(predicted)

@@ -10,7 +10,7 @@ from typing import Any
 from agentsched.analysis.table import table
 from agentsched.cli.flags import whole
 
-from ._commands import agentsched, workspace
+from ._commands import agentsched, cost_ratio, workspace
 
 _STATISTICS = ("mean", "p50", "p90")
 
@@ -18,8 +18,8 @@ _STATISTICS = ("mean", "p50", "p90")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workload",
-        default="rag_haystack --index-size 1000000",
-        help="with its flags (default: %(default)s)",
+        default="chemcrow",
+        help="with its flags, or `steady` for a control (default: %(default)s)",
     )
     parser.add_argument("--cores", type=whole(), nargs="+", default=[2, 1], help="the first is profiled on")
     parser.add_argument("--requests", type=whole(), default=24, help="in each run (default 24)")
@@ -28,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    workload = [*shlex.split(args.workload), "--llm", "emulated", "--requests", args.requests]
+    words = (
+        [str(Path(__file__).with_name("_steady.py"))]
+        if args.workload == "steady"
+        else shlex.split(args.workload)
+    )
+    workload = [*words, "--llm", "emulated", "--requests", args.requests]
     with workspace(args.keep) as folder:
         scenario = Path(folder, "scenario.toml")
         profile = agentsched(
@@ -50,23 +55,25 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             for index, (cores, _, flags) in enumerate(cases):
                 out = Path(folder, f"{number}-{index}")
                 for run in agentsched("run", *workload, "--cores", cores, *flags, "--out", out)["runs"]:
-                    real[index, run["policy"]].append(run["latency_s"]["total"])
+                    real[index, run["policy"]].append(run)
         rows = [
             {"cores": cores, "load": label, "policy": run["policy"]}
-            | _compared(run["latency_s"]["total"], real[index, run["policy"]])
+            | _compared(run, real[index, run["policy"]])
             for index, (cores, label, flags) in enumerate(cases)
             for run in agentsched("simulate", scenario, "--cores", cores, *flags)["runs"]
         ]
     return {"basis": "emulated-llm", "workload": args.workload, "fitted": profile["system"], "cases": rows}
 
 
-def _compared(simulated: dict[str, float], runs: list[dict[str, float]]) -> dict[str, Any]:
+def _compared(predicted: dict[str, Any], measured: list[dict[str, Any]]) -> dict[str, Any]:
+    simulated, runs = predicted["latency_s"]["total"], [run["latency_s"]["total"] for run in measured]
     real = {key: statistics.median(run[key] for run in runs) for key in _STATISTICS}
     means_s = [run["mean"] for run in runs]
     return {
         "real_s": real,
         "simulated_s": {key: simulated[key] for key in _STATISTICS},
         "error": {key: simulated[key] / real[key] - 1 for key in _STATISTICS},
+        "cost_ratio": cost_ratio(measured, predicted),
         "spread": max(means_s) / min(means_s) - 1 if len(runs) > 1 else None,
     }
 
@@ -79,10 +86,21 @@ def render(report: dict[str, Any]) -> str:
             str(case["cores"]),
             f"{case['real_s']['mean']:.2f}",
             *(f"{case['error'][key]:+.1%}" for key in _STATISTICS),
+            f"{case['cost_ratio']:.2f}x",
             "-" if case["spread"] is None else f"{case['spread']:.0%}",
         ]
         for case in report["cases"]
     )
-    header = ("load", "policy", "cores", "real mean, s", "mean", "P50", "P90", "spread of real means")
+    header = (
+        "load",
+        "policy",
+        "cores",
+        "real mean, s",
+        "mean",
+        "P50",
+        "P90",
+        "CPU cost",
+        "spread of real means",
+    )
     title = f"Error of the simulator on {report['workload']}: real tools, emulated GPU (target: within 10%)"
     return f"{title}\n{table(header, rows, labels=2)}"

@@ -10,7 +10,7 @@ from typing import Any
 from agentsched.analysis.table import table
 from agentsched.cli.flags import whole
 
-from ._commands import agentsched, workspace
+from ._commands import agentsched, cost_ratio, workspace
 
 _CASES = ("chemcrow", "web_langchain", "mix")
 _MIX = "chemcrow:0.75,chat:0.25"
@@ -87,15 +87,16 @@ def _row(
             run["throughput_rps"] / base["throughput_rps"] for run, base in pairs
         ),
         "prediction_error": {key: latency_s(predicted, key) / real_s[key] - 1 for key in _STATISTICS},
+        "cost_ratio": cost_ratio(runs, predicted),
         "limited_by_workers": sum(run["workers"]["limited"] for run in runs),
     }
 
 
 def render(report: dict[str, Any]) -> str:
-    header = ("class", "policy", "seconds", "gain over fcfs", "throughput", "simulator's error")
+    header = ("class", "policy", "seconds", "gain over fcfs", "throughput", "simulator's error", "CPU cost")
     parts = [
         f"Real tools, emulated GPU, {report['cores']} cores, median of {report['rounds']} interleaved "
-        "rounds. Each triple is mean / P50 / P90."
+        "rounds. Each triple is mean / P50 / P90. CPU cost is real over predicted."
     ]
     for name, case in report["cases"].items():
         rows = (
@@ -106,6 +107,7 @@ def render(report: dict[str, Any]) -> str:
                 " / ".join(f"{value:.2f}x" for value in row["gain"].values()),
                 f"{row['throughput_ratio']:.2f}x",
                 " / ".join(f"{value:+.0%}" for value in row["prediction_error"].values()),
+                f"{row['cost_ratio']:.2f}x",
             ]
             for row in case["rows"]
         )
