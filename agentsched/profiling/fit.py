@@ -48,7 +48,8 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     system |= {
         key: value for key, value in vars(recorded).items() if key in ("gpu", "gpus", "remote_llm") and value
     }
-    tools, slowest = _limits(measured, programs, recorded.cores, smt)
+    drift = _drift(measured)
+    tools, slowest = _limits(measured, programs, recorded.cores, smt, max(_NOISE, drift))
     if slowest > 1:
         system["smt"] = round(max(1.0, 2 / slowest), 3)
 
@@ -77,6 +78,11 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     notes = list(
         dict.fromkeys(note for run in (first, *measured.batches.values()) for note in run.summary["notes"])
     )
+    if drift > _NOISE:
+        notes.append(
+            f"The same calls, one at a time, differed by {drift - 1:.0%} in CPU time between passes. "
+            "This machine's speed drifts, and predictions for it can be off by as much."
+        )
     if b_cap == batches[-1]["size"]:
         notes.append(
             "Throughput was still rising at the largest batch: B_cap may be higher. Raise --max-batch."
@@ -143,6 +149,16 @@ def _tools(program: Program) -> list[ToolDemand]:
     return [step for step in program.steps if isinstance(step, ToolDemand)]
 
 
+def _drift(measured: Measurements) -> float:
+    """The slowest pass over the fastest, on the first requests, which every pass with no neighbours ran."""
+    passes = [_programs(run) for run in (*measured.alone, measured.batches[1])]
+    common = min(map(len, passes))
+    costs_s = [
+        sum(step.cpu_s for program in programs[:common] for step in _tools(program)) for programs in passes
+    ]
+    return max(costs_s) / min(costs_s) if min(costs_s) >= _LEAST_CPU_S else 1.0
+
+
 def _idle(idle_cores: Mapping[int, float]) -> dict[str, float]:
     few, many = min(idle_cores), max(idle_cores)
     each = max(0.0, (idle_cores[many] - idle_cores[few]) / (many - few)) if many > few else 0.0
@@ -153,7 +169,7 @@ def _idle(idle_cores: Mapping[int, float]) -> dict[str, float]:
 
 
 def _limits(
-    measured: Measurements, programs: Sequence[Program], cores: int, smt: bool
+    measured: Measurements, programs: Sequence[Program], cores: int, smt: bool, noise: float
 ) -> tuple[dict[str, dict[str, float]], float]:
     """Each tool's `bandwidth` and `gil`, and the slowdown that SMT explains, from runs with every core busy.
 
@@ -179,11 +195,11 @@ def _limits(
     tools: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for name, factor in slowdown.items():
         # A full set of threads asks for `factor` times the bandwidth that there is.
-        if factor / common > _NOISE:
+        if factor / common > noise:
             tools[name]["bandwidth"] = round(min(1.0, factor / threads[name]), 4)
         # n calls behind one lock take n * gil times as long as one.
         stretch = 1 + more_wait_s[name] / alone_s[name]
-        if name in measured.threaded and stretch > _NOISE:
+        if name in measured.threaded and stretch > noise:
             tools[name]["gil"] = round(min(1.0, stretch / threads[name]), 4)
     return tools, common
 

@@ -1,16 +1,20 @@
-"""Runs agentsched's commands as a user would, for benchmarks that compare real runs with simulated ones."""
+"""Real runs beside simulated ones, through the commands that a user would type."""
 
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from agentsched.core.errors import InputError
+from agentsched.formats.stored import read_folder
+
+Run = dict[str, Any]
+STATISTICS = ("mean", "p50", "p90")
 
 
 @contextmanager
@@ -35,10 +39,74 @@ def agentsched(*words: object) -> dict[str, Any]:
     return report
 
 
-def cost_ratio(runs: Sequence[dict[str, Any]], predicted: dict[str, Any]) -> float:
-    """The tools' real CPU time over the predicted. It shows a machine whose speed drifts."""
+def profiled(scenario: Path, *words: object) -> float:
+    """Write the scenario, unless a kept folder has it. Returns the tools' mean CPU time for a request."""
+    if not scenario.exists():
+        agentsched("profile", *words, "--out", scenario)
+    (run,) = agentsched("simulate", scenario, "--policy", "fcfs", "--concurrency", 1)["runs"]
+    return _tools_cpu_s(run) / int(run["counts"]["offered"])
 
-    def cpu_s(run: dict[str, Any]) -> float:
-        return float(sum(stage["cpu_s"] or 0 for stage in run["stages"] if stage["kind"] == "tool"))
 
-    return statistics.median(map(cpu_s, runs)) / cpu_s(predicted)
+def real_runs(out: Path, *words: object) -> list[Run]:
+    """One for each policy. A kept folder is read again, so that a long benchmark can be resumed."""
+    if out.exists():
+        return [dict(run) for run in read_folder(out).runs.values()]
+    return list(agentsched("run", *words, "--out", out)["runs"])
+
+
+def latency_s(run: Run, name: str | None) -> dict[str, float]:
+    total = (run if name is None else run["classes"][name])["latency_s"]["total"]
+    return {key: total[key] for key in STATISTICS}
+
+
+def medians(rows: Iterable[dict[str, float]]) -> dict[str, float]:
+    rows = list(rows)
+    return {key: statistics.median(row[key] for row in rows) for key in STATISTICS}
+
+
+def ratios(above: dict[str, float], below: dict[str, float], less: float = 0) -> dict[str, float]:
+    return {key: above[key] / below[key] - less for key in STATISTICS}
+
+
+def accuracy(scenario: Path, flags: Sequence[object], runs: Sequence[Run], name: str | None = None) -> Run:
+    """The simulator's `error` on these runs of one policy, for one class or for all.
+
+    A shared machine's speed drifts, and `cpu_cost` shows by how much: each run's CPU time over the predicted.
+    `error_at_run_speed` gives the simulator that one number for each run. It tells the model's own error
+    from the drift, and is not a prediction.
+    """
+
+    def simulate(*more: object) -> Run:
+        run: Run = agentsched("simulate", scenario, *flags, "--policy", runs[0]["policy"], *more)["runs"][0]
+        return run
+
+    predicted = simulate()
+    real_s = medians(latency_s(run, name) for run in runs)
+    costs = [_tools_cpu_s(run) / _tools_cpu_s(predicted) for run in runs]
+    return {
+        "latency_s": real_s,
+        "error": ratios(latency_s(predicted, name), real_s, 1),
+        "cpu_cost": costs,
+        "error_at_run_speed": medians(
+            ratios(latency_s(simulate("--cpu-speed", 1 / cost), name), latency_s(run, name), 1)
+            for run, cost in zip(runs, costs, strict=True)
+        ),
+    }
+
+
+ACCURACY_HEADER = ("simulator's error", "CPU cost", "error at each run's speed")
+ACCURACY_KEY = "Each triple is mean / P50 / P90. CPU cost is the tools' real CPU time over the predicted."
+
+
+def accuracy_cells(row: Run) -> list[str]:
+    costs = row["cpu_cost"]
+    spread = f"{min(costs):.2f}" + f"-{max(costs):.2f}" * (len(costs) > 1) + "x"
+    return [triple(row["error"], "{:+.0%}"), spread, triple(row["error_at_run_speed"], "{:+.0%}")]
+
+
+def triple(values: dict[str, float], form: str) -> str:
+    return " / ".join(form.format(value) for value in values.values())
+
+
+def _tools_cpu_s(run: Run) -> float:
+    return float(sum(stage["cpu_s"] or 0 for stage in run["stages"] if stage["kind"] == "tool"))

@@ -18,16 +18,18 @@ from agentsched.profiling.steps import steps_of
 COSTS_S = [1.0, 1.2, 0.8, 1.1, 0.9, 1.0, 1.3, 0.7]
 
 
-def profile_of(keys, system, smt=False, costs_s=COSTS_S):
+def profile_of(keys, system, smt=False, costs_s=COSTS_S, later_speed=1):
     step = {"tool": "t", "cpu_s": {"values": costs_s, "in_turn": True}, **keys}
     truth = {"format": 1, "system": {"cores": 4, **system}, "class": [{"name": "a", "steps": [step]}]}
 
-    def run(b_cap, requests):
-        result = ags.simulate(truth, policy=ags.Microbatch(b_cap=b_cap), requests=requests)
+    def run(b_cap, requests, speed=later_speed):
+        result = ags.simulate(truth, policy=ags.Microbatch(b_cap=b_cap), requests=requests, cpu_speed=speed)
         return dataclasses.replace(result, summary=result.summary | {"workers": {"limited": False}})
 
     batches = {size: run(size, max(8, size)) for size in (1, 2, 4, 8, 16, 32)}
-    return fit(Measurements([run(1, 8)] * 2, batches, {1: 0.0, 32: 0.0}, frozenset("t")), {"a": 1.0}, smt)
+    return fit(
+        Measurements([run(1, 8, 1), run(1, 8)], batches, {1: 0.0, 32: 0.0}, frozenset("t")), {"a": 1.0}, smt
+    )
 
 
 def test_an_ideal_machine_gets_no_limits_and_the_papers_cap():
@@ -97,3 +99,9 @@ def test_no_graph_loses_a_step_or_a_dependency():
         program = graph([[other for other in range(index) if rng.random() < 0.3] for index in range(7)])
         before, after = ancestors(program), ancestors(through_a_file([program])[0])
         assert before.keys() == after.keys() and all(before[name] <= after[name] for name in before)
+
+
+def test_a_machine_that_slows_down_is_reported_and_not_taken_for_a_limit():
+    profile = profile_of({}, {}, costs_s=[1.0], later_speed=2 / 3)
+    assert "differed by 50%" in str(profile.notes) and "bandwidth" not in str(profile.document["class"])
+    assert "differed" not in str(profile_of({}, {}).notes)
