@@ -76,7 +76,10 @@ STREAMS = dict(zip(NEEDS, (stream_langgraph, stream_haystack, stream_agents_sdk)
 def example(request, monkeypatch):
     monkeypatch.setenv("HAYSTACK_TELEMETRY_ENABLED", "False")
     pytest.importorskip(NEEDS[request.param])
-    return str(EXAMPLES / f"{request.param}.py")
+    yield str(EXAMPLES / f"{request.param}.py")
+    if request.param == "langgraph_agent":
+        # The example turns tracing off for the process, which would hide a leak from other tests.
+        pytest.importorskip("langsmith").configure(enabled=None)
 
 
 def test_the_model_calls_the_tool_and_gets_its_result(example, monkeypatch):
