@@ -54,6 +54,11 @@ def real_runs(out: Path, *words: object) -> list[Run]:
     return list(agentsched("run", *words, "--out", out)["runs"])
 
 
+def rate(first_out: Path, planned: float) -> float:
+    """The rate of the runs that a kept folder already has, or else the planned one."""
+    return float(read_folder(first_out).environment["rate"]) if first_out.exists() else round(planned, 3)
+
+
 def latency_s(run: Run, name: str | None) -> dict[str, float]:
     total = (run if name is None else run["classes"][name])["latency_s"]["total"]
     return {key: total[key] for key in STATISTICS}

@@ -40,15 +40,19 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             for cores in args.cores
             for label, policies, flags in (
                 ("batch", "fcfs,per-core,comb", ()),
-                ("Poisson at 70%", "mas", ("--rate", round(0.7 * cores / cpu_s, 3))),
+                (
+                    "Poisson at 70%",
+                    "mas",
+                    ("--rate", commands.rate(folder / f"0-{cores}-mas", 0.7 * cores / cpu_s)),
+                ),
                 ("6 clients", "per-core", ("--concurrency", 6)),
             )
         ]
         real = defaultdict(list)
         for number in range(args.rounds):
-            for index, (_, _, policies, flags) in enumerate(cases):
+            for index, (cores, _, policies, flags) in enumerate(cases):
                 for run in commands.real_runs(
-                    folder / f"{number}-{index}", *workload, *flags, "--policy", policies
+                    folder / f"{number}-{cores}-{policies}", *workload, *flags, "--policy", policies
                 ):
                     real[index, run["policy"]].append(run)
         rows = [

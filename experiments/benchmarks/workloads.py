@@ -43,7 +43,12 @@ def _case(name: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     )
     groups: list[tuple[list[str], Sequence[object]]] = [(["fcfs", "per-core", "comb"], _BATCH_FLAGS)]
     if name == "mix":
-        load = ("--requests", args.requests, "--rate", round(_OVERLOAD * args.cores / cpu_s, 3))
+        load = (
+            "--requests",
+            args.requests,
+            "--rate",
+            commands.rate(folder / "mix-0-fcfs", _OVERLOAD * args.cores / cpu_s),
+        )
         groups = [(["fcfs", "mas"], (*load, *_MIX_FLAGS)), (["per-core"], load)]
 
     runs = defaultdict(list)

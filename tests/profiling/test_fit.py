@@ -18,7 +18,7 @@ from agentsched.profiling.steps import steps_of
 COSTS_S = [1.0, 1.2, 0.8, 1.1, 0.9, 1.0, 1.3, 0.7]
 
 
-def profile_of(keys, system, smt=False, costs_s=COSTS_S, later_speed=1):
+def profile_of(keys, system, smt=False, costs_s=COSTS_S, later_speed=1, slow_batches=()):
     step = {"tool": "t", "cpu_s": {"values": costs_s, "in_turn": True}, **keys}
     truth = {"format": 1, "system": {"cores": 4, **system}, "class": [{"name": "a", "steps": [step]}]}
 
@@ -26,7 +26,10 @@ def profile_of(keys, system, smt=False, costs_s=COSTS_S, later_speed=1):
         result = ags.simulate(truth, policy=ags.Microbatch(b_cap=b_cap), requests=requests, cpu_speed=speed)
         return dataclasses.replace(result, summary=result.summary | {"workers": {"limited": False}})
 
-    batches = {size: run(size, max(8, size)) for size in (1, 2, 4, 8, 16, 32)}
+    batches = {
+        size: run(size, max(8, size), 0.6 if size in slow_batches else later_speed)
+        for size in (1, 2, 4, 8, 16, 32)
+    }
     return fit(
         Measurements([run(1, 8, 1), run(1, 8)], batches, {1: 0.0, 32: 0.0}, frozenset("t")), {"a": 1.0}, smt
     )
@@ -105,3 +108,9 @@ def test_a_machine_that_slows_down_is_reported_and_not_taken_for_a_limit():
     profile = profile_of({}, {}, costs_s=[1.0], later_speed=2 / 3)
     assert "differed by 50%" in str(profile.notes) and "bandwidth" not in str(profile.document["class"])
     assert "differed" not in str(profile_of({}, {}).notes)
+
+
+@pytest.mark.parametrize("size", [4, 32])
+def test_one_slow_pass_fits_neither_a_limit_nor_contention(size):
+    document = profile_of({}, {}, costs_s=[1.0], slow_batches=[size]).document
+    assert "bandwidth" not in str(document["class"]) and document["system"]["contention"] < 0.001

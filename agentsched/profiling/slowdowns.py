@@ -1,0 +1,144 @@
+"""How tool calls slow each other down, told apart from a machine whose speed drifts between passes."""
+
+import dataclasses
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentsched.core import replay
+from agentsched.core.demand import Pause, Program, ToolDemand
+from agentsched.core.result import Result
+from agentsched.formats.scenario import parse_scenario
+from agentsched.policies.microbatch import Microbatch
+from agentsched.profiling.measure import Measurements
+from agentsched.sim.runs import simulate
+
+NOISE = 1.1
+"""Two runs of one tool on a shared machine can differ by this much, so a smaller slowdown is not fitted."""
+_LEAST_CPU_S = 0.2
+_MOST_CONTENTION = 2.0
+
+
+def programs_of(result: Result) -> list[Program]:
+    completed = [request for request in result.requests if request.status == "completed"]
+    programs = replay.programs(completed, result.spans, result.environment["cores"])
+    # In one batch, each agent's first step waits for all the others to start, which is no cost of its own.
+    return [_without_start(program, len(programs)) for program in programs]
+
+
+def _without_start(program: Program, agents: int) -> Program:
+    first = program.steps[0] if program.steps else None
+    if program.after is None and isinstance(first, Pause) and first.seconds < 0.005 * agents:
+        return program._replace(steps=program.steps[1:])
+    return program
+
+
+def tools_of(program: Program) -> list[ToolDemand]:
+    return [step for step in program.steps if isinstance(step, ToolDemand)]
+
+
+class Slowdowns:
+    """Each tool's cost in the passes that kept every core busy, against its cost in `programs`.
+
+    A call that waits for memory uses more CPU time than it does alone, in every such pass. One that waits for
+    the GIL does not, but is off the run queue meanwhile.
+    """
+
+    def __init__(self, measured: Measurements, programs: Sequence[Program], cores: int) -> None:
+        self._threaded = measured.threaded
+        self._cpu: defaultdict[str, list[float]] = defaultdict(list)
+        self._stretch: dict[str, float] = {}
+        # The largest batch that oversubscribes nothing.
+        full = max(size for size in measured.batches if size <= cores)
+        self._threads = {
+            step.name: min(cores, full * step.threads) for program in programs for step in tools_of(program)
+        }
+        for size, run in sorted(measured.batches.items()):
+            if size >= full and run.summary["counts"]["completed"] == len(run.requests):
+                self._compare(programs, programs_of(run), oversubscribed=size > full)
+
+        lone = [programs_of(run) for run in (*measured.alone, measured.batches[1])]
+        common = min(map(len, lone))
+        costs_s = [sum(step.cpu_s for program in run[:common] for step in tools_of(program)) for run in lone]
+        drifts = [max(costs_s) / min(costs_s) if min(costs_s) >= _LEAST_CPU_S else 1.0]
+        # More neighbours cannot make a call cheaper, so where they seem to, the machine has sped up.
+        for factors in self._cpu.values():
+            drifts += [earlier / later for earlier, later in itertools.combinations([1.0, *factors], 2)]
+        self.drift = max(drifts)
+        """The most by which the same calls differed for no reason of ours."""
+
+    def _compare(self, alone: Sequence[Program], busy: Sequence[Program], oversubscribed: bool) -> None:
+        alone_s, busy_s, more_wait_s = (defaultdict[str, float](float) for _ in range(3))
+        for base, program in zip(itertools.cycle(alone), busy, strict=False):
+            for sign, times_s, steps in ((-1, alone_s, tools_of(base)), (1, busy_s, tools_of(program))):
+                for step in steps:
+                    times_s[step.name] += step.cpu_s
+                    more_wait_s[step.name] += sign * step.wait_s
+        for name, cpu_s in alone_s.items():
+            if cpu_s >= _LEAST_CPU_S and busy_s[name]:
+                self._cpu[name].append(busy_s[name] / cpu_s)
+                if not oversubscribed:
+                    self._stretch[name] = 1 + more_wait_s[name] / cpu_s
+
+    def limits(self, smt: bool) -> tuple[dict[str, dict[str, float]], float]:
+        """Each tool's `bandwidth` and `gil`, and the slowdown that SMT explains."""
+        least = {name: min(factors) for name, factors in self._cpu.items() if self._threads[name] > 1}
+        common = max(1.0, min(2.0, *least.values())) if smt and least else 1.0
+        noise = max(NOISE, self.drift)
+        tools: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        for name, factor in least.items():
+            # A full set of threads asks for `factor` times the bandwidth that there is.
+            if factor / common > noise:
+                tools[name]["bandwidth"] = round(min(1.0, factor / self._threads[name]), 4)
+            # n calls behind one lock take n * gil times as long as one.
+            if name in self._threaded and self._stretch.get(name, 1.0) > noise:
+                tools[name]["gil"] = round(min(1.0, self._stretch[name] / self._threads[name]), 4)
+        return tools, common
+
+    def corrected(self, programs: Sequence[Program]) -> list[Program]:
+        """Where most busy passes were cheaper than the lone ones, those met a slow spell."""
+        scale = {name: min(1.0, statistics.median(factors)) for name, factors in self._cpu.items()}
+
+        def scaled(step: ToolDemand) -> ToolDemand:
+            return step._replace(cpu_s=step.cpu_s * scale.get(step.name, 1.0))
+
+        return [
+            program._replace(
+                steps=[scaled(step) if isinstance(step, ToolDemand) else step for step in program.steps]
+            )
+            for program in programs
+        ]
+
+
+def fit_contention(document: Mapping[str, Any], order: Sequence[int], batches: Mapping[int, Result]) -> float:
+    """The value at which simulated tool calls take as long as the real ones did in an oversubscribed batch.
+
+    Each batch gives one, and the median keeps a slow spell in one of them from deciding.
+    """
+    from scipy.optimize import brentq
+
+    scenario = dataclasses.replace(parse_scenario(document, "the profile", Path()), order=order)
+
+    def tool_s(result: Result) -> float:
+        return float(sum(stage["running_s"] for stage in result.summary["stages"] if stage["kind"] == "tool"))
+
+    def excess(contention: float, size: int) -> float:
+        system = dataclasses.replace(scenario.system, contention=contention)
+        trial = dataclasses.replace(scenario, system=system, requests=len(batches[size].requests))
+        return tool_s(simulate(trial, Microbatch(b_cap=size))) - tool_s(batches[size])
+
+    def solve(size: int) -> float:
+        # Where even a large cost cannot explain a run, the time went elsewhere than to the cores.
+        if excess(0.0, size) >= 0 or excess(_MOST_CONTENTION, size) <= 0:
+            return 0.0
+        return float(brentq(excess, 0.0, _MOST_CONTENTION, args=(size,), xtol=1e-4))
+
+    crowded = [
+        size
+        for size, run in batches.items()
+        if size > scenario.system.cores and not run.summary["workers"]["limited"]
+    ]
+    return round(statistics.median(map(solve, crowded)), 4) if crowded else 0.0
