@@ -1,5 +1,6 @@
 """What the scheduler tells a driver to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agentsched.core.work import Call, Request
@@ -29,9 +30,13 @@ class Expire:
 
 @dataclass(slots=True)
 class Start:
-    """Run the call now. If it needs a worker, one is free."""
+    """Run the call now. If it needs a worker, one is free.
+
+    Any `riders` run as one with it. Report them all done at once, when that work has stopped.
+    """
 
     call: Call
+    riders: Sequence[Call] = ()
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
+from agentsched.core.feedback import Learner
 from agentsched.core.work import Call, Request
 
 N_MAX = 256
@@ -54,6 +55,10 @@ class Admission(Protocol):
         """When `take` will have an answer even if nothing else happens."""
         return None
 
+    def hopeless(self, now_s: float, request: Request) -> str | None:
+        """Why a request that has just arrived with a deadline cannot meet it, if that is already clear."""
+        return None
+
 
 class Dispatch(Protocol):
     """Holds the calls that are ready."""
@@ -67,6 +72,14 @@ class Dispatch(Protocol):
     def remove(self, call: Call) -> None:
         """A call that was added and not yet taken is no longer wanted."""
 
+    def riders(self, call: Call) -> Sequence[Call]:
+        """Take the calls that are to run as one with this call, which is about to start."""
+        return ()
+
+    def wake_s(self) -> float | None:
+        """When `take` may have an answer even if nothing else happens."""
+        return None
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -74,6 +87,7 @@ class Rules:
 
     `limits` are the options with their defaults filled in, for the result. `requests` and
     `tool_threads` say how much it expects to run at once, so that a driver can warm enough workers.
+    A `learner` is told how calls and requests end, and how loaded the LLM servers are.
     """
 
     admission: Admission
@@ -82,6 +96,7 @@ class Rules:
     tool_threads: int | None = None
     limits: Mapping[str, object] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    learner: Learner | None = None
 
     def tool_calls(self, requests: int, threads: int = 1) -> int:
         """How many calls of one tool to have workers for, when this many requests may be present."""

@@ -1,8 +1,8 @@
 """The scheduler: events in, decisions out. It reads no clock and does no I/O.
 
-A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `resize`, `reserve`), then
-calls `decide` and carries out what comes back, before it reports anything else. Events that happen at
-one instant are reported together, so that a batch is seen whole.
+A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `report`, `resize`,
+`reserve`), then calls `decide` and carries out what comes back, before it reports anything else. Events that
+happen at one instant are reported together, so that a batch is seen whole.
 
     request   new -> waiting -> admitted -> leaving -> gone
                         `------------------------------^     rejected, or cancelled in the line
@@ -24,6 +24,7 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
+from agentsched.core.feedback import Cost, LlmLoad
 from agentsched.core.lines import CallLine
 from agentsched.core.policy import Rules, Usage
 from agentsched.core.work import STATUSES, Call, Request, Status
@@ -52,6 +53,8 @@ class Scheduler:
         self._max_queue = max_queue
         self._admission = rules.admission
         self._dispatch = rules.dispatch
+        self._learner = rules.learner
+        self._newly_due: list[Request] = []
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._admitted: dict[int, Request] = {}
         self._pools: dict[str, _Pool] = {}
@@ -68,6 +71,11 @@ class Scheduler:
     def in_service(self) -> int:
         return len(self._admitted)
 
+    @property
+    def learns(self) -> bool:
+        """Whether costs and loads are worth gathering."""
+        return self._learner is not None
+
     def demand(self, pool: str) -> int:
         """How many of the pool's slots the policy would use now if there were enough."""
         state = self._pool(pool)
@@ -81,12 +89,15 @@ class Scheduler:
         self._admission.add(request)
         if request.deadline_s is not None:
             heappush(self._deadlines, (request.deadline_s, request.id))
+            self._newly_due.append(request)
 
     def leave(self, request: Request, status: Status) -> None:
         """The request has its outcome. Its queued calls are dropped, and its running ones told to stop."""
         if request.state != "waiting":
             _expect(request, "admitted")
         self.counts[status] += 1
+        if self._learner is not None:
+            self._learner.request_left(request, status)
         if request.calls:
             for call in list(request.calls.values()):
                 self.withdraw(call)
@@ -122,17 +133,24 @@ class Scheduler:
         call.state = "gone"
         del call.request.calls[call.id]
 
-    def done(self, call: Call) -> None:
+    def done(self, now_s: float, call: Call, cost: Cost | None = None) -> None:
         """The call's work has stopped, with or without a result."""
         _expect(call, "running")
         call.state = "gone"
-        self.usage.threads -= call.threads
-        if call.pool is not None:
-            self._pools[call.pool].running -= 1
+        if not call.rides:
+            self.usage.threads -= call.threads
+            if call.pool is not None:
+                self._pools[call.pool].running -= 1
+        if self._learner is not None:
+            self._learner.call_ended(now_s, call, cost)
         request = call.request
         del request.calls[call.id]
         if request.state == "leaving" and not request.calls:
             self._release(request)
+
+    def report(self, now_s: float, load: LlmLoad) -> None:
+        if self._learner is not None:
+            self._learner.server_reported(now_s, load)
 
     def resize(self, pool: str, slots: int) -> None:
         """The pool's live workers can now run this many calls at once, the running ones included."""
@@ -155,6 +173,8 @@ class Scheduler:
             self._start_calls(now_s)
 
         wake_s = self._admission.wake_s() if self._waiting else None
+        if self._queued and (again_s := self._dispatch.wake_s()) is not None:
+            wake_s = again_s if wake_s is None else min(wake_s, again_s)
         if self._deadlines:
             wake_s = min(self._deadlines[0][0], math.inf if wake_s is None else wake_s)
         if wake_s != self._wake_s:
@@ -166,6 +186,10 @@ class Scheduler:
         return decisions
 
     def _expire(self, now_s: float) -> None:
+        newly_due, self._newly_due = self._newly_due, []
+        for request in newly_due:
+            if request.state == "waiting" and (reason := self._admission.hopeless(now_s, request)):
+                self._reject(request, reason)
         deadlines = self._deadlines
         while deadlines and deadlines[0][0] <= now_s:
             _, id = heappop(deadlines)
@@ -205,7 +229,11 @@ class Scheduler:
             call.state = "running"
             call.start_s = now_s
             self.usage.threads += call.threads
-            self._decisions.append(Start(call))
+            riders = self._dispatch.riders(call) if call.most_together > 1 else ()
+            for rider in riders:
+                self._leave_queue(rider)
+                rider.state, rider.start_s, rider.rides = "running", now_s, True
+            self._decisions.append(Start(call, riders))
 
     def _claim_worker(self, call: Call) -> bool:
         pool = self._pool(call.pool)

@@ -1,5 +1,6 @@
 """Requests and calls as the scheduler sees them. Nothing here tells what a call will cost."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -36,8 +37,9 @@ class Request:
 class Call:
     """A tool call or an LLM call. Ids rise in the order in which calls become ready.
 
-    `pool` names the workers that can run it, or is None when it needs none. Only the scheduler
-    writes the fields after it.
+    `pool` names the workers that can run it, or is None when it needs none. Up to `most_together` calls
+    with the same `batch_key` can run as one. `tokens` is about how much KV cache an LLM call will need.
+    Only the scheduler writes the fields after it.
     """
 
     id: int
@@ -46,8 +48,13 @@ class Call:
     name: str
     threads: int = 0
     pool: str | None = None
+    most_together: int = 1
+    batch_key: Hashable = None
+    tokens: int = 0
 
     state: Literal["new", "queued", "parked", "recalled", "running", "gone"] = "new"
     ready_s: float = 0.0
     start_s: float | None = None
     waited_for_worker: bool = False
+    rides: bool = False
+    """It runs as one with another call, on that call's threads and worker."""

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError, check_count
+from agentsched.core.feedback import LlmLoad
 from agentsched.gpu.generation import Generation
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.replica import Replica
@@ -34,6 +35,14 @@ class Fleet:
     @property
     def cached_tokens(self) -> int:
         return sum(replica.cached_tokens for replica in self._replicas)
+
+    def pressure(self) -> LlmLoad:
+        """What a server's gauges would show, as of the last call that took the time."""
+        waiting = sum(replica.waiting for replica in self._replicas)
+        if self.profile.kv_tokens is None:
+            return LlmLoad(waiting)
+        size = self.profile.kv_tokens * len(self._replicas)
+        return LlmLoad(waiting, sum(replica.held_tokens for replica in self._replicas) / size, size)
 
     def fits(self, demand: LlmDemand) -> bool:
         """Whether a replica's KV cache could hold the call alone. The last output token is never stored."""

@@ -65,6 +65,15 @@ class Replica:
         self.seconds_by_batch: defaultdict[int, float] = defaultdict(float)
         """Time in finished runs, by the number of sequences that decoded."""
 
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    @property
+    def held_tokens(self) -> int:
+        """KV tokens that running sequences held when the run under way began."""
+        return (self._profile.kv_tokens or _ENDLESS) - self._free
+
     def add(self, arrival_s: float, generation: Generation) -> None:
         demand = generation.demand
         if self._cache is not None and demand.block_tokens:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from agentsched.core.errors import LlmError
+from agentsched.core.feedback import LlmLoad
 from agentsched.core.records import Basis
 from agentsched.llm.messages import Prompt, Reply
 
@@ -62,6 +63,9 @@ class Backend(Protocol):
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         """Raises `LlmError`. When cancelled, it returns only once the work has stopped."""
+
+    def pressure(self) -> LlmLoad:
+        """How loaded it was when last heard from. Never waits."""
 
     def gpu_busy_s(self) -> float | None:
         """For how long a GPU has worked in this run, or None if there is none or it cannot be seen."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import LlmError
+from agentsched.core.feedback import LlmLoad
 from agentsched.core.records import Basis
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.profile import GpuProfile
@@ -80,6 +81,9 @@ class EmulatedLlm:
             raise error
         tokens = generation.output_tokens
         return Reply(_filler(0, tokens), "length", demand.input_tokens, tokens)
+
+    def pressure(self) -> LlmLoad:
+        return self._fleet.pressure()
 
     def gpu_busy_s(self) -> float | None:
         return self._fleet.busy_s(time.monotonic())

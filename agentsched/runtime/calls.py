@@ -191,7 +191,9 @@ class Calls:
 
     def _finish(self, pending: _Pending, outcome: Outcome) -> None:
         end_s = self._clock.now_s()
-        self._scheduler.done(pending.call)
+        self._scheduler.done(end_s, pending.call, outcome.cost() if self._scheduler.learns else None)
+        if pending.call.kind == "llm" and self._scheduler.learns:
+            self._scheduler.report(end_s, self._machine.backend.pressure())
         self._forget(pending.call)
         status: Status = "cancelled" if pending.answer.done() else "failed" if outcome.error else "completed"
         if not pending.answer.done():

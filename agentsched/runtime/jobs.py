@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from agentsched.core.feedback import Cost
+
 
 @dataclass(slots=True)
 class Stretch:
@@ -23,6 +25,12 @@ class Outcome:
     stretches: Sequence[Stretch]
     value: Any = None
     error: BaseException | None = None
+
+    def cost(self) -> Cost | None:
+        if self.error is not None or not self.stretches:
+            return None
+        figures = self.stretches[-1].figures
+        return Cost(**{name: figures[name] for name in Cost._fields if name in figures})
 
 
 Finished = Callable[[Outcome], None]

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 
 from agentsched.core.errors import InputError, LlmError
+from agentsched.core.feedback import LlmLoad
 from agentsched.core.records import Basis
 from agentsched.llm.backend import Cores, Meter, OnText
 from agentsched.llm.hub import fetch_model
@@ -30,6 +31,7 @@ class _Report:
     step: Step | None
     wall_s: float
     cpu_s: float
+    load: LlmLoad
 
 
 class _Host(Resident):
@@ -58,7 +60,9 @@ class _Host(Resident):
         for id in aborted:
             self._engine.abort(id)
         step = self._engine.step() if self._engine.busy else None
-        return _Report(refused, step, time.monotonic() - start_s, time.process_time() - cpu_s)
+        size = self._engine.info.kv_tokens
+        load = LlmLoad(self._engine.waiting, self._engine.kv_used / size, size)
+        return _Report(refused, step, time.monotonic() - start_s, time.process_time() - cpu_s, load)
 
 
 _RemoteHost = ray.remote(_Host)
@@ -85,6 +89,7 @@ class LocalLlm:
         self._surroundings = surroundings
         self._actor: Actor | None = None
         self._info: EngineInfo | None = None
+        self._load = LlmLoad()
         self._opening = asyncio.Lock()
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
@@ -135,6 +140,9 @@ class LocalLlm:
         if isinstance(ending, LlmError):
             raise ending
         return ending
+
+    def pressure(self) -> LlmLoad:
+        return self._load
 
     def gpu_busy_s(self) -> float | None:
         return self._busy_s if self._info is not None and self._info.device == "cuda" else None
@@ -191,6 +199,7 @@ class LocalLlm:
         async with asyncio.timeout(_STEP_TIMEOUT_S):
             report = await self._actor.handle.step.remote(added, aborted, threads)
         self._busy_s += report.wall_s
+        self._load = report.load
         for id, reason in report.refused.items():
             self._end(id, LlmError(reason))
         for id in aborted:

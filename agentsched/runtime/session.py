@@ -110,7 +110,13 @@ class Session:
             "limited": bool(waits),
             "calls_that_waited": dict(waits),
         }
-        return summary | {"limits": dict(rules.limits), "workers": workers, "notes": notes}
+        learned = rules.learner.explain() if rules.learner else None
+        return summary | {
+            "limits": dict(rules.limits),
+            "learned": learned,
+            "workers": workers,
+            "notes": notes,
+        }
 
 
 async def _offer(driver: Driver, orders: Sequence[Order], load: Load) -> None:

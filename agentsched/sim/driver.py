@@ -7,6 +7,7 @@ from typing import Any
 
 from agentsched.core.decisions import Admit, Start, Wake
 from agentsched.core.demand import LlmDemand, Pause, Program, ToolDemand
+from agentsched.core.feedback import Cost
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scenario import Scenario
@@ -101,7 +102,10 @@ class Simulation:
         self._sinks = sinks
         self._token_s = (server.profile.tokenize_s, server.profile.detokenize_s) if server else (0.0, 0.0)
         self._scheduler = Scheduler(rules, system.cores)
+        self._learns = self._scheduler.learns
         self._scheduler.reserve(math.floor(self.held_cores + 0.5))
+        if self.fleet is not None:
+            self._scheduler.report(0.0, self.fleet.pressure())
         self._supplies = [Supply(entry, scenario.load.seed) for entry in scenario.classes]
         self._clock = clock = Clock()
         self._cpu_alarm = Alarm(clock, self._cpu_finished)
@@ -198,7 +202,7 @@ class Simulation:
         if type(demand) is ToolDemand:
             work.call = Call(id, flight.request, "tool", demand.name, demand.threads)
         else:
-            work.call = Call(id, flight.request, "llm", "llm")
+            work.call = Call(id, flight.request, "llm", "llm", tokens=demand.input_tokens)
         self._queued[id] = work
         self._scheduler.ready(self._clock.now_s, work.call)
 
@@ -248,7 +252,7 @@ class Simulation:
 
     def _tool_done(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
         call = work.call
-        self._scheduler.done(call)
+        self._scheduler.done(self._clock.now_s, call, Cost(cpu_s, runqueue_s) if self._learns else None)
         self._spans = id = self._spans + 1
         if work.flight.measured:
             assert call.start_s is not None
@@ -298,7 +302,12 @@ class Simulation:
             return
         call, generation, (input_tokens, output_tokens, _, _) = work.call, work.generation, work.demand
         work.generation = None  # The two refer to each other.
-        self._scheduler.done(call)
+        if self._learns:
+            assert self.fleet is not None
+            self._scheduler.done(self._clock.now_s, call, Cost(None, None, 1, input_tokens, output_tokens))
+            self._scheduler.report(self._clock.now_s, self.fleet.pressure())
+        else:
+            self._scheduler.done(self._clock.now_s, call)
         self._spans = id = self._spans + 2
         if work.flight.measured:
             request, first_s = call.request.id, generation.first_token_s

@@ -128,6 +128,7 @@ def _summarise(
             summary["utilization"]["cpu"] += simulation.carried_cpu_s / cores / makespan_s
     return summary | {
         "limits": dict(rules.limits),
+        "learned": rules.learner.explain() if rules.learner else None,
         "overloaded": sign is not None,
         "warmup_requests": simulation.warmup_requests,
         "preemptions": simulation.fleet.preemptions if simulation.fleet else None,

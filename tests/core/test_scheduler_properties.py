@@ -73,7 +73,7 @@ class World:
 
     def done(self, call):
         self.running.remove(call)
-        self.scheduler.done(call)
+        self.scheduler.done(self.now_s, call)
 
     def random_event(self):
         rng, roll = self.rng, self.rng.random()
@@ -229,7 +229,7 @@ def test_illegal_transitions_raise():
     with pytest.raises(ProtocolError, match="admitted, not new"):
         scheduler.arrive(request)
     with pytest.raises(ProtocolError, match="new, not running"):
-        scheduler.done(Call(1, request, "llm", "llm"))
+        scheduler.done(0.0, Call(1, request, "llm", "llm"))
     scheduler.leave(request, "completed")
     with pytest.raises(ProtocolError, match="gone, not admitted"):
         scheduler.leave(request, "completed")

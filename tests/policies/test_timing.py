@@ -41,7 +41,7 @@ def admissions(policy, scripts, *, batch=True):
             return [request.admitted_s for request in requests]
         now_s, _, call = heapq.heappop(events)
         if call:
-            scheduler.done(call)
+            scheduler.done(now_s, call)
             advance(call.request)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
+from agentsched.core.feedback import LlmLoad
 from agentsched.core.records import Basis
 from agentsched.llm.backend import Cores, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply, ToolCall
@@ -110,6 +111,12 @@ class HttpLlm:
     def load(self) -> dict[str, ServerLoad]:
         """What each replica that has gauges reported last. They are read only while calls are out."""
         return {each.endpoint.name: each.load for each in self._replicas if each.load is not None}
+
+    def pressure(self) -> LlmLoad:
+        loads = self.load().values()
+        queues = [load.waiting for load in loads if load.waiting is not None]
+        usages = [load.kv_usage for load in loads if load.kv_usage is not None]
+        return LlmLoad(round(sum(queues)) if queues else None, sum(usages) / len(usages) if usages else None)
 
     def gpu_busy_s(self) -> float | None:
         return None

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
+from agentsched.core.feedback import LlmLoad
 from agentsched.llm.backend import Backend, Cores, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.remote.faults import GaveUp, NoReplica
@@ -77,6 +78,10 @@ class FallbackLlm:
             self._unanswered.pop(id, None)
             self._switch.left(time.monotonic(), id)
             self._route_waiting()
+
+    def pressure(self) -> LlmLoad:
+        """Nothing, so that no policy holds calls back: a queue here is what turns the fallback on."""
+        return LlmLoad()
 
     def gpu_busy_s(self) -> float | None:
         return self._first.gpu_busy_s()

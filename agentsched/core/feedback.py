@@ -1,0 +1,43 @@
+"""What a policy can learn from: only what a real scheduler could see, and only after the fact."""
+
+from typing import NamedTuple, Protocol
+
+from agentsched.core.work import Call, Request, Status
+
+
+class Cost(NamedTuple):
+    """What a call that ran to its end turned out to cost. A figure that is not available is None.
+
+    A call that ran as one with others has its share of their `cpu_s`, and `together` counts them all.
+    """
+
+    cpu_s: float | None = None
+    runqueue_s: float | None = None
+    together: int = 1
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class LlmLoad(NamedTuple):
+    """What the LLM servers last said of themselves, all replicas together.
+
+    `waiting` calls have arrived and not begun. `kv_usage` is the share of the KV cache that running calls
+    hold, and `kv_tokens` its size.
+    """
+
+    waiting: int | None = None
+    kv_usage: float | None = None
+    kv_tokens: int | None = None
+
+
+class Learner(Protocol):
+    def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
+        """A running call's work has stopped. It has no `cost` if it failed or was cut short."""
+
+    def request_left(self, request: Request, status: Status) -> None:
+        """A request has its outcome. Calls of it may still be running."""
+
+    def server_reported(self, now_s: float, load: LlmLoad) -> None: ...
+
+    def explain(self) -> dict[str, object]:
+        """What it has learned and chosen, as plain data for the result."""
