@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=whole(), default=5, help="interleaved rounds (default 5)")
     parser.add_argument("--cores", type=whole(), default=2, help="the caps are meant for 2, the default")
     parser.add_argument("--requests", type=whole(), default=200, help="of the mix (default 200)")
+    parser.add_argument("--conformers", type=whole(), help="of chemcrow; fewer suit a slow CPU")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep results here, and reuse those in it")
 
 
@@ -36,6 +37,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 def _case(name: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     real = [_MIX if name == "mix" else name, "--llm", "emulated", "--cores", args.cores]
+    if args.conformers and name != "web_langchain":
+        real += ["--conformers", args.conformers]
     scenario = folder / f"{name}.toml"
     # 48 requests of the mix hold each of the 36 molecules once.
     cpu_s = commands.profiled(

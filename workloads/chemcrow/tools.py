@@ -6,7 +6,7 @@ import agentsched as ags
 
 from .molecules import LIBRARY
 
-CONFORMERS = 6
+CONFORMERS = 16
 MAX_SMILES_CHARS = 1000
 """The agent parses its input on the event loop, so that must stay quick."""
 
@@ -47,12 +47,12 @@ class Lab:
         self.fingerprint = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=2048).GetFingerprint
         self.library = {name: self.fingerprint(parse(smiles)) for name, smiles in LIBRARY.items()}
         # RDKit builds its tables of torsions and parameters at their first use.
-        conformers.function(self, "CCO")
+        conformers.function(self, "CCO", 1)
         descriptors.function(self, "CCO")
 
 
 @ags.tool(setup=Lab, idempotent=True)
-def conformers(lab: Lab, smiles: str) -> dict[str, Any]:
+def conformers(lab: Lab, smiles: str, count: int = CONFORMERS) -> dict[str, Any]:
     """Embed conformers with ETKDG and minimise each with MMFF94, or with UFF where that lacks an atom."""
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdDistGeom, rdForceFieldHelpers
@@ -70,9 +70,9 @@ def conformers(lab: Lab, smiles: str) -> dict[str, Any]:
             raise ags.InputError(f"neither MMFF94 nor UFF has parameters for every atom of {smiles!r}")
         options = rdDistGeom.ETKDGv3()
         options.randomSeed = _SEED
-        if not rdDistGeom.EmbedMultipleConfs(molecule, CONFORMERS, options):
+        if not rdDistGeom.EmbedMultipleConfs(molecule, count, options):
             options.useRandomCoords = True  # Slower, but it copes with large and floppy molecules.
-            if not rdDistGeom.EmbedMultipleConfs(molecule, CONFORMERS, options):
+            if not rdDistGeom.EmbedMultipleConfs(molecule, count, options):
                 raise ags.InputError(f"no 3D structure satisfies the bonds and stereocentres of {smiles!r}")
         unfinished, energies = zip(*minimise(molecule, maxIters=_MAX_STEPS), strict=True)
     return {

@@ -1,5 +1,6 @@
 """The agent: what the model is told, what it may call, and the script that stands in for its choices."""
 
+from functools import partial
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
@@ -13,16 +14,21 @@ from .molecules import SETS
 _SYSTEM = "You are a chemist. Get every figure from the tools, then answer in one or two sentences."
 _TASK = "Find the lowest-energy conformer of {}, its descriptors, and the known drugs that are most like it."
 _SMILES = {"smiles": "the molecule, as SMILES"}
-_ACTIONS = (
-    Action("conformers", "Generate 3D conformers and minimise their energy.", _SMILES, tools.conformers),
-    Action("descriptors", "Compute the formula, weight, logP and the like.", _SMILES, tools.descriptors),
-    Action("similarity", "Find the most similar known drugs.", _SMILES, tools.similarity),
-)
+
+
+def _actions(conformers: int) -> list[Action]:
+    embed = partial(tools.conformers, count=conformers)
+    return [
+        Action("conformers", "Generate 3D conformers and minimise their energy.", _SMILES, embed),
+        Action("descriptors", "Compute the formula, weight, logP and the like.", _SMILES, tools.descriptors),
+        Action("similarity", "Find the most similar known drugs.", _SMILES, tools.similarity),
+    ]
 
 
 def load(
     *,
     molecules: Annotated[Literal["heavy", "medium"], "the size of the built-in molecules"] = "heavy",
+    conformers: Annotated[int, "how many conformers to try for a molecule"] = tools.CONFORMERS,
     max_tokens: Annotated[int, "the most tokens in an answer"] = 32,
     scripted: Scripted = True,
 ) -> Workload:
@@ -31,16 +37,18 @@ def load(
         raise ags.InputError('chemcrow needs RDKit: pip install ".[chem]"')
     if molecules not in SETS:
         raise ags.InputError(f"--molecules must be heavy or medium, not {molecules!r}")
+    if conformers < 1:
+        raise ags.InputError(f"--conformers must be at least 1, not {conformers}")
     if max_tokens < 1:
         raise ags.InputError(f"--max-tokens must be at least 1, not {max_tokens}")
-    loop = ToolLoop(system=_SYSTEM, actions=_ACTIONS, answer_tokens=max_tokens)
+    loop = ToolLoop(system=_SYSTEM, actions=_actions(conformers), answer_tokens=max_tokens)
     tools.parse("C")  # Imports RDKit now, not during the first request.
 
     async def chemcrow(smiles: str) -> dict[str, Any]:
         # A model that was told of a bad SMILES would apologise, and the request would count as a success.
         tools.parse(smiles)
         # One call a turn: workers are warmed for one call of each request, and a second would wait for one.
-        script = [[Call(action.name, {"smiles": smiles})] for action in _ACTIONS]
+        script = [[Call(action.name, {"smiles": smiles})] for action in loop.actions]
         transcript = await loop.run(_TASK.format(smiles), script if scripted else None)
         return transcript.as_dict()
 
@@ -52,7 +60,7 @@ def load(
         notes=mode_notes("chemcrow", scripted),
         settings={
             "molecules": molecules,
-            "conformers": tools.CONFORMERS,
+            "conformers": conformers,
             "max_tokens": max_tokens,
             "scripted": scripted,
         },

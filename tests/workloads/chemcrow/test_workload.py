@@ -11,7 +11,7 @@ from agentsched.workloads.chemcrow.molecules import HEAVY, MEDIUM
 
 def test_an_invalid_smiles_fails_alone_and_the_others_get_real_results(cluster):
     inputs = [HEAVY["sildenafil"], "C1CC", MEDIUM["caffeine"]]
-    result = ags.run(chemcrow.load().agent, inputs, llm="emulated", max_workers=1)
+    result = ags.run(chemcrow.load(conformers=2).agent, inputs, llm="emulated", max_workers=1)
 
     [failed] = [request for request in result.requests if request.error]
     assert "invalid SMILES 'C1CC': unclosed ring" in failed.error
@@ -19,8 +19,8 @@ def test_an_invalid_smiles_fails_alone_and_the_others_get_real_results(cluster):
     for smiles, output in zip(inputs[::2], result.outputs[::2], strict=True):
         assert output["scripted"] and output["answer"]
         assert {call["tool"]: call["result"] for call in output["calls"]} == {
-            tool.name: tool.function(lab, smiles)
-            for tool in (tools.conformers, tools.descriptors, tools.similarity)
+            "conformers": tools.conformers.function(lab, smiles, 2),
+            **{tool.name: tool.function(lab, smiles) for tool in (tools.descriptors, tools.similarity)},
         }
 
 
@@ -59,7 +59,7 @@ def test_without_rdkit_it_says_how_to_install_it(monkeypatch):
         chemcrow.load()
 
 
-@pytest.mark.parametrize("option", [{"molecules": "light"}, {"max_tokens": 0}])
+@pytest.mark.parametrize("option", [{"molecules": "light"}, {"max_tokens": 0}, {"conformers": 0}])
 def test_a_bad_option_is_refused(option):
     with pytest.raises(ags.InputError, match="must be"):
         chemcrow.load(**option)
