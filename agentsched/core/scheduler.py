@@ -113,7 +113,8 @@ class Scheduler:
         call.ready_s = now_s
         request.calls[call.id] = call
         if call.kind == "tool":
-            request.used_tool = True
+            if not call.prefill:
+                request.used_tool = True
         elif request.used_tool and not request.left_cpu_stage:
             request.left_cpu_stage = True
             self._admission.left_cpu_stage(request)

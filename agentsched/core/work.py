@@ -39,6 +39,7 @@ class Call:
 
     `pool` names the workers that can run it, or is None when it needs none. Up to `most_together` calls
     with the same `batch_key` can run as one. `tokens` is about how much KV cache an LLM call will need.
+    A `prefill` on the CPU takes cores as a tool call does, but is a part of an LLM call.
     Only the scheduler writes the fields after it.
     """
 
@@ -51,6 +52,7 @@ class Call:
     most_together: int = 1
     batch_key: Hashable = None
     tokens: int = 0
+    prefill: bool = False
 
     state: Literal["new", "queued", "parked", "recalled", "running", "gone"] = "new"
     ready_s: float = 0.0

@@ -351,7 +351,7 @@ class Simulation:
         if flight.measured:
             times_s = request.arrival_s, request.admitted_s, self._clock.now_s
             record = RequestRecord(
-                request.id, request.name, request.kind, status, *times_s, None, None, error
+                request.id, request.name, request.kind, status, *times_s, None, None, error, request.marks
             )
             for sink in self._sinks:
                 sink.add_request(record)
