@@ -9,6 +9,7 @@ from agentsched import policies
 from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
+from agentsched.core.prefill import MODES
 
 
 class Parser(argparse.ArgumentParser):
@@ -84,6 +85,20 @@ def add_gpu(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--gpus", type=whole(), metavar="N", help="how many of them (default: one replica's)")
     group.add_argument("--kv-tokens", type=whole(), metavar="N", help="size of a replica's KV cache")
     group.add_argument("--max-seqs", type=whole(), metavar="N", help="cap on the sequences in a batch")
+
+
+def add_prefill(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("prefill")
+    group.add_argument(
+        "--prefill",
+        choices=MODES,
+        help="gpu (default): in the engine; cpu: as a job; auto: where it ends sooner",
+    )
+    group.add_argument("--prefill-cap", type=whole(), metavar="N", help="cap on CPU prefills at once")
+    group.add_argument(
+        "--prefill-threads", type=whole(), metavar="N", help="cores for each (default: half, at most 16)"
+    )
+    return group
 
 
 def add_output(parser: argparse.ArgumentParser, out_help: str) -> None:

@@ -9,6 +9,7 @@ from agentsched.analysis.timeline import draw_timeline
 from agentsched.cli import flags
 from agentsched.core.scenario import System
 from agentsched.formats.results import ResultFolder, summary_json
+from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
 from agentsched.sim import runs, sources
 
 _MOST_DRAWN = 20_000
@@ -26,6 +27,11 @@ def main(argv: Sequence[str]) -> int:
     group.add_argument("--contention", type=flags.amount(zero=True), metavar="X", help="0 is ideal sharing")
     flags.add_gpu(group)
     group.add_argument("--max-batch-tokens", type=flags.whole(), metavar="N", help="token budget of a step")
+    group = flags.add_prefill(parser)
+    group.add_argument("--prefill-gflops", type=flags.amount(), metavar="X", help=f"of a core ({GFLOPS:g})")
+    group.add_argument(
+        "--transfer-gbs", type=flags.amount(), metavar="X", help=f"GB/s of a KV cache ({TRANSFER_GBS:g})"
+    )
     group = parser.add_argument_group("statistics and traces")
     group.add_argument("--seeds", type=flags.whole(), default=1, metavar="N", help="for confidence intervals")
     group.add_argument(

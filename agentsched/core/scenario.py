@@ -6,6 +6,7 @@ from typing import Protocol
 
 from agentsched.core.arrivals import Load
 from agentsched.core.demand import Program
+from agentsched.core.prefill import Mode
 from agentsched.core.work import Kind
 
 
@@ -28,6 +29,12 @@ class System:
     max_batch_tokens: int | None = None
     kv_tokens: int | None = None
     prefix_cache: bool | None = None
+
+    prefill: Mode = "gpu"
+    prefill_cap: int | None = None
+    prefill_threads: int | None = None
+    prefill_gflops: float | None = None
+    transfer_gbs: float | None = None
 
 
 class RequestClass(Protocol):

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentsched.core.arrivals import MAX_REQUESTS, Load
 from agentsched.core.errors import InputError, unknown
+from agentsched.core.prefill import MODES
 from agentsched.core.sampling import SampledClass, ToolStep, leaves
 from agentsched.core.scenario import Phase, Scenario, System
 from agentsched.core.work import KINDS, Kind
@@ -17,6 +18,13 @@ from agentsched.formats.toml import read_toml
 
 FORMAT = 1
 DEFAULT_REQUESTS = 1000
+
+
+def _prefill(fields: Fields, key: str) -> str:
+    if (mode := fields.text(key)) not in MODES:
+        raise InputError(f"{fields.where}: {unknown(key, mode, MODES)}")
+    return mode
+
 
 _Reader = Callable[[Fields, str], Any]
 _POSITIVE: _Reader = partial(Fields.number, least=1e-6, most=1e6)
@@ -35,6 +43,11 @@ _SYSTEM: dict[str, _Reader] = {
     "max_batch_tokens": Fields.whole,
     "kv_tokens": Fields.whole,
     "prefix_cache": Fields.flag,
+    "prefill": _prefill,
+    "prefill_cap": Fields.whole,
+    "prefill_threads": Fields.whole,
+    "prefill_gflops": _POSITIVE,
+    "transfer_gbs": _POSITIVE,
 }
 _ARRIVALS: dict[str, _Reader] = {
     "rate": partial(Fields.number, least=1e-6),

@@ -36,6 +36,16 @@ class Fleet:
     def cached_tokens(self) -> int:
         return sum(replica.cached_tokens for replica in self._replicas)
 
+    @property
+    def replicas(self) -> int:
+        return len(self._replicas)
+
+    def next_replica(self, now_s: float) -> Replica:
+        """The one that `add` would choose now. All of them are brought up to date."""
+        for replica in self._replicas:
+            replica.run_to(now_s)
+        return min(self._replicas, key=_LOAD)
+
     def pressure(self) -> LlmLoad:
         """What a server's gauges would show, as of the last call that took the time."""
         waiting = sum(replica.waiting for replica in self._replicas)

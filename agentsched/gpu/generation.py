@@ -5,6 +5,12 @@ from collections.abc import Sequence
 from agentsched.core.demand import LlmDemand
 
 
+class Prefilled(LlmDemand):
+    """A call that comes with the KV cache of its prompt, all but the last token."""
+
+    __slots__ = ()
+
+
 class Generation:
     """A call, and what became of it. `owner` is the caller's own; the model does not look at it.
 
@@ -26,6 +32,7 @@ class Generation:
         "output_tokens",
         "owner",
         "preemptions",
+        "prefilled",
         "produced",
         "replica",
         "ticket",
@@ -46,6 +53,8 @@ class Generation:
         self.output_tokens = demand.output_tokens or 1
         self.blocks: Sequence[int] = ()
         """The blocks that can be shared: those that the prompt fills."""
+        self.prefilled = type(demand) is Prefilled
+        """Whether it brings a cache that the replica has yet to take."""
         self.aborted = False
         self.produced = 0
         """Output so far. While it decodes this is not kept up: `last_step` tells instead."""

@@ -10,12 +10,13 @@ from typing import Any, Literal, TypeVar
 
 from agentsched.core.errors import InputError, check_amount, check_count, unknown
 from agentsched.formats.toml import read_toml
+from agentsched.gpu.size import ModelSize
 
 FORMAT = 1
 DEFAULT = "rtxpro6000-llama-3.1-8b"
 
 _PRESETS = Path(__file__).with_name("presets")
-_Table = TypeVar("_Table", "StepTime", "FittedRange", "GpuProfile")
+_Table = TypeVar("_Table", "StepTime", "FittedRange", "ModelSize", "GpuProfile")
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class GpuProfile:
     fitted: FittedRange | None = None
     error: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Relative errors on measurements that the fit did not see."""
+    size: ModelSize | None = None
+    """Only a prefill on the CPU needs it."""
 
     def __post_init__(self) -> None:
         for name in ("name", "basis", "source", "engine", "model"):
@@ -150,6 +153,8 @@ def dump_profile(profile: GpuProfile) -> str:
     table["step"] = {name: float(value) for name, value in vars(profile.step).items()}
     if profile.fitted is not None:
         table["fitted"] = vars(profile.fitted)
+    if profile.size is not None:
+        table["size"] = vars(profile.size)
     if errors := table.pop("error"):
         table["error"] = {name: float(value) for name, value in errors.items()}
     return tomli_w.dumps({"format": FORMAT, **table})
@@ -165,6 +170,8 @@ def _parse(table: dict[str, Any], name: str) -> GpuProfile:
         table["step"] = _build(StepTime, table["step"], "step.")
     if "fitted" in table:
         table["fitted"] = _build(FittedRange, table["fitted"], "fitted.")
+    if "size" in table:
+        table["size"] = _build(ModelSize, table["size"], "size.")
     return _build(GpuProfile, {"name": name, **table}, "")
 
 

@@ -9,6 +9,9 @@ At each boundary between steps:
    A sequence is admitted when a slot is free and all of its prompt fits in memory.
 4. The step gives a token to every decoding sequence, and to every one whose prefill it completes.
 
+A sequence that was prefilled elsewhere joins the queue ahead of those that have not begun, and its last
+token comes before a prompt that is under way. If it is preempted, it is recomputed here.
+
 Steps that only decode are not taken one by one. Until the batch changes, each is longer than the last by
 the same amount, so a whole run of them is one arithmetic series, which an arrival or an abort cuts short.
 """
@@ -16,7 +19,9 @@ the same amount, so a whole run of them is one arithmetic series, which an arriv
 import math
 import sys
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from heapq import heappop, heappush
+from itertools import takewhile
 
 from agentsched.gpu.generation import Generation
 from agentsched.gpu.prefix_cache import PrefixCache
@@ -73,6 +78,20 @@ class Replica:
     def held_tokens(self) -> int:
         """KV tokens that running sequences held when the run under way began."""
         return (self._profile.kv_tokens or _ENDLESS) - self._free
+
+    @property
+    def decoding(self) -> tuple[int, int]:
+        """How many sequences decode, and the tokens that they attend to."""
+        return self._decoding, self._context
+
+    def cached(self, blocks: Sequence[int], block_tokens: int) -> int:
+        """How many leading tokens of such a prompt are in the prefix cache, or were until lately."""
+        return 0 if self._cache is None else self._cache.match(blocks, block_tokens, None)[0]
+
+    def has_room(self, tokens: int) -> bool:
+        """Whether one more prompt could be admitted now, as well as the first in the queue."""
+        first = self._queue[0].input_tokens + self._queue[0].produced if self._queue else 0
+        return len(self._running) + bool(first) < self._profile.max_seqs and first + tokens <= self._free
 
     def add(self, arrival_s: float, generation: Generation) -> None:
         demand = generation.demand
@@ -148,7 +167,11 @@ class Replica:
             self._leaving.clear()
         while True:
             while arriving and arriving[0][0] <= self._start_s:
-                queue.append(arriving.popleft()[1])
+                if (generation := arriving.popleft()[1]).prefilled:
+                    begun = (other.prefilled or other.preemptions or other.aborted for other in queue)
+                    queue.insert(sum(1 for _ in takewhile(bool, begun)), generation)
+                else:
+                    queue.append(generation)
             while queue and queue[0].aborted:
                 queue.popleft()
             if self._running or queue:
@@ -187,6 +210,8 @@ class Replica:
         """Choose this step's chunks. Returns their tokens and their context, as `StepTime` counts it."""
         budget = self._profile.max_batch_tokens - self._decoding
         tokens, context = 0, 0.0
+        if self._prefilling and self._queue and self._queue[0].prefilled:
+            tokens, context = self._take_caches(budget)
         while tokens < budget and (generation := self._prefilling or self._admit()):
             left = generation.input_tokens + generation.produced - self._computed
             chunk = min(left, budget - tokens)
@@ -196,6 +221,22 @@ class Replica:
             if chunk == left:
                 self._joining.append(generation)
                 self._prefilling = None
+        return tokens, context
+
+    def _take_caches(self, budget: int) -> tuple[int, float]:
+        """Admit the prefilled sequences at the head of the queue, ahead of the prompt that is under way."""
+        queue, under_way = self._queue, (self._prefilling, self._computed)
+        tokens, context = 0, 0.0
+        while tokens < budget and queue and (queue[0].prefilled or queue[0].aborted):
+            if queue[0].aborted:
+                queue.popleft()
+            elif generation := self._admit():
+                tokens += 1
+                context += generation.input_tokens - 0.5
+                self._joining.append(generation)
+            else:
+                break
+        self._prefilling, self._computed = under_way
         return tokens, context
 
     def _admit(self) -> Generation | None:
@@ -223,6 +264,8 @@ class Replica:
             generation.began_s = self._start_s
             generation.cached_tokens = self._computed
             self.cached_tokens += self._computed
+            if generation.prefilled:
+                generation.prefilled, self._computed = False, tokens - 1
         return generation
 
     def _finish_run(self) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from agentsched.core.errors import InputError, check_amount, check_count, unknown
 from agentsched.gpu.profile import GpuProfile, StepTime
 from agentsched.gpu.shape import ModelShape
+from agentsched.gpu.size import ModelSize
 
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "fp8": 1.0, "int8": 1.0, "fp4": 0.5, "int4": 0.5}
 
@@ -90,4 +91,5 @@ def estimate(
         f"{sheet.bandwidth_gbs:g} GB/s at {BANDWIDTH_EFFICIENCY:.0%}, {sheet.memory_gb:g} GB, "
         f"{precision} weights, {kv_precision} KV cache"
     )
-    return GpuProfile(name, step, "estimate", source, model=model, gpus=gpus, kv_tokens=kv_tokens)
+    size = ModelSize.of(shape, BYTES[kv_precision])
+    return GpuProfile(name, step, "estimate", source, model=model, gpus=gpus, kv_tokens=kv_tokens, size=size)

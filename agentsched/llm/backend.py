@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from agentsched.core.errors import LlmError
 from agentsched.core.feedback import LlmLoad
 from agentsched.core.records import Basis
+from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
 
 OnText = Callable[[str], object]
@@ -26,6 +27,7 @@ class Meter:
 
     Times are on `time.monotonic`. `began_s` is when the prefill began, which a remote server does not tell.
     `attempt` counts the `TryAgain`s before this try. `marks`, such as "fallback", go on the call's request.
+    `handover` is there from the start if a CPU job came before the call.
     """
 
     attempt: int = 0
@@ -40,6 +42,7 @@ class Meter:
     decode_cpu_s: float | None = None
     threads: int | None = None
     node: str | None = None
+    handover: Handover | None = None
 
 
 class Cores(Protocol):

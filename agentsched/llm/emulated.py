@@ -11,10 +11,14 @@ from typing import Any
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import LlmError
 from agentsched.core.feedback import LlmLoad
+from agentsched.core.prefill import Outlook
 from agentsched.core.records import Basis
 from agentsched.gpu.fleet import Fleet, Generation
+from agentsched.gpu.generation import Prefilled
+from agentsched.gpu.handover import Forecast, size_of
 from agentsched.gpu.profile import GpuProfile
 from agentsched.llm.backend import Cores, Meter, OnText
+from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt, Reply
 
 BYTES_PER_TOKEN = 4
@@ -29,6 +33,7 @@ _FILLER = ("bla ", "bli ", "blu ")
 @dataclass(slots=True)
 class _Call:
     on_text: OnText
+    meter: Meter
     ended: asyncio.Future[Exception | None]
     streamed: int = 0
 
@@ -45,26 +50,41 @@ class EmulatedLlm:
         self._calls: dict[Generation, _Call] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._piece_s = 0.0
+        self._forecast: Forecast | None = None
 
     async def open(self) -> None:
         """There is nothing to load."""
 
     def begin(self, cores: Cores) -> None:
         self._fail_all("a new run began")
-        self._fleet = Fleet(self._profile, self._replicas)
+        self._fleet, self._forecast = Fleet(self._profile, self._replicas), None
+
+    async def recipe(self) -> Recipe:
+        return Recipe(size_of(self._profile))
+
+    def outlook(self, prompt: Prompt) -> Outlook:
+        self._forecast = self._forecast or Forecast(self._fleet)
+        outlook = self._forecast.outlook(time.monotonic(), demand_of(prompt))
+        for generation, call in self._calls.items():
+            call.meter.first_token_s = generation.first_token_s
+        self._set_timer()
+        return outlook
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
-        demand, fleet = _demand(prompt), self._fleet
+        demand, fleet = demand_of(prompt), self._fleet
         meter.input_tokens = demand.input_tokens
         if not fleet.fits(demand):
             raise LlmError(
                 f"a prompt of about {demand.input_tokens:,} tokens and max_tokens={demand.output_tokens:,} "
                 f"do not fit the KV cache of {self._profile.name}, {self._profile.kv_tokens:,} tokens"
             )
+        if meter.handover is not None and meter.handover.usable and self._forecast is not None:
+            await asyncio.sleep(self._forecast.transfer_s(demand.input_tokens))
+            demand = Prefilled(*demand)
         generation, now_s = Generation(demand), time.monotonic()
         if not self._calls:
             self._piece_s = now_s + _PIECE_S
-        call = self._calls[generation] = _Call(on_text, asyncio.get_running_loop().create_future())
+        call = self._calls[generation] = _Call(on_text, meter, asyncio.get_running_loop().create_future())
         fleet.add(now_s, generation)
         self._set_timer()
         try:
@@ -148,8 +168,8 @@ def _filler(start: int, stop: int) -> str:
     return "".join(_FILLER[index % len(_FILLER)] for index in range(start, stop))
 
 
-def _demand(prompt: Prompt) -> LlmDemand:
-    data = _render(prompt).encode(errors="replace")
+def demand_of(prompt: Prompt) -> LlmDemand:
+    data = render(prompt).encode(errors="replace")
     size = _BLOCK_TOKENS * BYTES_PER_TOKEN
     digest, blocks = b"", []
     for start in range(0, len(data) - size + 1, size):
@@ -158,7 +178,7 @@ def _demand(prompt: Prompt) -> LlmDemand:
     return LlmDemand(-(-len(data) // BYTES_PER_TOKEN), prompt.max_tokens, blocks, _BLOCK_TOKENS)
 
 
-def _render(prompt: Prompt) -> str:
+def render(prompt: Prompt) -> str:
     """Like a chat template: tools come first, and a conversation's text only grows at its end."""
     parts = [json.dumps(list(prompt.tools), default=repr, ensure_ascii=False)] if prompt.tools else []
     for message in prompt.messages:

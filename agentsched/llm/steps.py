@@ -35,7 +35,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass, with an entry for each sequence that took part."""
+    """One forward pass, with an entry for each sequence that took part.
+
+    `chunks` has, for each, the tokens that it computed and the tokens before those.
+    """
 
     kind: Literal["prefill", "decode"]
     progress: tuple[Progress, ...]
+    chunks: tuple[tuple[int, int], ...] = ()

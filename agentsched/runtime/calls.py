@@ -16,11 +16,12 @@ from agentsched.core.work import Call, Request, Status
 from agentsched.llm.backend import Backend, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime.actors import Surroundings
-from agentsched.runtime.jobs import Job, Outcome
+from agentsched.runtime.jobs import Job, Outcome, Stretch
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.llm_job import LlmJob
 from agentsched.runtime.pool import Pool, ToolJob, WorkerLost
 from agentsched.runtime.pools import Pools
+from agentsched.runtime.prefill import Prefills
 from agentsched.runtime.tools import Tool
 
 _ATTEMPTS = 2
@@ -57,6 +58,7 @@ class Machine:
     backend: Backend
     surroundings: Surroundings
     max_workers: int | None = None
+    prefills: Prefills | None = None
 
 
 class Calls:
@@ -80,6 +82,11 @@ class Calls:
         self._span_ids = itertools.count()
         self._in_use: dict[str, Pool] = {}
         self._drained = asyncio.Event()
+        if machine.prefills is not None:
+            machine.prefills.begin(self, scheduler, act)
+
+    def call_id(self) -> int:
+        return next(self._call_ids)
 
     async def tool(
         self,
@@ -99,9 +106,9 @@ class Calls:
             pool = self.pools.of(tool, alone=suspicions > 0)
             self._in_use[pool.name] = pool
             pool.callers += 1
-            call = Call(next(self._call_ids), request, "tool", tool.name, tool.threads, pool.name)
+            call = Call(self.call_id(), request, "tool", tool.name, tool.threads, pool.name)
             try:
-                return await self._perform(call, ToolJob(pool, tool, arguments), lineage)
+                return await self.perform(call, ToolJob(pool, tool, arguments), lineage)
             except WorkerLost as lost:
                 suspicions += lost.suspect
                 if lost.began and (not tool.idempotent or suspicions >= _ATTEMPTS):
@@ -112,11 +119,18 @@ class Calls:
                     del self._in_use[pool.name]
 
     async def llm(self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None) -> Reply:
-        meter = Meter()
+        if self._machine.prefills is None:
+            return await self._ask(request, lineage, prompt, on_text, Meter())
+        async with self._machine.prefills.place(request, lineage, prompt) as meter:
+            return await self._ask(request, lineage, prompt, on_text, meter)
+
+    async def _ask(
+        self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: Meter
+    ) -> Reply:
         while True:
-            call = Call(next(self._call_ids), request, "llm", "llm")
+            call = Call(self.call_id(), request, "llm", "llm")
             try:
-                reply: Reply = await self._perform(
+                reply: Reply = await self.perform(
                     call, LlmJob(self._machine.backend, prompt, on_text, meter), lineage
                 )
                 return reply
@@ -168,7 +182,7 @@ class Calls:
     def unused(self) -> int:
         return max(0, self._machine.cores - self._scheduler.usage.threads)
 
-    async def _perform(self, call: Call, job: Job, lineage: Lineage) -> Any:
+    async def perform(self, call: Call, job: Job, lineage: Lineage) -> Any:
         if call.request.state != "admitted":
             raise asyncio.CancelledError
         pending = _Pending(call, job, lineage.before(), asyncio.get_running_loop().create_future())
@@ -199,28 +213,34 @@ class Calls:
         if not pending.answer.done():
             pending.answer.set_result(outcome)
         self._act()
-        self._write_spans(pending, outcome, status, end_s)
+        if outcome.recorded:
+            pending.last_span = self.write_spans(
+                pending.call, pending.after, outcome.stretches, status, end_s
+            )
 
-    def _write_spans(self, pending: _Pending, outcome: Outcome, status: Status, end_s: float) -> None:
-        call, origin_s = pending.call, self._clock.origin_s
+    def write_spans(
+        self, call: Call, after: tuple[int, ...], stretches: Sequence[Stretch], status: Status, end_s: float
+    ) -> int | None:
+        """Returns the id of the last."""
         assert call.start_s is not None
-        after, ready_s = pending.after, call.ready_s
-        for stretch in outcome.stretches:
+        origin_s, ready_s, last = self._clock.origin_s, call.ready_s, None
+        for stretch in stretches:
             span = Span(
                 next(self._span_ids),
                 call.request.id,
                 after,
                 stretch.kind,
-                call.name,
-                status if stretch is outcome.stretches[-1] else "completed",
-                ready_s,
+                stretch.name or call.name,
+                status if stretch is stretches[-1] else "completed",
+                ready_s if stretch.ready_s is None else stretch.ready_s - origin_s,
                 call.start_s if stretch.start_s is None else stretch.start_s - origin_s,
                 end_s if stretch.end_s is None else stretch.end_s - origin_s,
                 first_token_s=None if stretch.first_token_s is None else stretch.first_token_s - origin_s,
                 **stretch.figures,
             )
             self._record(span)
-            after, ready_s, pending.last_span = (span.id,), span.end_s, span.id
+            after, ready_s, last = (span.id,), span.end_s, span.id
+        return last
 
     def _forget(self, call: Call) -> None:
         self._pending.pop(call.id, None)

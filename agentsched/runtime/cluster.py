@@ -21,9 +21,11 @@ from typing import Any
 
 import psutil
 
+from agentsched.host import memory
 from agentsched.runtime import processes
 
-_OBJECT_STORE_BYTES = 512 << 20
+_LEAST_STORE_BYTES = 512 << 20
+_MOST_STORE_BYTES = 16 << 30
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _start() -> Iterator[Cluster]:
                 ray.init(
                     address="local",
                     num_cpus=0,  # The scheduler counts the cores; Ray would only prestart idle workers.
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=_store_bytes(),
                     include_dashboard=False,
                     log_to_driver=True,
                     logging_level=logging.ERROR,
@@ -132,6 +134,12 @@ def _start() -> Iterator[Cluster]:
                 started = set(psutil.Process().children()) - before
                 daemons.update(child for child in started if processes.mentions(child, str(home)))
         yield cluster
+
+
+def _store_bytes() -> int:
+    """Room for KV caches where shared memory allows it. Only the pages that are written take memory."""
+    shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    return max(_LEAST_STORE_BYTES, min(_MOST_STORE_BYTES, shared // 2, memory.available_bytes() // 8))
 
 
 def _reread_settings() -> None:

@@ -9,22 +9,28 @@ from agentsched.core.feedback import Cost
 
 @dataclass(slots=True)
 class Stretch:
-    """One span to be. Times are on `time.monotonic`; None means when the call started, or ended."""
+    """One span to be. Times are on `time.monotonic`; None means when the call started, or ended.
+
+    `name` and `ready_s` are the call's own unless they are given.
+    """
 
     kind: Literal["tool", "prefill", "decode", "llm"]
     start_s: float | None = None
     end_s: float | None = None
     first_token_s: float | None = None
     figures: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None
+    ready_s: float | None = None
 
 
 @dataclass(slots=True)
 class Outcome:
-    """How a job ended. With no stretches, it never began."""
+    """How a job ended. With no stretches, it never began. Unless `recorded`, a later span takes them in."""
 
     stretches: Sequence[Stretch]
     value: Any = None
     error: BaseException | None = None
+    recorded: bool = True
 
     def cost(self) -> Cost | None:
         if self.error is not None or not self.stretches:

@@ -28,4 +28,4 @@ async def open_session(options: Options) -> AsyncIterator["Session"]:
         try:
             yield session
         finally:
-            await session.machine.backend.close()
+            await session.close()

@@ -5,7 +5,9 @@ import contextvars
 import hashlib
 import json
 
+from agentsched.core.prefill import CPU_PREFILL
 from agentsched.llm.backend import Backend, Meter, OnText
+from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime.jobs import Finished, Outcome, Stretch
 
@@ -21,6 +23,8 @@ class LlmJob:
         self._listener_error: Exception | None = None
 
     def start(self, finished: Finished) -> None:
+        if self._meter.handover is not None:
+            self._meter.handover.recorded = True
         self._task = asyncio.create_task(self._backend.complete(self._prompt, self._relay, self._meter))
         self._task.add_done_callback(lambda task: finished(self._outcome(task)))
 
@@ -51,10 +55,21 @@ class LlmJob:
             return [Stretch("llm", first_token_s=meter.first_token_s, figures=both | read | written)]
         prefill = both | read | {"cpu_s": meter.prefill_cpu_s}
         stretches = [Stretch("prefill", meter.began_s, meter.first_token_s, figures=prefill)]
+        if meter.handover is not None:
+            _take_in(stretches[0], meter.handover)
         if meter.first_token_s is not None:
             decode = both | written | {"cpu_s": meter.decode_cpu_s}
             stretches.append(Stretch("decode", meter.first_token_s, figures=decode))
         return stretches
+
+
+def _take_in(prefill: Stretch, job: Handover) -> None:
+    """A call has one prefill span, from when it was made to its first token, wherever the work was done."""
+    prefill.ready_s = job.ready_s
+    prefill.figures = {**prefill.figures, "cpu_s": job.cpu_s + (prefill.figures["cpu_s"] or 0.0)}
+    if job.usable:
+        prefill.name, prefill.start_s = CPU_PREFILL, job.began_s
+        prefill.figures = {**prefill.figures, "threads": job.threads, "node": job.node}
 
 
 def _prefix(prompt: Prompt) -> str:

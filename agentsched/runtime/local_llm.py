@@ -13,8 +13,11 @@ import ray
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.feedback import LlmLoad
+from agentsched.core.prefill import Outlook
 from agentsched.core.records import Basis
 from agentsched.llm.backend import Cores, Meter, OnText
+from agentsched.llm.forecast import EngineForecast
+from agentsched.llm.handover import Recipe
 from agentsched.llm.hub import fetch_model
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.steps import EngineInfo, Step
@@ -23,6 +26,7 @@ from agentsched.runtime.actors import Actor, Resident, Surroundings
 _MAX_THREADS = 16
 """Beyond this, threads of a small model mostly wait for each other."""
 _STEP_TIMEOUT_S = 600.0
+_FETCH_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class _Report:
     wall_s: float
     cpu_s: float
     load: LlmLoad
+    room: int
+    lost: Sequence[int]
+    """The sequences whose cache could not be fetched, and which are prefilled here after all."""
 
 
 class _Host(Resident):
@@ -45,16 +52,34 @@ class _Host(Resident):
         self._engine.warm_up()
         return self._engine.info
 
-    def step(self, added: Mapping[int, Prompt], aborted: Sequence[int], threads: int) -> _Report:
+    def probe(self, folder: Path, attention: str) -> tuple[Recipe, int, float]:
+        """What a prefill worker has to know, and the tokens and seconds of one full prefill step."""
+        model, info, start_s = self._engine.model, self._engine.info, time.monotonic()
+        tokens = model.probe(self._engine.prefill_tokens)
+        seconds = time.monotonic() - start_s
+        return (
+            Recipe(model.size(), folder, attention, info.dtype, info.kv_tokens, 4 * model.weights),
+            tokens,
+            seconds,
+        )
+
+    def step(
+        self, added: Mapping[int, Prompt], caches: Mapping[int, Any], aborted: Sequence[int], threads: int
+    ) -> _Report:
         import torch
 
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         start_s, cpu_s = time.monotonic(), time.process_time()
-        refused = {}
+        refused, lost = {}, []
         for id, prompt in added.items():
             try:
-                self._engine.add(id, prompt)
+                cache = ray.get(caches[id][0], timeout=_FETCH_TIMEOUT_S) if id in caches else None
+            except ray.exceptions.RayError:  # It goes with the worker that made it.
+                cache = None
+                lost.append(id)
+            try:
+                self._engine.add(id, prompt, cache)
             except LlmError as error:
                 refused[id] = str(error)
         for id in aborted:
@@ -62,7 +87,8 @@ class _Host(Resident):
         step = self._engine.step() if self._engine.busy else None
         size = self._engine.info.kv_tokens
         load = LlmLoad(self._engine.waiting, self._engine.kv_used / size, size)
-        return _Report(refused, step, time.monotonic() - start_s, time.process_time() - cpu_s, load)
+        wall_s, cpu_s = time.monotonic() - start_s, time.process_time() - cpu_s
+        return _Report(refused, step, wall_s, cpu_s, load, self._engine.room, lost)
 
 
 _RemoteHost = ray.remote(_Host)
@@ -70,6 +96,7 @@ _RemoteHost = ray.remote(_Host)
 
 @dataclass(slots=True)
 class _Sequence:
+    prompt: Prompt
     on_text: OnText
     meter: Meter
     ended: asyncio.Future[Reply | LlmError]
@@ -96,12 +123,13 @@ class LocalLlm:
         self._added: dict[int, Prompt] = {}
         self._aborted: list[int] = []
         self._stepper: asyncio.Task[None] | None = None
+        self._forecast: EngineForecast | None = None
 
     async def open(self) -> None:
         async with self._opening:
             if self._actor is not None:
                 return
-            folder = await asyncio.to_thread(fetch_model, self._model)
+            self._folder = folder = await asyncio.to_thread(fetch_model, self._model)
             gpus = 1 if ray.available_resources().get("GPU", 0) >= 1 else 0
             actor = Actor(_RemoteHost, num_gpus=gpus)
             try:
@@ -116,6 +144,22 @@ class LocalLlm:
                 raise
             self._actor, self._info = actor, info
 
+    async def recipe(self) -> Recipe:
+        await self.open()
+        assert self._actor is not None
+        attention = self._options.get("attention", "agentsched")
+        recipe: Recipe
+        try:
+            recipe, tokens, seconds = await self._actor.handle.probe.remote(self._folder, attention)
+        except ray.exceptions.RayError as error:
+            raise InputError(f"cannot run the model {self._model}: {_cause(error)}") from error
+        self._forecast = EngineForecast(recipe, tokens, seconds)
+        return recipe
+
+    def outlook(self, prompt: Prompt) -> Outlook:
+        assert self._forecast is not None
+        return self._forecast.outlook(prompt)
+
     def begin(self, cores: Cores) -> None:
         self._cores = cores
         self._busy_s = 0.0
@@ -123,7 +167,7 @@ class LocalLlm:
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         id = next(self._ids)
-        sequence = _Sequence(on_text, meter, asyncio.get_running_loop().create_future())
+        sequence = _Sequence(prompt, on_text, meter, asyncio.get_running_loop().create_future())
         self._sequences[id] = sequence
         self._added[id] = prompt
         if self._stepper is None:
@@ -195,11 +239,17 @@ class LocalLlm:
             threads = min(self._threads, max(held, self._cores.unused()))
         self._cores.hold(held)
         added, aborted, self._added, self._aborted = self._added, self._aborted, {}, []
+        caches = {id: job.cache for id in added if (job := self._sequences[id].meter.handover) and job.usable}
         asked_s = time.monotonic()
         async with asyncio.timeout(_STEP_TIMEOUT_S):
-            report = await self._actor.handle.step.remote(added, aborted, threads)
+            report = await self._actor.handle.step.remote(added, caches, aborted, threads)
         self._busy_s += report.wall_s
         self._load = report.load
+        if self._forecast is not None:
+            self._forecast.stepped(report.step, time.monotonic() - asked_s, report.room)
+        for id in report.lost:
+            if job := self._sequences[id].meter.handover:
+                job.usable = False
         for id, reason in report.refused.items():
             self._end(id, LlmError(reason))
         for id in aborted:
@@ -215,6 +265,8 @@ class LocalLlm:
             if meter.began_s is None:
                 meter.began_s, meter.prefill_cpu_s, meter.decode_cpu_s = asked_s, 0.0, 0.0
                 meter.node = self._actor.node if self._actor else None
+                if meter.handover is not None:
+                    meter.handover.release()
             meter.threads = max(threads, meter.threads or 0)
             meter.output_tokens = progress.tokens
             if meter.first_token_s is None:
@@ -225,6 +277,8 @@ class LocalLlm:
             sequence.on_text(progress.text)
             if progress.reply is not None:
                 meter.input_tokens = progress.reply.input_tokens
+                if self._forecast is not None:
+                    self._forecast.counted(sequence.prompt, progress.reply.input_tokens)
                 self._end(progress.id, progress.reply)
             elif progress.error is not None:
                 self._end(progress.id, LlmError(progress.error))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypedDict
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords, unknown
+from agentsched.core.prefill import Mode, Placement
+from agentsched.gpu.handover import size_of
 from agentsched.gpu.server import Server
 from agentsched.host.cores import usable_cores
 from agentsched.llm.remote import endpoint
@@ -26,6 +28,9 @@ class OptionNames(TypedDict, total=False):
     attention: Literal["agentsched", "sdpa"]
     kv_tokens: int | None
     max_seqs: int | None
+    prefill: Mode
+    prefill_cap: int | None
+    prefill_threads: int | None
     api_key_env: str | None
     llm_timeout_s: float | None
     llm_retries: int | None
@@ -50,6 +55,9 @@ class Options:
     attention: Literal["agentsched", "sdpa"] = "agentsched"
     kv_tokens: int | None = None
     max_seqs: int | None = None
+    prefill: Mode = "gpu"
+    prefill_cap: int | None = None
+    prefill_threads: int | None = None
     api_key_env: str | None = None
     llm_timeout_s: float | None = None
     llm_retries: int | None = None
@@ -83,6 +91,7 @@ class Options:
             raise InputError(f"cores is {self.cores}, but this process can use only {usable_cores()}")
         if self.budget < 1:
             raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
+        self._check_prefill()
 
     @property
     def backend(self) -> Literal["local", "emulated", "http"]:
@@ -119,6 +128,24 @@ class Options:
     def budget(self) -> int:
         """The cores that the scheduler shares out."""
         return (self.cores or usable_cores()) - self.reserve_cores
+
+    def placement(self) -> Placement:
+        return Placement.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)
+
+    def _check_prefill(self) -> None:
+        if self.placement().mode == "gpu":
+            self._refuse(["prefill_cap", "prefill_threads"], "--prefill cpu or auto")
+        elif "http" in (self.backend, self.fallback):
+            raise InputError(
+                f"prefill {self.prefill} hands a KV cache to the engine, and an HTTP server cannot take one: "
+                "use --prefill gpu, or --llm local"
+            )
+        elif self.fallback is not None:
+            raise InputError(
+                f"prefill {self.prefill} makes a KV cache for one model: leave out --fallback-llm"
+            )
+        elif self.backend == "emulated":
+            size_of(self.server().profile)
 
     def _check_servers(self) -> None:
         check_amount("llm_timeout_s", self.llm_timeout_s)

@@ -12,6 +12,7 @@ from typing import Any
 
 from agentsched.core.arrivals import Load
 from agentsched.core.policy import Policy, Rules, Setting
+from agentsched.core.prefill import CPU_PREFILL
 from agentsched.core.records import Memory, Sink
 from agentsched.core.result import Result
 from agentsched.core.summary import Tally
@@ -22,6 +23,7 @@ from agentsched.runtime.calls import Machine
 from agentsched.runtime.driver import Driver
 from agentsched.runtime.options import Options
 from agentsched.runtime.plan import Order, Plan
+from agentsched.runtime.prefill import Prefills
 from agentsched.runtime.tools import Tool
 
 
@@ -30,9 +32,16 @@ class Session:
         self.options = options
         cpus = None if options.cores is None else cores.allowed_cpus()[: options.cores]
         surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
-        self.machine = Machine(
-            options.budget, make_backend(options, surroundings), surroundings, options.max_workers
-        )
+        backend = make_backend(options, surroundings)
+        prefills = None if options.prefill == "gpu" else Prefills(options.placement(), backend, surroundings)
+        self.machine = Machine(options.budget, backend, surroundings, options.max_workers, prefills)
+
+    async def close(self) -> None:
+        try:
+            if self.machine.prefills is not None:
+                await self.machine.prefills.close()
+        finally:
+            await self.machine.backend.close()
 
     def environment(self) -> dict[str, Any]:
         return {
@@ -44,6 +53,8 @@ class Session:
             "affinity": self.machine.surroundings.cpus or cores.allowed_cpus(),
             "cpu_quota": cores.cpu_quota(),
             "max_workers": self.options.max_workers,
+            **{name: getattr(self.options, name) for name in ("prefill", "prefill_cap", "prefill_threads")},
+            **(self.machine.prefills.settings() if self.machine.prefills else {}),
             **self.machine.backend.settings(),
             # A profile's own name does not lead back to its file.
             **(
@@ -68,7 +79,9 @@ class Session:
         self, driver: Driver, rules: Rules, tools: Sequence[Tool[..., Any]], uses_llm: bool, requests: int
     ) -> None:
         work = [asyncio.ensure_future(driver.calls.pools.warm(tools, rules, requests))]
-        if uses_llm or self.options.llm or self.options.model:
+        if self.machine.prefills is not None:
+            work.append(asyncio.ensure_future(self.machine.prefills.open()))
+        elif uses_llm or self.options.llm or self.options.model:
             work.append(asyncio.ensure_future(self.machine.backend.open()))
         try:
             await asyncio.gather(*work)
@@ -94,9 +107,10 @@ class Session:
         return Result(summary, environment, requests, memory.spans)
 
     def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
-        backend, pools, waits = self.machine.backend, driver.calls.pools, driver.scheduler.worker_waits
+        backend, pools, prefills = self.machine.backend, driver.calls.pools, self.machine.prefills
+        waits = {name: count for name, count in driver.scheduler.worker_waits.items() if name != CPU_PREFILL}
         summary = tally.summary(policy.name, backend.basis, self.machine.cores, backend.gpu_busy_s())
-        notes = [*backend.notes(), *rules.notes]
+        notes = [*backend.notes(), *(prefills.notes() if prefills else ()), *rules.notes]
         if waits:
             calls = ", ".join(f"{count} of {name}" for name, count in waits.items())
             cause = (
@@ -110,6 +124,7 @@ class Session:
             "limited": bool(waits),
             "calls_that_waited": dict(waits),
         }
+        summary["prefill"] = prefills.figures() if prefills else None
         learned = rules.learner.explain() if rules.learner else None
         return summary | {
             "limits": dict(rules.limits),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from agentsched.core.errors import InputError
-from agentsched.core.policy import Policy, Setting
+from agentsched.core.policy import Policy, Rules, Setting
 from agentsched.core.records import Memory, Sink
 from agentsched.core.result import Result
 from agentsched.core.scenario import Scenario
@@ -17,6 +17,7 @@ from agentsched.gpu.server import Server
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import Offering, offer
 from agentsched.sim.overload import in_doubt, sign_of_overload
+from agentsched.sim.prefill import PrefillSimulation
 
 T = TypeVar("T")
 _PROBE_REQUESTS = 4000
@@ -96,12 +97,20 @@ def _server(scenario: Scenario) -> Server | None:
     return Server.of(system.gpu, system.gpus, **limits)
 
 
+def _simulation(
+    scenario: Scenario, offering: Offering, rules: Rules, server: Server | None, sinks: Sequence[Sink]
+) -> Simulation:
+    if server is None or scenario.system.prefill == "gpu":
+        return Simulation(scenario, offering, rules, server, sinks)
+    return PrefillSimulation(scenario, offering, rules, server, sinks)
+
+
 def _summarise(
     scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
 ) -> dict[str, Any]:
     cores, offering, tally = scenario.system.cores, offer(scenario), Tally()
     rules = policy.build(Setting(cores, offering.batch))
-    simulation = Simulation(scenario, offering, rules, server, [tally, *sinks])
+    simulation = _simulation(scenario, offering, rules, server, [tally, *sinks])
     simulation.run()
     if simulation.warmup_requests == scenario.requests:
         raise InputError(
@@ -121,6 +130,9 @@ def _summarise(
         )
     if simulation.warmup_requests:
         notes.append("Requests that arrived during the warm-up are in no count and no latency.")
+    router = simulation.router if isinstance(simulation, PrefillSimulation) else None
+    if router:
+        notes.append(router.note())
     summary = tally.summary(policy.name, "simulated", cores, simulation.gpu_busy_s())
     if makespan_s := summary["makespan_s"]:
         summary["throughput_rps"] += simulation.carried_requests / makespan_s
@@ -132,6 +144,7 @@ def _summarise(
         "overloaded": sign is not None,
         "warmup_requests": simulation.warmup_requests,
         "preemptions": simulation.fleet.preemptions if simulation.fleet else None,
+        "prefill": router.figures() if router else None,
         "notes": notes,
     }
 
@@ -149,7 +162,7 @@ def _overload(
     # A short run cannot tell a GPU that is filling its batches from one that is falling behind.
     longer = dataclasses.replace(scenario, requests=_PROBE_REQUESTS)
     offering = offer(longer)
-    probe = Simulation(longer, offering, policy.build(Setting(scenario.system.cores)), server, ())
+    probe = _simulation(longer, offering, policy.build(Setting(scenario.system.cores)), server, ())
     probe.run()
     sign = _overload(longer, policy, server, probe, offering)
     return sign and f"over {_PROBE_REQUESTS:,} requests, {sign}"

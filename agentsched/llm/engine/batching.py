@@ -4,6 +4,8 @@
   That room is reserved, so whatever has started can finish, and nothing overtakes a large one.
 - A step is a prefill or a decode. When both have work they take turns, so a long prompt holds the
   others up for one chunk at a time.
+- A completion that brings its prompt's cache goes straight to the decodes. It passes those that wait for
+  their prefill, provided that it leaves room for the first of them.
 """
 
 from collections import OrderedDict
@@ -12,18 +14,17 @@ from typing import Literal
 
 import torch
 
-from agentsched.core.errors import InputError, LlmError, check_count, unknown
-from agentsched.llm.engine import loading, sampling, template
+from agentsched.core.errors import InputError, LlmError, check_count
+from agentsched.llm.engine import sampling
 from agentsched.llm.engine.completion import Completion
-from agentsched.llm.engine.kv import Extent, KvPool, affordable_tokens
+from agentsched.llm.engine.kv import Extent, KvPool, PromptCache, affordable_tokens
+from agentsched.llm.engine.model import Model, first_line
 from agentsched.llm.engine.packed import Chunk
-from agentsched.llm.engine.params import is_whole, parse_params
-from agentsched.llm.engine.runner import Runner
 from agentsched.llm.engine.text import TextStream, hidden_tokens
 from agentsched.llm.messages import Prompt
 from agentsched.llm.steps import EngineInfo, Progress, Step
 
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
 _Batch = list[tuple[Completion, Chunk]]
 
@@ -44,30 +45,19 @@ class Engine:
         check_count("kv_tokens", kv_tokens, minimum=2)
         check_count("max_seqs", max_seqs)
         check_count("prefill_tokens", prefill_tokens)
-        if attention not in ("agentsched", "sdpa"):
-            raise unknown("attention", str(attention), ("agentsched", "sdpa"))
-        target = loading.pick_device(device)
-        name = loading.model_name(Path(folder))
-        try:
-            with loading.silenced():
-                model, self._tokenizer = loading.load(Path(folder), target)
-                sampling.check_generation_config(model.generation_config)
-                with torch.inference_mode():
-                    self._runner = Runner(model, own_kernel=attention == "agentsched")
-        except Exception as error:  # transformers has no error type for a folder that it cannot use.
-            raise InputError(f"cannot run model {name}: {_first_line(error)}") from error
-        self._generation = model.generation_config
-        self._context_tokens = loading.context_tokens(model.config)
-        self._hidden = hidden_tokens(self._tokenizer)
+        self.model = model = Model(folder, device, attention)
+        self._runner = model.runner
+        self._hidden = hidden_tokens(model.tokenizer)
         self._pool = self._make_pool(kv_tokens, max_seqs)
-        self._prefill_tokens = prefill_tokens or _PREFILL_TOKENS[target.type]
+        self.prefill_tokens = prefill_tokens or PREFILL_TOKENS[self._runner.device.type]
         self._waiting: OrderedDict[int, Completion] = OrderedDict()
         self._running: dict[int, tuple[Completion, Extent]] = {}
+        self._caches: dict[int, PromptCache] = {}
         self._prefilled_last = False
         self.info = EngineInfo(
-            model=name,
-            device=target.type,
-            dtype=str(model.dtype).removeprefix("torch."),
+            model=model.name,
+            device=self._runner.device.type,
+            dtype=model.dtype,
             attention=self._runner.kernel_name,
             kv_tokens=self._pool.tokens,
             max_seqs=max_seqs,
@@ -87,17 +77,22 @@ class Engine:
         """The tokens of the KV budget that running completions have reserved."""
         return self._pool.used
 
-    def add(self, id: int, prompt: Prompt) -> None:
-        """Queue a completion, or raise LlmError if it can never run."""
+    @property
+    def room(self) -> int:
+        """The KV tokens that one more completion could reserve now, as well as the first that waits."""
+        first = next(iter(self._waiting.values()), None)
+        if len(self._running) + (first is not None) >= self.info.max_seqs:
+            return 0
+        return max(0, self._pool.tokens - self._pool.used - (first.kv_tokens if first else 0))
+
+    def add(self, id: int, prompt: Prompt, cache: PromptCache | None = None) -> None:
+        """Queue a completion, or raise LlmError if it can never run. With a `cache` it needs no prefill."""
         if id in self._waiting or id in self._running:
             raise LlmError(f"completion {id} is already under way")
-        if not is_whole(prompt.max_tokens) or prompt.max_tokens < 1:
-            raise LlmError(f"max_tokens must be a whole number of at least 1, not {prompt.max_tokens!r}")
-        params = parse_params(prompt.params)
-        tools = prompt.tools if prompt.tools and params.tool_choice != "none" else ()
-        tokens = template.encode(self._tokenizer, prompt.messages, tools)
-        self._check_fits(tokens, prompt.max_tokens)
-        config = self._generation
+        if cache is not None and not self._pool.takes(cache):
+            raise LlmError("the KV cache was made by a model of another shape")
+        tokens, params, tools = self.model.read(prompt, self._pool.tokens, cache.tokens if cache else None)
+        config = self.model.generation
         stop = config.stop_strings or ()
         stop = (*params.stop, *([stop] if isinstance(stop, str) else stop))
         self._waiting[id] = Completion(
@@ -106,12 +101,16 @@ class Engine:
             prompt.max_tokens,
             eos=() if params.ignore_eos else sampling.eos_tokens(config),
             sampler=sampling.Sampler(params, config, len(tokens), prompt.max_tokens, self._runner.device),
-            stream=TextStream(self._tokenizer, self._hidden, stop, bool(tools)),
+            stream=TextStream(self.model.tokenizer, self._hidden, stop, tools),
+            prefilled=cache is not None,
         )
+        if cache is not None:
+            self._caches[id] = cache
 
     def abort(self, id: int) -> None:
         """Forget a completion, and free its KV cache. No later step mentions it."""
         self._waiting.pop(id, None)
+        self._caches.pop(id, None)
         if id in self._running:
             self._pool.release(self._running.pop(id)[1])
 
@@ -119,23 +118,21 @@ class Engine:
         """Run one forward pass. An engine that is not busy returns an empty step."""
         with torch.inference_mode():
             kind, batch = self._choose()
+            chunks = tuple((len(chunk.tokens), chunk.extent.filled) for _, chunk in batch)
             progress = self._run(batch, decode=kind == "decode") if batch else []
         for entry in progress:
             if entry.reply or entry.error:
                 self.abort(entry.id)
-        return Step(kind, tuple(progress))
+        return Step(kind, tuple(progress), chunks)
 
     def warm_up(self) -> None:
-        """Pay the costs of a first call now: compiling the template, starting threads, growing the heap."""
-        template.encode(self._tokenizer, [{"role": "user", "content": "Hello"}], ())
-        with torch.inference_mode():
-            self._runner.rehearse([[0] * max(4, min(32, self._context_tokens or 32))] * 4)
+        self.model.warm_up()
 
     def _make_pool(self, tokens: int | None, max_seqs: int) -> KvPool:
         shapes, device = self._runner.shapes, self._runner.device
         if tokens is None:
             tokens = affordable_tokens(shapes, device)
-            tokens = min(tokens, max_seqs * (self._context_tokens or tokens))
+            tokens = min(tokens, max_seqs * (self.model.context_tokens or tokens))
         try:
             return KvPool(shapes, tokens, device)
         except (RuntimeError, TypeError) as error:
@@ -144,30 +141,17 @@ class Engine:
                 f"a KV budget of {tokens} tokens ({size_gb:.1f} GB) does not fit in memory"
             ) from error
 
-    def _check_fits(self, tokens: list[int], max_tokens: int) -> None:
-        if not tokens:
-            raise LlmError("the prompt is empty")
-        if max(tokens) >= self._runner.vocabulary:
-            raise LlmError(f"the prompt holds token {max(tokens)}, for which the model has no embedding")
-        for what, limit in (("model's context", self._context_tokens), ("KV budget", self._pool.tokens)):
-            if limit is not None and len(tokens) + max_tokens > limit:
-                raise LlmError(
-                    f"a prompt of {len(tokens)} tokens with max_tokens={max_tokens} "
-                    f"exceeds the {what} of {limit} tokens"
-                )
-
     def _choose(self) -> tuple[Literal["prefill", "decode"], _Batch]:
-        decodes = [
-            (c, Chunk(c.tokens[-1:], extent)) for c, extent in self._running.values() if c.output_tokens
-        ]
+        self._start_prefilled()
+        decodes = [(c, Chunk(c.tokens[-1:], extent)) for c, extent in self._running.values() if c.decodes]
         prefills = [] if decodes and self._prefilled_last else self._choose_prefills()
         self._prefilled_last = bool(prefills)
         return ("prefill", prefills) if prefills else ("decode", decodes)
 
     def _choose_prefills(self) -> _Batch:
         batch: _Batch = []
-        room = self._prefill_tokens
-        begun = (entry for entry in list(self._running.values()) if not entry[0].output_tokens)
+        room = self.prefill_tokens
+        begun = (entry for entry in list(self._running.values()) if not entry[0].decodes)
         while room and (entry := next(begun, None) or self._start_next()):
             completion, extent = entry
             tokens = completion.tokens[extent.filled : extent.filled + room]
@@ -176,21 +160,32 @@ class Engine:
         return batch
 
     def _start_next(self) -> tuple[Completion, Extent] | None:
-        if not self._waiting or len(self._running) >= self.info.max_seqs:
+        return self._start(next(iter(self._waiting.values()))) if self._waiting else None
+
+    def _start_prefilled(self) -> None:
+        for id in list(self._caches):
+            completion = self._waiting[id]
+            first = completion is next(iter(self._waiting.values()))
+            if not ((first or completion.kv_tokens <= self.room) and self._start(completion)):
+                return
+
+    def _start(self, completion: Completion) -> tuple[Completion, Extent] | None:
+        if len(self._running) >= self.info.max_seqs:
             return None
-        completion = next(iter(self._waiting.values()))
         extent = self._pool.reserve(completion.kv_tokens)
         if extent is None:
             return None
         del self._waiting[completion.id]
         self._running[completion.id] = completion, extent
+        if cache := self._caches.pop(completion.id, None):
+            self._pool.fill(extent, cache)
         return completion, extent
 
     def _run(self, batch: _Batch, *, decode: bool) -> list[Progress]:
         try:
             logits = self._runner.forward(self._pool, [chunk for _, chunk in batch], decode=decode)
         except (RuntimeError, MemoryError) as error:  # Out of memory, say. The next batch may well run.
-            reason = f"the model failed: {_first_line(error)}"
+            reason = f"the model failed: {first_line(error)}"
             return [Progress(c.id, c.output_tokens, error=reason) for c, _ in batch]
         peaks, largest = logits.max(dim=-1)
         rows = zip(batch, logits, peaks.isfinite().tolist(), largest.tolist(), strict=True)
@@ -206,9 +201,5 @@ def _advance(c: Completion, logits: torch.Tensor, finite: bool, largest: int) ->
     try:
         token = largest if c.sampler.takes_largest else c.sampler.pick(logits, c.tokens)
     except (ValueError, IndexError) as error:
-        return Progress(c.id, c.output_tokens, error=f"no token can be picked: {_first_line(error)}")
+        return Progress(c.id, c.output_tokens, error=f"no token can be picked: {first_line(error)}")
     return c.accept(token)
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -19,7 +19,13 @@ class Completion:
     eos: Collection[int]
     sampler: Sampler
     stream: TextStream
+    prefilled: bool = False
     output_tokens: int = field(default=0, init=False)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether all of `tokens` but the last are in the cache, once it runs."""
+        return self.prefilled or self.output_tokens > 0
 
     @property
     def input_tokens(self) -> int:

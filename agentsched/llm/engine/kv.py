@@ -1,7 +1,9 @@
 """The KV cache: one pool of token slots, in which each sequence owns a contiguous run."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,6 +32,29 @@ class Extent:
     start: int
     size: int
     filled: int = 0
+
+
+@dataclass(frozen=True)
+class PromptCache:
+    """The keys and values of all of `tokens` but the last, for each layer.
+
+    They are NumPy arrays of bytes: Ray shares those without a copy, and NumPy has no bfloat16.
+    """
+
+    tokens: Sequence[int]
+    layers: Sequence[Sequence[Any]]
+    dtype: str
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], pool: "KvPool", dtype: str) -> "PromptCache":
+        kind = getattr(torch, dtype)
+        layers = [[part.to(kind).view(torch.uint8).numpy() for part in layer] for layer in pool.layers]
+        return cls(tokens, layers, dtype)
+
+    def tensors(self) -> list[list[torch.Tensor]]:
+        kind = getattr(torch, self.dtype)
+        with warnings.catch_warnings(action="ignore"):  # Of read-only arrays, which are only read.
+            return [[torch.from_numpy(part).view(kind) for part in layer] for layer in self.layers]
 
 
 def affordable_tokens(shapes: Sequence[LayerShape], device: torch.device) -> int:
@@ -69,6 +94,19 @@ class KvPool:
         self._extents.insert(index, extent)
         self.used += size
         return extent
+
+    def takes(self, cache: PromptCache) -> bool:
+        """Whether it was made by a model of this shape."""
+        count, size = len(cache.tokens) - 1, getattr(torch, cache.dtype).itemsize
+        ours = [[(1, part.shape[1], count, part.shape[3] * size) for part in layer] for layer in self.layers]
+        return ours == [[part.shape for part in layer] for layer in cache.layers]
+
+    def fill(self, extent: Extent, cache: PromptCache) -> None:
+        extent.filled = len(cache.tokens) - 1
+        if extent.filled:
+            for ours, theirs in zip(self.layers, cache.tensors(), strict=True):
+                for target, source in zip(ours, theirs, strict=True):
+                    target.narrow(2, extent.start, extent.filled).copy_(source)
 
     def release(self, extent: Extent) -> None:
         self._extents.remove(extent)

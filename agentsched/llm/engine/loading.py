@@ -47,15 +47,16 @@ def silenced() -> Iterator[None]:
                 logging.enable_progress_bar()
 
 
-def load(folder: Path, device: torch.device) -> tuple[Any, Any]:
+def load(folder: Path, device: torch.device, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """The model and the tokenizer. An InputError says why not, in words that follow the model's name."""
     if not (folder / "config.json").is_file():
         raise InputError("its folder has no config.json")
     config = AutoConfig.from_pretrained(folder, **_LOCAL)
     _check_architecture(config)
     tokenizer = AutoTokenizer.from_pretrained(folder, **_LOCAL)
+    dtype = dtype or _dtype(config, device)
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=_dtype(config, device), use_safetensors=True, output_loading_info=True, **_LOCAL
+        folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_LOCAL
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"its weights are not those of a whole text generator ({missing[0]} is missing)")

@@ -1,0 +1,49 @@
+"""What a prompt costs a model in arithmetic and in KV cache, wherever it is computed."""
+
+from dataclasses import dataclass
+
+from agentsched.core.errors import check_amount
+from agentsched.gpu.shape import ModelShape
+
+GFLOPS = 50.0
+"""What one core is assumed to do in a prefill. `agentsched bench prefill` measures it."""
+TRANSFER_GBS = 2.0
+"""The assumed speed of a cache's way into the object store and from there into the engine."""
+
+_READING_TOKENS = 16
+"""A CPU takes about as long to read the weights from memory as to multiply them with this many tokens."""
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Over all layers. `pair_flops` is for one query and one key, and `kv_bytes` for one token."""
+
+    token_flops: float
+    pair_flops: float
+    kv_bytes: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_amount(f"size.{name}", 0 if value is None else value)
+
+    @classmethod
+    def of(cls, shape: ModelShape, kv_value_bytes: float = 2.0) -> "ModelSize":
+        return cls(2.0 * shape.active_weights, float(shape.attention_flops), shape.kv_values * kv_value_bytes)
+
+    def flops(self, tokens: int, before: int = 0) -> float:
+        """For `tokens` of a prompt that follow `before` others. No sliding window is allowed for."""
+        return tokens * (self.token_flops + self.pair_flops * (before + tokens / 2))
+
+    def cpu_flops(self, tokens: int) -> float:
+        """For a whole prompt, with the time spent on reading the weights counted as arithmetic."""
+        return self.flops(tokens) + _READING_TOKENS * self.token_flops
+
+
+KNOWN_SIZES = {
+    "meta-llama/Llama-3.1-8B": ModelSize(13.96e9, 524_288, 131_072),
+    "meta-llama/Llama-3.1-70B": ModelSize(136.9e9, 2_621_440, 327_680),
+    "openai/gpt-oss-120b": ModelSize(9.078e9, 589_824, 73_728),
+    "MiniMaxAI/MiniMax-M2.5": ModelSize(19.50e9, 1_523_712, 253_952),
+    "deepseek-ai/DeepSeek-R1": ModelSize(71.19e9, 4_997_120, 70_272),
+}
+"""The models of the presets, with 16 bits for a value in the cache."""
