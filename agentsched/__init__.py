@@ -12,6 +12,7 @@ from agentsched.api.llm import chat, emit, generate
 from agentsched.api.service import Runtime
 from agentsched.api.simulation import simulate
 from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
+from agentsched.core.governors import Activity, Governor
 from agentsched.core.result import Result
 from agentsched.llm.messages import Reply, ToolCall
 from agentsched.policies.comb import Comb
@@ -22,8 +23,10 @@ from agentsched.policies.per_core import PerCore
 from agentsched.runtime.tools import Tool, tool
 
 __all__ = [
+    "Activity",
     "Comb",
     "Fcfs",
+    "Governor",
     "InputError",
     "LlmError",
     "Mas",

@@ -5,6 +5,8 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from agentsched.host.cores import allowed_cpus
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -26,3 +28,41 @@ def offline():
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
         pytest.skip("needs unshare, ip, and the right to make a network namespace")
     return prefix
+
+
+class FakeHost:
+    """A /sys with a cpufreq policy for all our CPUs, and another for a CPU that is not ours."""
+
+    def __init__(self, root):
+        self.root = root
+        self.write("proc/sys/kernel/random/boot_id", "first boot")
+        self.policy("policy0", " ".join(map(str, allowed_cpus())))
+        self.policy("policy9000", "9000")
+
+    def write(self, name, text):
+        """In one step, since another thread or process may be reading."""
+        (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        path.with_name("next").write_text(f"{text}\n")
+        path.with_name("next").replace(path)
+
+    def policy(self, name, cpus, min_khz=1_500_000, max_khz=3_000_000):
+        files = {"affected_cpus": cpus, "scaling_driver": "intel_pstate", "scaling_governor": "powersave"}
+        files |= {"cpuinfo_min_freq": 800_000, "cpuinfo_max_freq": 4_000_000}
+        for file, text in (files | {"scaling_min_freq": min_khz, "scaling_max_freq": max_khz}).items():
+            self.write(f"sys/devices/system/cpu/cpufreq/{name}/{file}", text)
+
+    def cap(self, name="policy0"):
+        return self.root / "sys/devices/system/cpu/cpufreq" / name / "scaling_max_freq"
+
+    def khz(self, name="policy0"):
+        return int(self.cap(name).read_text())
+
+    def zone(self, zone, name, energy_uj, range_uj=100_000_000):
+        for file, text in {"name": name, "max_energy_range_uj": range_uj, "energy_uj": energy_uj}.items():
+            self.write(f"sys/class/powercap/{zone}/{file}", text)
+
+
+@pytest.fixture
+def fake_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENTSCHED_HOST_ROOT", str(tmp_path / "host"))
+    return FakeHost(tmp_path / "host")

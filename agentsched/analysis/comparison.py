@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agentsched.analysis import energy, learned
 from agentsched.analysis.table import printable, table
 
 Run = Mapping[str, Any]
@@ -10,12 +11,19 @@ Run = Mapping[str, Any]
 
 def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     notes = dict.fromkeys(note for run in runs for note in run["notes"])
-    findings = [*_changes(runs), _bottleneck(runs, environment), _costs(runs[-1]), *map(printable, notes)]
+    findings = [
+        *_changes(runs),
+        _bottleneck(runs, environment),
+        *(line for run in runs for line in learned.lines(run)),
+        _costs(runs[-1]),
+        *map(printable, notes),
+    ]
     sections = [
         f"Latency in seconds ({runs[0]['basis']}, {_machine(environment)})\n{_latency(runs)}",
         _seeds(runs),
         _classes(runs),
         _stages(runs),
+        energy.render(runs),
         "\n".join(filter(None, findings)),
     ]
     return "\n\n".join(filter(None, sections))
@@ -58,11 +66,11 @@ def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
-def _outcome(part: Run) -> list[str]:
+def _outcome(part: Run, *tail: str) -> list[str]:
     latency_s = part["latency_s"]
     return [
         f"{part['counts']['completed']}/{part['counts']['offered']}",
-        *(figure(latency_s["total"][statistic]) for statistic in ("mean", "p50", "p90")),
+        *(figure(latency_s["total"][statistic]) for statistic in ("mean", "p50", "p90", *tail)),
         *(figure(latency_s[name]["mean"]) for name in ("wait", "service")),
     ]
 
@@ -88,12 +96,12 @@ def _classes(runs: Sequence[Run]) -> str:
     if len(names) < 2:
         return ""
     rows = (
-        [name, run["policy"], *_outcome(run["classes"][name])]
+        [name, run["policy"], *_outcome(run["classes"][name], "p99")]
         for name in names
         for run in runs
         if name in run["classes"]
     )
-    return "By class\n" + table(("class", "policy", *_OUTCOME), rows, labels=2)
+    return "By class\n" + table(("class", "policy", *_OUTCOME[:4], "P99", *_OUTCOME[4:]), rows, labels=2)
 
 
 def _label(stage: Run) -> str:

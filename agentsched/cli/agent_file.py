@@ -22,7 +22,7 @@ def loader(path: Path, name: str) -> Callable[..., Workload]:
     def load(
         *, kind: Annotated[Literal["cpu", "gpu"] | None, "CPU-heavy or GPU-heavy (default: learned)"] = None
     ) -> Workload:
-        members = vars(_imported(path.resolve()))
+        members = vars(imported(path.resolve()))
         if name not in members:
             agents = [key for key, value in members.items() if inspect.iscoroutinefunction(value)]
             raise InputError(f"{path}: {unknown('agent', name, agents or ['(it has no async function)'])}")
@@ -42,7 +42,7 @@ def _is_async(agent: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, (agent, inspect.unwrap(agent), type(agent).__call__)))
 
 
-def _imported(path: Path) -> ModuleType:
+def imported(path: Path) -> ModuleType:
     # As for a script, its neighbours can be imported, here and in the workers.
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))

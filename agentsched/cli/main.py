@@ -17,6 +17,7 @@ COMMANDS = {
     "calibrate": "fit a GPU profile to measurements",
     "roofline": "estimate a GPU profile from a data sheet",
     "bench": "measure agentsched itself",
+    "doctor": "print what this machine offers",
 }
 
 

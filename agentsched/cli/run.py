@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentsched.analysis import answers, comparison
 from agentsched.analysis.timeline import draw_timeline
-from agentsched.cli import flags, real, workloads
+from agentsched.cli import flags, power, real, workloads
 from agentsched.cli.progress import RequestBar
 from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
@@ -27,12 +27,14 @@ def main(argv: Sequence[str]) -> int:
     parser = flags.Parser("run", __doc__)
     flags.add_load(parser)
     flags.add_policy(parser)
+    power.add_flags(parser, real=True)
     flags.add_output(parser, "folder for the result (default: a new one under results/)")
     parser.add_argument(
         "--no-store-text", action="store_true", help="keep inputs and outputs out of the result"
     )
     parts, args = real.parse(parser, argv)
     chosen = flags.chosen_policies(args, "fcfs,per-core,comb" + (",mas" if len(parts) > 1 else ""))
+    args.dvfs = power.governor(args.dvfs)
     load = Load(args.rate, args.concurrency, args.seed or 0)
 
     # Whatever an agent prints must not end up in the JSON.

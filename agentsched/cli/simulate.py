@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from agentsched.analysis import comparison
 from agentsched.analysis.timeline import draw_timeline
-from agentsched.cli import flags
+from agentsched.cli import flags, power
 from agentsched.core.scenario import System
 from agentsched.formats.results import ResultFolder, summary_json
 from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
@@ -32,6 +32,7 @@ def main(argv: Sequence[str]) -> int:
     group.add_argument(
         "--transfer-gbs", type=flags.amount(), metavar="X", help=f"GB/s of a KV cache ({TRANSFER_GBS:g})"
     )
+    power.add_flags(parser, real=False)
     group = parser.add_argument_group("statistics and traces")
     group.add_argument("--seeds", type=flags.whole(), default=1, metavar="N", help="for confidence intervals")
     group.add_argument(
@@ -48,6 +49,9 @@ def main(argv: Sequence[str]) -> int:
     scenario = sources.adjust(
         sources.read_source(args.source, max_gap_s=args.max_gap, cpu_share=args.cpu_share),
         warmup_s=args.warmup,
+        dvfs=power.governor(args.dvfs),
+        dvfs_target_s=args.dvfs_target_s,
+        power=args.power,
         **{name: getattr(args, name, None) for name in names},
     )
     chosen = flags.chosen_policies(args, ",".join(sources.default_policies(scenario)), scenario.caps)

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from agentsched.core.arrivals import Load
 from agentsched.core.demand import Program
+from agentsched.core.governors import Governor
+from agentsched.core.power import PowerModel
 from agentsched.core.prefill import Mode
 from agentsched.core.work import Kind
 
@@ -87,4 +89,7 @@ class Scenario:
     warmup_requests: int = 0
     policies: Sequence[str] = ()
     caps: Mapping[str, float] = field(default_factory=dict)
+    power: PowerModel = field(default_factory=PowerModel)
+    dvfs: str | Governor = "off"
+    dvfs_target_s: float | None = None
     notes: Sequence[str] = ()

@@ -8,6 +8,8 @@ from typing import Any
 
 from agentsched.core.arrivals import MAX_REQUESTS, Load
 from agentsched.core.errors import InputError, unknown
+from agentsched.core.governors import governor_for
+from agentsched.core.power import PowerModel
 from agentsched.core.prefill import MODES
 from agentsched.core.sampling import SampledClass, ToolStep, leaves
 from agentsched.core.scenario import Phase, Scenario, System
@@ -83,7 +85,7 @@ def parse_scenario(document: Mapping[str, Any], source: str, folder: Path) -> Sc
     if type(version) is not int or version != FORMAT:
         problem = "it has no format" if version is None else f"its format is {version!r:.40}"
         raise InputError(f"{problem}, and this version of agentsched reads scenarios with format = {FORMAT}")
-    top = Fields(document, "the scenario", ("format", "note", "system", "load", "policy", "class"))
+    top = Fields(document, "the scenario", ("format", "note", "system", "load", "policy", "power", "class"))
     classes = [_class(entry, number) for number, entry in enumerate(top.items("class"), 1)]
     names = [entry.name for entry in classes]
     for name in names:
@@ -108,6 +110,7 @@ def parse_scenario(document: Mapping[str, Any], source: str, folder: Path) -> Sc
         caps=_read(policy, CAPS),
         notes=[top.text("note")] if "note" in top else [],
         **_read(load, _WINDOW),
+        **_power(document.get("power", {})),
     )
 
 
@@ -127,6 +130,19 @@ def _system(table: Any, folder: Path) -> System:
     if "gpu" in values and os.path.isfile(folder / values["gpu"]):
         values["gpu"] = str((folder / values["gpu"]).absolute())
     return System(**values)
+
+
+def _power(table: Any) -> dict[str, Any]:
+    names = list(vars(PowerModel()))
+    fields = Fields(table, "[power]", ("dvfs", "dvfs_target_s", *names))
+    dvfs = fields.text("dvfs") if "dvfs" in fields else "off"
+    target_s = fields.number("dvfs_target_s", above=0) if "dvfs_target_s" in fields else None
+    values = _read(fields, dict.fromkeys(names, Fields.number))
+    try:
+        governor_for(dvfs, target_s)
+        return {"power": PowerModel(**values), "dvfs": dvfs, "dvfs_target_s": target_s}
+    except InputError as error:
+        raise InputError(f"[power]: {error}") from None
 
 
 def _class(table: object, number: int) -> SampledClass:

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from agentsched.core.errors import InputError
+from agentsched.runtime import power
 from agentsched.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ async def open_session(options: Options) -> AsyncIterator["Session"]:
             'a worker has imported a module that starts a run: put that under if __name__ == "__main__"'
         )
 
+    power.prepare(options)
     async with connect() as cluster:
         from agentsched.runtime.session import Session
 

@@ -5,10 +5,14 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypedDict
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords, unknown
+from agentsched.core.governors import Governor, governor_for
+from agentsched.core.power import PowerModel
 from agentsched.core.prefill import Mode, Placement
 from agentsched.gpu.handover import size_of
 from agentsched.gpu.server import Server
-from agentsched.host.cores import usable_cores
+from agentsched.host import throttle
+from agentsched.host.cores import allowed_cpus, usable_cores
+from agentsched.host.root import host_root
 from agentsched.llm.remote import endpoint
 
 _NEED_A_SERVER = ("llm_timeout_s", "llm_retries")
@@ -31,6 +35,10 @@ class OptionNames(TypedDict, total=False):
     prefill: Mode
     prefill_cap: int | None
     prefill_threads: int | None
+    dvfs: str | Governor
+    dvfs_target_s: float | None
+    dvfs_write: bool
+    power: Mapping[str, float] | None
     api_key_env: str | None
     llm_timeout_s: float | None
     llm_retries: int | None
@@ -58,6 +66,10 @@ class Options:
     prefill: Mode = "gpu"
     prefill_cap: int | None = None
     prefill_threads: int | None = None
+    dvfs: str | Governor = "off"
+    dvfs_target_s: float | None = None
+    dvfs_write: bool = False
+    power: Mapping[str, float] | None = None
     api_key_env: str | None = None
     llm_timeout_s: float | None = None
     llm_retries: int | None = None
@@ -92,6 +104,7 @@ class Options:
         if self.budget < 1:
             raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
         self._check_prefill()
+        self._check_power()
 
     @property
     def backend(self) -> Literal["local", "emulated", "http"]:
@@ -129,6 +142,10 @@ class Options:
         """The cores that the scheduler shares out."""
         return (self.cores or usable_cores()) - self.reserve_cores
 
+    def cpus(self) -> list[int]:
+        """Those that the workers run on."""
+        return allowed_cpus()[: self.cores]
+
     def placement(self) -> Placement:
         return Placement.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)
 
@@ -146,6 +163,16 @@ class Options:
             )
         elif self.backend == "emulated":
             size_of(self.server().profile)
+
+    def _check_power(self) -> None:
+        PowerModel().changed(self.power)
+        governor = governor_for(self.dvfs, self.dvfs_target_s)
+        if not isinstance(self.dvfs_write, bool):
+            raise InputError(f"dvfs_write must be True or False, not {self.dvfs_write!r:.40}")
+        if self.dvfs_write:
+            if governor is None:
+                raise InputError("dvfs_write has no effect without --dvfs phase, slack or a governor")
+            throttle.check(host_root(), self.cpus())
 
     def _check_servers(self) -> None:
         check_amount("llm_timeout_s", self.llm_timeout_s)

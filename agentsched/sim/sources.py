@@ -12,8 +12,10 @@ from agentsched.core import replay
 from agentsched.core.arrivals import MAX_REQUESTS, Load
 from agentsched.core.demand import Program
 from agentsched.core.errors import InputError, check_amount, check_count, unknown
+from agentsched.core.governors import Governor, governor_for
 from agentsched.core.mixes import parse_mix
 from agentsched.core.policy import Policy, Setting
+from agentsched.core.power import PowerModel
 from agentsched.core.records import RequestRecord, Span
 from agentsched.core.result import Result
 from agentsched.core.sampling import RecordedClass, SampledClass
@@ -132,7 +134,10 @@ def _replay(
     load = Load(None, environment.get("concurrency"), environment.get("seed") or 0)
     first_s = completed[0].arrival_s
     arrivals_s = None if load.concurrency else [request.arrival_s - first_s for request in completed]
-    return dataclasses.replace(_recorded(source, system, programs, arrivals_s, notes), load=load)
+    if environment.get("dvfs", "off") not in ("off", "phase") and environment.get("dvfs_write", True):
+        notes.append("The run was made under DVFS, so its costs are those of a lowered clock.")
+    power = PowerModel().changed(environment.get("power"))
+    return dataclasses.replace(_recorded(source, system, programs, arrivals_s, notes), load=load, power=power)
 
 
 def recorded_system(environment: Mapping[str, Any], source: str) -> System:
@@ -178,6 +183,9 @@ def adjust(
     concurrency: int | None = None,
     seed: int | None = None,
     warmup_s: float | None = None,
+    dvfs: str | Governor | None = None,
+    dvfs_target_s: float | None = None,
+    power: Mapping[str, float] | None = None,
     **system: Any,
 ) -> Scenario:
     """The scenario with these settings in place of its own. None changes nothing."""
@@ -185,6 +193,10 @@ def adjust(
     check_amount("warmup_s", warmup_s, zero=True)
     if requests is not None and requests > MAX_REQUESTS:
         raise InputError(f"requests must be at most {MAX_REQUESTS:,}")
+    dvfs = scenario.dvfs if dvfs is None else dvfs
+    if dvfs == "slack" and dvfs_target_s is None:
+        dvfs_target_s = scenario.dvfs_target_s
+    governor_for(dvfs, dvfs_target_s)
     notes = list(scenario.notes)
     changes = check_system({name: value for name, value in system.items() if value is not None}, "settings")
     growth = changes.get("cores", 0) / scenario.system.cores
@@ -215,6 +227,9 @@ def adjust(
         requests=requests,
         load=load,
         warmup_s=scenario.warmup_s if warmup_s is None else warmup_s,
+        power=scenario.power.changed(power),
+        dvfs=dvfs,
+        dvfs_target_s=dvfs_target_s,
         notes=notes,
     )
 
