@@ -15,6 +15,7 @@ from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
 from agentsched.core.governors import Activity, Governor
 from agentsched.core.result import Result
 from agentsched.llm.messages import Reply, ToolCall
+from agentsched.policies.auto import Auto
 from agentsched.policies.comb import Comb
 from agentsched.policies.fcfs import Fcfs
 from agentsched.policies.mas import Mas
@@ -24,6 +25,7 @@ from agentsched.runtime.tools import Tool, tool
 
 __all__ = [
     "Activity",
+    "Auto",
     "Comb",
     "Fcfs",
     "Governor",

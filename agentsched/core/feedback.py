@@ -31,6 +31,9 @@ class LlmLoad(NamedTuple):
 
 
 class Learner(Protocol):
+    def call_started(self, now_s: float, call: Call) -> None:
+        """A call that was taken has found a worker. Its riders are asked for after this."""
+
     def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
         """A running call's work has stopped. It has no `cost` if it failed or was cut short."""
 
@@ -38,6 +41,9 @@ class Learner(Protocol):
         """A request has its outcome. Calls of it may still be running."""
 
     def server_reported(self, now_s: float, load: LlmLoad) -> None: ...
+
+    def host_reported(self, now_s: float, busy_cores: float) -> None:
+        """How many cores were lately in use. It comes with each wake-up that was asked for."""
 
     def explain(self) -> dict[str, object]:
         """What it has learned and chosen, as plain data for the result."""

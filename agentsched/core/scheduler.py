@@ -149,9 +149,11 @@ class Scheduler:
         if request.state == "leaving" and not request.calls:
             self._release(request)
 
-    def report(self, now_s: float, load: LlmLoad) -> None:
+    def report(self, now_s: float, load: LlmLoad, busy_cores: float | None = None) -> None:
         if self._learner is not None:
             self._learner.server_reported(now_s, load)
+            if busy_cores is not None:
+                self._learner.host_reported(now_s, busy_cores)
 
     def resize(self, pool: str, slots: int) -> None:
         """The pool's live workers can now run this many calls at once, the running ones included."""
@@ -166,12 +168,12 @@ class Scheduler:
     def decide(self, now_s: float) -> list[Decision]:
         if self._deadlines:
             self._expire(now_s)
-        if self._waiting:
-            self._admit(now_s)
         if self._pools:
             self._recall()
         if self._queued:
             self._start_calls(now_s)
+        if self._waiting:  # Last, because an admission may depend on how many calls still wait.
+            self._admit(now_s)
 
         wake_s = self._admission.wake_s() if self._waiting else None
         if self._queued and (again_s := self._dispatch.wake_s()) is not None:
@@ -230,6 +232,8 @@ class Scheduler:
             call.state = "running"
             call.start_s = now_s
             self.usage.threads += call.threads
+            if self._learner is not None:
+                self._learner.call_started(now_s, call)
             riders = self._dispatch.riders(call) if call.most_together > 1 else ()
             for rider in riders:
                 self._leave_queue(rider)

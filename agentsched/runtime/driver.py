@@ -13,6 +13,7 @@ from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Request, Status
+from agentsched.host.load import CoreWatch
 from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime import context
@@ -91,6 +92,8 @@ class Driver:
         self._sinks = [self._history, *sinks]
         self._flights: dict[int, Flight] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._backend = machine.backend
+        self._watch = CoreWatch(machine.surroundings.cpus) if rules.learner else None
         self._closed = False
         machine.backend.begin(self.calls)
 
@@ -205,14 +208,18 @@ class Driver:
     def _wake_at(self, at_s: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if self._watch is not None:
+            self._watch.begin()
         self._timer = asyncio.get_running_loop().call_later(at_s - self.clock.now_s(), self._woken, at_s)
 
     def _woken(self, at_s: float) -> None:
         # An event loop may fire a timer early, and the scheduler does not ask twice for the same time.
         if self.clock.now_s() < at_s:
-            self._wake_at(at_s)
-        else:
-            self.act()
+            self._timer = asyncio.get_running_loop().call_later(at_s - self.clock.now_s(), self._woken, at_s)
+            return
+        if self._watch is not None:
+            self.scheduler.report(self.clock.now_s(), self._backend.pressure(), self._watch.busy_cores())
+        self.act()
 
 
 def _described(error: BaseException) -> str:

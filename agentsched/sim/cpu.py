@@ -88,6 +88,9 @@ class Cpu(Generic[T]):
         self._plan()
         return ended
 
+    def busy_cores(self) -> float:
+        return sum(group.share * group.threads for group in self._groups.values())
+
     def peak_rate(self) -> float:
         """Seconds of work a second, with a thread on every core and nothing lost to contention."""
         cores = self._free_cores(self._system.cores)

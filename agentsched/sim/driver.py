@@ -7,7 +7,7 @@ from typing import Any
 
 from agentsched.core.decisions import Admit, Start, Wake
 from agentsched.core.demand import LlmDemand, Pause, Program, ToolDemand
-from agentsched.core.feedback import Cost
+from agentsched.core.feedback import Cost, LlmLoad
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scenario import Scenario
@@ -110,7 +110,7 @@ class Simulation:
         self._clock = clock = Clock()
         self._cpu_alarm = Alarm(clock, self._cpu_finished)
         self._gpu_alarm = Alarm(clock, self._gpu_finished)
-        self._policy_alarm = Alarm(clock, self._act)
+        self._policy_alarm = Alarm(clock, self._woken)
         self._queued: dict[int, _Work] = {}
         self._arrived = self._left = self._measured_left = self._calls = self._spans = 0
         self._warmup_gpu_s = 0.0
@@ -155,6 +155,12 @@ class Simulation:
         supply = self._supplies[self._offering.classes[id]]
         supply.expect(id)
         self._scheduler.arrive(Request(id, supply.name, supply.kind, now_s))
+
+    def _woken(self) -> None:
+        if self._learns:
+            load = LlmLoad() if self.fleet is None else self.fleet.pressure()
+            self._scheduler.report(self._clock.now_s, load, self.cpu.busy_cores())
+        self._act()
 
     def _act(self) -> None:
         """Carry out decisions until none makes another event."""

@@ -33,7 +33,13 @@ def _llm(prompt: int, answer: int, **more: object) -> Document:
 _FETCH = {"tool": "fetch", "wait_s": {"mean": 0.4, "cv": 0.5}}
 _STEPS: dict[str, list[Document]] = {
     "web": [_FETCH, _tool("summarize", 2.0), _llm(600, 60)],
-    "chem": [_llm(400, 40), _tool("conformers", 10.0), _llm(500, 30), _tool("similarity", 0.1), _llm(600, 60)],
+    "chem": [
+        _llm(400, 40),
+        _tool("conformers", 10.0),
+        _llm(500, 30),
+        _tool("similarity", 0.1),
+        _llm(600, 60),
+    ],
     "lookup": [_tool("lookup", 0.3, 0.5), _llm(300, 30)],
     "coder": [
         {"repeat": {"min": 1, "max": 7}, "steps": [_llm(200, 40, continues=True), _tool("test", 1.5, 1.0)]}
@@ -92,6 +98,8 @@ def cases() -> list[Case]:
         _open("110%, mixed, 8 cores, fitted", 8, mixed, 1.1, **fitted),
         _open("110%, coder, 128 cores", 128, {"coder": 1}, 1.1, gpus=4),
         Case("110%, memory-bound, 32 cores", _document(32, {"rag": 1}, {"rate": 1.1 * 12 / 3.0}), 1.1),
-        Case("bursts, three agents, 16 cores, fitted", _document(16, three, {"phases": bursts}, **fitted), 0.9),
+        Case(
+            "bursts, three agents, 16 cores, fitted", _document(16, three, {"phases": bursts}, **fitted), 0.9
+        ),
         Case("shifting mix, 16 cores", _document(16, mixed, {"phases": shift}), 1.0, mixed=True),
     ]

@@ -1,0 +1,49 @@
+"""`auto`: no caps to choose. It learns what calls cost, limits each stage, and runs short work first.
+
+intake     admits a class's requests while few of its calls wait
+stages     the two lines of ready calls, and all that is learned from those that end
+  ranking    which call goes next, by the `forecast` of its request's remaining work
+  cores      whether a `tool` call fits, and whether the tool is past its `knee`
+  window     how many LLM calls may be at the servers
+account    what it chose, for the result
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agentsched.core.errors import InputError, unknown
+from agentsched.core.policy import N_MAX, Rules, Setting
+from agentsched.policies.auto.cores import spare_threads
+from agentsched.policies.auto.forecast import Forecast
+from agentsched.policies.auto.intake import Intake
+from agentsched.policies.auto.stages import Stages
+
+MECHANISMS = ("limits", "order", "overtaking", "coalescing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto:
+    """`without` switches mechanisms off, to measure what each is worth. It is not for tuning."""
+
+    name: ClassVar[str] = "auto"
+    without: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.without, list | tuple | set | frozenset):
+            raise InputError(f"without must be a list of mechanisms, such as ['order'], not {self.without!r}")
+        for mechanism in self.without:
+            if mechanism not in MECHANISMS:
+                raise unknown("mechanism of auto", str(mechanism), MECHANISMS)
+        object.__setattr__(self, "without", tuple(name for name in MECHANISMS if name in self.without))
+
+    def build(self, setting: Setting) -> Rules:
+        on = set(MECHANISMS).difference(self.without)
+        intake = Intake(setting.cores, by_class="order" in on)
+        stages = Stages(setting.cores, on, self._forecast(), intake)
+        spare = spare_threads(setting.cores) if "overtaking" in on else 0
+        limits = {"without": list(self.without)} if self.without else {}
+        return Rules(intake, stages, N_MAX, setting.cores + spare, limits, learner=stages)
+
+    def _forecast(self) -> Forecast:
+        return Forecast()

@@ -1,0 +1,65 @@
+"""How much work a request has left, judged by what followed the same place in earlier requests.
+
+A place is a class, a call's name, and how many such calls the request has made before. Work is CPU seconds
+for tools and tokens for the LLM. The two are never compared, because each stage has its own line.
+"""
+
+from collections.abc import Hashable
+
+from agentsched.core.work import Call, Request
+from agentsched.policies.auto.estimates import Mean, Table
+
+PROMPT_TOKEN = 0.1
+"""What a token of a prompt counts for, beside one of an answer."""
+_LAST_TURN = 32
+
+Place = tuple[str, str, str, int]
+
+
+class _Journey:
+    __slots__ = ("before", "turns", "work")
+
+    def __init__(self) -> None:
+        self.turns: dict[str, int] = {}
+        self.work = {"tool": 0.0, "llm": 0.0}
+        self.before: dict[Place, float] = {}
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self._journeys: dict[Request, _Journey] = {}
+        self._left = Table[Hashable, Mean](Mean)
+        self._costs = Table[tuple[str, ...], Mean](Mean)
+
+    def place(self, call: Call) -> Hashable:
+        """Asked once, when the call is ready. Calls at one place are taken to be alike."""
+        journey = self._journeys.get(call.request) or self._journeys.setdefault(call.request, _Journey())
+        turn = journey.turns.get(call.name, 0)
+        journey.turns[call.name] = min(turn + 1, _LAST_TURN)
+        place = call.request.name, call.kind, call.name, turn
+        journey.before.setdefault(place, journey.work[call.kind])
+        return place
+
+    def left(self, place: Hashable, call: Call) -> float:
+        """This call and all later ones of its kind. An unknown call counts for 0, so it is soon known."""
+        own = self.cost(call) or 0.0
+        known = self._left.get(place)
+        return own if known is None else max(own, known.value)
+
+    def cost(self, call: Call) -> float | None:
+        """The call's own work, as its class has used the tool, or else as any has."""
+        costs = self._costs
+        known = costs.get((call.kind, call.name, call.request.name)) or costs.get((call.kind, call.name))
+        return None if known is None else known.value
+
+    def spent(self, call: Call, work: float) -> None:
+        self._costs[call.kind, call.name, call.request.name].add(work)
+        self._costs[call.kind, call.name].add(work)
+        if journey := self._journeys.get(call.request):
+            journey.work[call.kind] += work
+
+    def ended(self, request: Request, completed: bool) -> None:
+        """A request that stopped short says nothing about how long the way is."""
+        if (journey := self._journeys.pop(request, None)) and completed:
+            for place, before in journey.before.items():
+                self._left[place].add(journey.work[place[1]] - before)

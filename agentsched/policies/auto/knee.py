@@ -1,0 +1,98 @@
+"""The number of calls at once past which a tool only slows itself down, as one bound by memory does.
+
+Each call's own time, run queue left out, is filed under the number of calls that ran when it began. A limit
+is set where fewer calls were clearly quicker and got as much done. It is checked for as long as it holds: if
+the calls turn out no quicker there, the figures for that level change, and the limit goes.
+"""
+
+import math
+
+from agentsched.policies.auto.estimates import Mean
+
+_STEP = 1.2
+"""The ratio between one level and the next."""
+_LEAST_CALLS = 6
+_CLEARLY_SLOWER = 1.15
+_AS_MUCH = 0.97
+_PROBE_WAVES = 24
+"""A trial of fewer calls loses part of a wave of them, so it comes only after this many full waves."""
+_PROBE_SHARE = 0.7
+_STALE_WAVES = 200
+
+
+class _Level:
+    __slots__ = ("calls", "own_s", "seen")
+
+    def __init__(self) -> None:
+        self.calls, self.own_s, self.seen = Mean(64), Mean(64), 0
+
+    @property
+    def rate(self) -> float:
+        return self.calls.value / self.own_s.value
+
+
+class Knee:
+    def __init__(self) -> None:
+        self.limit: int | None = None
+        self._found: int | None = None
+        self._levels: dict[int, _Level] = {}
+        self._ended = 0
+        self._waves = 0.0
+        self._trial: int | None = None
+        self._trial_left = 0
+
+    def add(self, calls: int, own_s: float, backlog: bool) -> None:
+        """A call has ended. `backlog` says that others wait, so the count would not fall by itself."""
+        self._ended += 1
+        level = self._levels.setdefault(round(math.log(calls, _STEP)), _Level())
+        level.calls.add(calls)
+        level.own_s.add(max(own_s, 1e-6))
+        level.seen = self._ended
+        if self._trial is not None:
+            self._go_on_trying(calls)
+        elif self._ended % 4 == 0:
+            self._found = self._search()
+            self._waves = self._waves + 4 / calls if backlog else 0.0
+            if self._waves >= _PROBE_WAVES:
+                self._try_below(calls)
+        self.limit = self._trial or self._found
+
+    def _try_below(self, calls: int) -> None:
+        self._waves = 0.0
+        fewer = int(_PROBE_SHARE * calls)
+        level = self._levels.get(round(math.log(max(fewer, 1), _STEP)))
+        if fewer and (level is None or level.own_s.count < _LEAST_CALLS or self._is_stale(level)):
+            self._levels.pop(round(math.log(fewer, _STEP)), None)
+            self._trial, self._trial_left = fewer, max(fewer, _LEAST_CALLS)
+
+    def _go_on_trying(self, calls: int) -> None:
+        assert self._trial is not None
+        self._trial_left -= calls <= self._trial
+        if self._trial_left <= 0:
+            tried, self._trial = self._trial, None
+            self._found = self._search()
+            if self._found is not None and self._found <= tried:
+                self._try_below(self._found)
+
+    def _is_stale(self, level: _Level) -> bool:
+        return self._ended - level.seen > _STALE_WAVES * level.calls.value
+
+    def _search(self) -> int | None:
+        levels = [
+            level
+            for _, level in sorted(self._levels.items())
+            if level.own_s.count >= _LEAST_CALLS and not self._is_stale(level)
+        ]
+        if len(levels) < 2:
+            return None
+        top = levels[-1]
+        slow_s = (top.own_s.value - top.own_s.margin) / _CLEARLY_SLOWER
+        best = max(level.calls.value / (level.own_s.value + level.own_s.margin) for level in levels)
+        for level in levels[:-1]:
+            if level.own_s.value + level.own_s.margin < slow_s and level.rate >= _AS_MUCH * max(
+                best, top.rate
+            ):
+                calls = math.ceil(level.calls.value)
+                # Hysteresis: a limit that stands is lowered by a whole step or not at all.
+                return self._found if self._found and calls < self._found < _STEP * calls else calls
+        return None

@@ -1,0 +1,107 @@
+"""The ready calls of one stage, least remaining work first. Two rules keep any from starving.
+
+Ageing: a call's score falls as its request gets older. Shares: the classes that are passed over earn a fifth
+of all work that starts, between them, and one that has earned its next call goes first.
+"""
+
+from collections.abc import Hashable
+from heapq import heapify, heappop, heappush
+
+from agentsched.core.work import Call
+from agentsched.policies.auto.forecast import Forecast
+
+_SHARE = 0.2
+_PATIENCE = 8
+"""A score has halved when the request is this many times older than its remaining work is long."""
+
+
+_Key = tuple[Hashable, str | None, int]
+
+
+class _Line:
+    """The calls at one place, oldest request first."""
+
+    __slots__ = ("calls", "order")
+
+    def __init__(self) -> None:
+        self.calls: dict[int, Call] = {}
+        self.order: list[tuple[int, int]] = []
+
+    def first(self) -> Call:
+        while self.order[0][1] not in self.calls:
+            heappop(self.order)
+        return self.calls[self.order[0][1]]
+
+
+class Ranking:
+    def __init__(self, forecast: Forecast, unit_s: float, by_work: bool) -> None:
+        """`unit_s` is about how long a unit of work takes. Unless `by_work`, calls keep their order."""
+        self._forecast = forecast
+        self._unit_s = unit_s
+        self._by_work = by_work
+        self._lines: dict[_Key, _Line] = {}
+        self._keys: dict[Call, _Key] = {}
+        self._waiting: dict[str, int] = {}
+        self._earned: dict[str, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(self, call: Call, place: Hashable) -> None:
+        # Whatever keeps the first call of a line from starting must hold for the others too.
+        self._keys[call] = key = place, call.pool, call.threads
+        line = self._lines.get(key) or self._lines.setdefault(key, _Line())
+        line.calls[call.id] = call
+        heappush(line.order, (call.request.id if self._by_work else call.id, call.id))
+        name = call.request.name
+        self._waiting[name] = self._waiting.get(name, 0) + 1
+
+    def remove(self, call: Call) -> None:
+        key = self._keys.pop(call)
+        line = self._lines[key]
+        del line.calls[call.id]
+        if not line.calls:
+            del self._lines[key]
+        elif len(line.order) > 2 * len(line.calls) + 16:
+            line.order = [entry for entry in set(line.order) if entry[1] in line.calls]
+            heapify(line.order)
+        name = call.request.name
+        self._waiting[name] -= 1
+        if not self._waiting[name]:
+            del self._waiting[name]
+            self._earned.pop(name, None)
+
+    def candidates(self, now_s: float) -> list[Call]:
+        """The first call of each line, best first."""
+        firsts = [line.first() for line in self._lines.values()]
+        if len(firsts) < 2:
+            return firsts
+        if not self._by_work:
+            return sorted(firsts, key=lambda call: call.id)
+        firsts.sort(key=lambda call: (self._score(now_s, call), call.request.id, call.id))
+        if len(self._waiting) > 1:
+            best = {call.request.name: call for call in reversed(firsts)}
+            due = [call for name, call in best.items() if self._earned.get(name, 0.0) >= self._work(call)]
+            if due:
+                return due + [call for call in firsts if call not in due]
+        return firsts
+
+    def charge(self, call: Call) -> None:
+        """A call that was removed has started."""
+        name = call.request.name
+        others = len(self._waiting) - (name in self._waiting)
+        if not (others or self._earned):
+            return
+        work = self._work(call)
+        for other in self._waiting:
+            gain = -work if other == name else work * _SHARE / (1 - _SHARE) / others
+            self._earned[other] = max(0.0, self._earned.get(other, 0.0) + gain)
+
+    def _work(self, call: Call) -> float:
+        """Never 0, or a stream of calls that cost nothing would earn the others nothing."""
+        return max(self._forecast.cost(call) or 0.0, 0.001 / self._unit_s)
+
+    def _score(self, now_s: float, call: Call) -> float:
+        place, _, _ = self._keys[call]
+        left_s = self._forecast.left(place, call) * self._unit_s
+        return left_s and left_s / (1 + (now_s - call.request.arrival_s) / (_PATIENCE * left_s))

@@ -1,0 +1,173 @@
+"""The dispatch of `auto`: a line for the cores, a line for the LLM, and the feedback that steers both."""
+
+from collections.abc import Collection, Hashable, Sequence
+from itertools import islice
+
+from agentsched.core.feedback import Cost, Learner, LlmLoad
+from agentsched.core.policy import Dispatch, Usage
+from agentsched.core.work import Call, Request, Status
+from agentsched.policies.auto.account import Account
+from agentsched.policies.auto.cores import Cores
+from agentsched.policies.auto.forecast import PROMPT_TOKEN, Forecast
+from agentsched.policies.auto.intake import Intake
+from agentsched.policies.auto.ranking import Ranking
+from agentsched.policies.auto.window import Window
+
+_TOKEN_S = 0.02
+"""Only the speed of ageing depends on this."""
+_ASK_SERVERS_S = 0.25
+
+
+class Stages(Dispatch, Learner):
+    def __init__(self, cores: int, on: Collection[str], forecast: Forecast, intake: Intake) -> None:
+        self._forecast = forecast
+        self._intake = intake
+        self._coalescing = "coalescing" in on
+        self._cores = Cores(cores, forecast, learned="limits" in on, overtaking="overtaking" in on)
+        self._window = Window(learned="limits" in on)
+        self._tools = Ranking(forecast, 1.0, by_work="order" in on)
+        self._llm = Ranking(forecast, _TOKEN_S, by_work="order" in on)
+        self._account = Account()
+        self._places: dict[Request, dict[Call, Hashable]] = {}
+        self._overtaker: Call | None = None
+        self._obstacle = "cores"
+        self._now_s = self._heard_s = 0.0
+
+    def add(self, call: Call) -> None:
+        places = self._places.setdefault(call.request, {})
+        if call not in places:
+            places[call] = self._forecast.place(call)
+        self._intake.waits(call, 1)
+        if call.kind == "llm":
+            self._llm.add(call, places[call])
+            return
+        self._tools.add(call, places[call])
+        tool = self._cores.tools[call.name]
+        tool.waiting += 1
+        if call.state == "recalled":
+            tool.parked.discard(call)
+            tool.recalled.add(call)
+        if call.most_together > 1:
+            tool.company.setdefault(call.batch_key, {})[call] = None
+
+    def take(self, now_s: float, usage: Usage) -> Call | None:
+        self._now_s, self._cores.usage = now_s, usage
+        if self._tools and (call := self._next_tool(now_s)):
+            self.remove(call)
+            self._cores.tools[call.name].parked.add(call)  # Until it is seen to start.
+            return call
+        if self._llm and self._window.open:
+            self.remove(call := self._llm.candidates(now_s)[0])
+            return call
+        self._note()
+        return None
+
+    def remove(self, call: Call) -> None:
+        self._intake.waits(call, -1)
+        if call.kind == "llm":
+            self._llm.remove(call)
+            return
+        self._tools.remove(call)
+        tool = self._cores.tools[call.name]
+        tool.waiting -= 1
+        if call.most_together > 1:
+            del tool.company[call.batch_key][call]
+            if not tool.company[call.batch_key]:
+                del tool.company[call.batch_key]
+        tool.recalled.discard(call)
+
+    def riders(self, call: Call) -> Sequence[Call]:
+        tool = self._cores.tools[call.name]
+        if not (self._coalescing and (company := tool.company.get(call.batch_key))):
+            return ()
+        size = min(call.most_together, tool.batch_size(1 + len(company), self._cores.lanes(call)))
+        riders = list(islice(company, size - 1))
+        for rider in riders:
+            self.remove(rider)
+            del self._places[rider.request][rider]
+        return riders
+
+    def wake_s(self) -> float | None:
+        look_s = self._cores.look_s() if self._tools else None
+        ask_s = self._heard_s + _ASK_SERVERS_S if self._llm else None
+        return min((at_s for at_s in (look_s, ask_s) if at_s is not None), default=None)
+
+    def call_started(self, now_s: float, call: Call) -> None:
+        del self._places[call.request][call]
+        if call.kind == "llm":
+            self._llm.charge(call)
+            self._window.running += 1
+            self._account.limit(now_s, None, self._window.limit)
+        else:
+            self._tools.charge(call)
+            tool = self._cores.tools[call.name]
+            tool.parked.discard(call)
+            self._cores.began(now_s, call, overtook=call is self._overtaker)
+            self._account.limit(now_s, call.name, self._cores.limit(tool))
+        self._note()
+
+    def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
+        assert call.start_s is not None
+        self._now_s, ran_s, spent_s = now_s, now_s - call.start_s, self._account.spent_s
+        if call.kind == "llm":
+            self._window.running -= 1
+            spent_s["llm"] += ran_s
+            if cost is not None and cost.output_tokens is not None:
+                self._forecast.spent(call, cost.output_tokens + PROMPT_TOKEN * (cost.input_tokens or 0))
+        else:
+            if not call.rides:
+                self._cores.ended(now_s, call, cost)
+            share = self._cores.tools[call.name].share
+            spent_s["cores"] += ran_s * share
+            spent_s["waiting"] += ran_s * (1 - share)
+            if cost is not None and cost.cpu_s is not None:
+                self._forecast.spent(call, cost.cpu_s)
+        self._note()
+
+    def request_left(self, request: Request, status: Status) -> None:
+        self._places.pop(request, None)
+        self._forecast.ended(request, status == "completed")
+        if request.admitted_s is not None:
+            self._intake.ended(self._now_s, request)
+
+    def server_reported(self, now_s: float, load: LlmLoad) -> None:
+        self._heard_s = now_s
+        self._window.reported(load, held=bool(self._llm))
+
+    def host_reported(self, now_s: float, busy_cores: float) -> None:
+        self._cores.looked(now_s, busy_cores)
+
+    def explain(self) -> dict[str, object]:
+        tools = {
+            name: {
+                "cpu_s": tool.cpu_s.value * tool.width if tool.cpu_s.count else None,
+                "wait_s": tool.wait_s.value if tool.wait_s.count else None,
+                "knee": tool.knee.limit,
+            }
+            for name, tool in self._cores.tools.items()
+        }
+        return self._account.explain(tools)
+
+    def _next_tool(self, now_s: float) -> Call | None:
+        """The best call that can start. Once a better one is waiting for cores, only a short one may."""
+        cores, obstacles = self._cores, []
+        for call in self._tools.candidates(now_s):
+            obstacle = cores.obstacle(call)
+            if obstacle is None and "cores" not in obstacles:
+                self._overtaker = None
+                return call
+            if obstacle in (None, "cores") and cores.may_overtake(now_s, call):
+                self._overtaker = call
+                return call
+            obstacles.append(obstacle or "cores")
+        self._obstacle = obstacles[0]
+        # A driver need not report when it wakes us, and the same wake-up must not be asked for twice.
+        cores.looked(now_s, None)
+        return None
+
+    def _note(self) -> None:
+        if self._llm and self._now_s >= self._heard_s + _ASK_SERVERS_S:
+            self._heard_s = self._now_s
+        causes = [self._obstacle] * bool(self._tools) + [self._window.cause] * bool(self._llm)
+        active = bool(causes or self._window.running or self._cores.usage.threads)
+        self._account.hold(self._now_s, causes, active)

@@ -1,0 +1,100 @@
+"""What is known of one tool, and how many of its calls wait and run now."""
+
+import math
+from collections.abc import Hashable
+
+from agentsched.core.feedback import Cost
+from agentsched.core.work import Call
+from agentsched.policies.auto.estimates import Mean
+from agentsched.policies.auto.knee import Knee
+
+_SHORTEST_WAIT_S = 0.03
+"""Less is the cost of reaching a worker, and no reason to start more of them."""
+_BUSY_ABOVE = 0.85
+_LEAST_SHARE = 0.001
+_HYSTERESIS = 1.15
+
+
+class Wave:
+    """The calls that began at one instant all met the same number of running calls."""
+
+    __slots__ = ("at_s", "calls", "crowded")
+
+    def __init__(self, at_s: float) -> None:
+        self.at_s, self.calls, self.crowded = at_s, 0, False
+
+
+class Tool:
+    def __init__(self) -> None:
+        self.share = 1.0
+        """The part of a call's time for which its threads need their cores."""
+        self.cpu_s, self.wait_s = Mean(), Mean()
+        self.knee = Knee()
+        self.width = 1
+        self.waiting = self.threads = 0
+        self.running: dict[Call, Wave] = {}
+        self.parked: set[Call] = set()
+        self.recalled: set[Call] = set()
+        self.company: dict[Hashable, dict[Call, None]] = {}
+        """The waiting calls that can run as one."""
+        self._wave = Wave(-math.inf)
+        self._together_s: dict[int, tuple[Mean, Mean]] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.waiting or self.running or self.parked)
+
+    @property
+    def oldest_s(self) -> float:
+        return next(iter(self.running.values())).at_s
+
+    def began(self, now_s: float, call: Call, crowded: bool) -> None:
+        if self._wave.at_s != now_s:
+            self._wave = Wave(now_s)
+        self.running[call] = self._wave
+        self._wave.calls, self._wave.crowded = len(self.running), crowded
+        self.threads += call.threads
+        self.width = call.threads
+
+    def ended(self, now_s: float, call: Call, cost: Cost | None, crowded: bool) -> None:
+        """`crowded` says that there are more threads than cores."""
+        wave = self.running.pop(call)
+        self.threads -= call.threads
+        if cost is None or cost.cpu_s is None:
+            return
+        # Time in the run queue would pass for waiting, which would let in more calls, and so on.
+        if cost.runqueue_s is None and (crowded or wave.crowded) and self.cpu_s.count:
+            return
+        own_s = now_s - wave.at_s - (cost.runqueue_s or 0.0)
+        busy_s = cost.cpu_s * cost.together / call.threads
+        self.cpu_s.add(busy_s)
+        self.wait_s.add(max(0.0, own_s - busy_s))
+        waits = self.wait_s.value > _SHORTEST_WAIT_S
+        self.revise(self.cpu_s.value / (self.cpu_s.value + self.wait_s.value) if waits else 1.0)
+        if cost.together == 1:
+            self.knee.add(wave.calls, own_s, self.waiting > 0)
+        if call.most_together > 1:
+            sizes, times_s = self._together_s.setdefault(cost.together.bit_length(), (Mean(), Mean()))
+            sizes.add(cost.together)
+            times_s.add(own_s)
+
+    def revise(self, share: float) -> None:
+        share = 1.0 if share > _BUSY_ABOVE else max(share, _LEAST_SHARE)
+        if share == 1.0 or not 1 / _HYSTERESIS < share / self.share < _HYSTERESIS:
+            self.share = share
+
+    def batch_size(self, waiting: int, lanes: float) -> int:
+        """How many of the waiting calls to run as one, if about `lanes` such batches can start soon.
+
+        If k calls take a + bk, a larger batch spares those behind it a, and makes its own members wait for
+        each other. The mean latency of n is least when the first batch has about sqrt(2na / b).
+        """
+        even = math.ceil(waiting / lanes)
+        if len(self._together_s) < 2:
+            return even
+        (few, few_s), *_, (many, many_s) = (self._together_s[size] for size in sorted(self._together_s))
+        each_s = (many_s.value - few_s.value) / (many.value - few.value)
+        if each_s <= 0:
+            return even
+        fixed_s = max(0.0, few_s.value - each_s * few.value)
+        return max(1, min(even, round(math.sqrt(2 * even * fixed_s / each_s))))

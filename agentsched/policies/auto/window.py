@@ -1,0 +1,40 @@
+"""How many LLM calls may be at the servers: enough to keep a short queue there, and no more.
+
+A call that waits here can still be overtaken or withdrawn, and takes no KV memory from those that run.
+"""
+
+from typing import Literal
+
+from agentsched.core.feedback import LlmLoad
+from agentsched.core.policy import N_MAX
+
+_KV_FULL = 0.92
+_KV_EASED = 0.85
+_LEAST_QUEUE = 4
+
+
+class Window:
+    def __init__(self, learned: bool) -> None:
+        """Until the servers say how they are doing, the limit is the paper's N_max."""
+        self.limit = N_MAX
+        self.running = 0
+        self.cause: Literal["llm", "kv"] = "llm"
+        self._learned = learned
+
+    @property
+    def open(self) -> bool:
+        return self.running < self.limit
+
+    def reported(self, load: LlmLoad, held: bool) -> None:
+        """`held` says that calls wait here. Between the thresholds, the limit stays."""
+        if not self._learned or (load.waiting is None and load.kv_usage is None):
+            return
+        waiting, usage = load.waiting or 0, load.kv_usage or 0.0
+        begun = max(1, self.running - waiting)
+        queue = max(_LEAST_QUEUE, begun // 4)
+        if usage > _KV_FULL and waiting:
+            self.limit, self.cause = min(self.limit, begun + 1), "kv"
+        elif waiting > 2 * queue:
+            self.limit, self.cause = min(self.limit, begun + queue), "llm"
+        elif held and 2 * waiting < queue and usage < _KV_EASED:
+            self.limit, self.cause = max(self.limit, begun + queue), "llm"

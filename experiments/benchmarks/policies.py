@@ -1,0 +1,41 @@
+"""`auto` against the best static caps and against `per-core`: simulated, with real tools, and in energy."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from agentsched.cli.flags import whole
+
+from . import _commands as commands
+from . import _policy_real, _policy_simulated
+from ._policy_scenarios import cases
+
+_PARTS = ("simulated", "real")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep results here, and reuse those in it")
+    group = parser.add_argument_group("simulated")
+    group.add_argument("--seeds", type=whole(), default=5, help="for each scenario (default 5)")
+    group.add_argument("--seed", type=whole(0), default=0, help="the first of them (default 0)")
+    group.add_argument("--only", default="", metavar="TEXT", help="the scenarios with this in their names")
+    _policy_real.add_arguments(parser)
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    report = {}
+    with commands.workspace(args.keep) as folder:
+        if "simulated" in args.parts:
+            chosen = [case for case in cases() if args.only in case.name]
+            report["simulated"] = _policy_simulated.measure(
+                folder, chosen, range(args.seed, args.seed + args.seeds)
+            )
+        if "real" in args.parts:
+            report["real"] = _policy_real.measure(folder, args)
+    return report
+
+
+def render(report: dict[str, Any]) -> str:
+    renderers = {"simulated": _policy_simulated.render, "real": _policy_real.render}
+    return "\n\n".join(renderers[part](figures) for part, figures in report.items())
