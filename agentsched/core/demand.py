@@ -6,12 +6,23 @@ from typing import NamedTuple
 
 from agentsched.core.work import Kind
 
+DEAREST_FURTHER = 100.0
+"""The most that a scenario may give for `BatchCost.further`."""
+
+
+class BatchCost(NamedTuple):
+    """A tool's batch form. Up to `max_size` calls cost the dearest, plus `further` times each other."""
+
+    max_size: int
+    further: float
+
 
 class ToolDemand(NamedTuple):
     """A tool call: `wait_s` with no core, then `cpu_s` of work summed over its `threads`.
 
     `gil` is the share of that work which holds a lock that all calls of this name share. `bandwidth` is
     the share of the machine's memory bandwidth that one of its threads uses when it has a core to itself.
+    The times are those of a call that runs alone, even if it has a `batch` form.
     """
 
     name: str
@@ -20,6 +31,7 @@ class ToolDemand(NamedTuple):
     threads: int = 1
     gil: float = 0.0
     bandwidth: float = 0.0
+    batch: BatchCost | None = None
 
 
 class LlmDemand(NamedTuple):

@@ -30,6 +30,8 @@ class Span(NamedTuple):
     and `end_s` it used `cpu_s` (child processes included), was kept off a core for `runqueue_s`, and
     waited for something else the rest of the time. An LLM call is a prefill span, which ends with the
     first token, and a decode span; on a remote server it is one "llm" span with `first_token_s`.
+    Tool calls that ran as one have the same start and end, an equal share each of the CPU time, and their
+    number in `together`.
     """
 
     id: int
@@ -50,6 +52,7 @@ class Span(NamedTuple):
     first_token_s: float | None = None
     prefix: str | None = None
     node: str | None = None
+    together: int = 1
 
 
 class Sink(Protocol):

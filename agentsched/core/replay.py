@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from agentsched.core.demand import Demand, LlmDemand, Pause, Program, ToolDemand
+from agentsched.core.lone_costs import Spent, batch_costs, without_failed_batches
 from agentsched.core.records import RequestRecord, Span
 from agentsched.core.sampling import BLOCK_TOKENS
 
@@ -15,19 +16,25 @@ _SHORTEST_PAUSE_S = 0.005
 
 def programs(requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int) -> list[Program]:
     """One for each request, in the same order. `cores` are those of the recorded machine."""
+    spans = without_failed_batches(spans)
     by_request = defaultdict(list)
     for span in spans:
         by_request[span.request].append(span)
-    waits = _Waits([span for span in spans if span.kind == "tool"], cores)
+    costs = ToolCosts(spans, cores)
     prefixes: dict[str | None, int] = {}
-    return [_program(request, by_request[request.id], waits, prefixes) for request in requests]
+    return [_program(request, by_request[request.id], costs, prefixes) for request in requests]
 
 
-class _Waits:
-    """How long a tool call waited for something other than a core."""
+class ToolCosts:
+    """What each tool call would have cost with a core to itself, and not as one with others."""
 
-    def __init__(self, tools: Sequence[Span], cores: int) -> None:
-        starts_s, ends_s = sorted(span.start_s for span in tools), sorted(span.end_s for span in tools)
+    def __init__(self, spans: Sequence[Span], cores: int) -> None:
+        tools = [span for span in spans if span.kind == "tool"]
+        # The calls of a batch are one neighbour.
+        jobs = {
+            span.id if span.together == 1 else (span.name, span.start_s, span.end_s): span for span in tools
+        }.values()
+        starts_s, ends_s = sorted(span.start_s for span in jobs), sorted(span.end_s for span in jobs)
         self._unhurried: dict[int, float] = {}
         by_name = defaultdict(list)
         for span in tools:
@@ -35,20 +42,37 @@ class _Waits:
                 self._unhurried[span.id] = _off_core_s(span)
                 by_name[span.name].append(_off_core_s(span))
         self._usual_s = {name: statistics.median(waits_s) for name, waits_s in by_name.items()}
+        self.spent = [
+            Spent(span.name, span.together, _job_cpu_s(span) + self._wait_s(span))
+            for span in tools
+            if span.status == "completed"
+        ]
+        self._batches = batch_costs(self.spent)
 
-    def of(self, span: Span) -> float:
+    def of(self, span: Span) -> ToolDemand:
+        batch = self._batches.get(span.name)
+        calls = 1 + batch.further * (span.together - 1) if batch else span.together
+        cpu_s, wait_s = _job_cpu_s(span) / calls, self._wait_s(span) / calls
+        return ToolDemand(span.name, cpu_s, wait_s, span.threads or 1, batch=batch)
+
+    def _wait_s(self, span: Span) -> float:
+        """How long the call's job waited for something other than a core."""
         if span.runqueue_s is not None:
             return max(0.0, _off_core_s(span) - span.runqueue_s)
         # Without its run-queue time, only a call that had a core to itself tells waiting from contention.
         return self._unhurried.get(span.id, min(_off_core_s(span), self._usual_s.get(span.name, 0.0)))
 
 
+def _job_cpu_s(span: Span) -> float:
+    return (span.cpu_s or 0.0) * span.together
+
+
 def _off_core_s(span: Span) -> float:
-    return max(0.0, span.end_s - span.start_s - (span.cpu_s or 0.0) / (span.threads or 1))
+    return max(0.0, span.end_s - span.start_s - _job_cpu_s(span) / (span.threads or 1))
 
 
 def _program(
-    request: RequestRecord, spans: Sequence[Span], waits: _Waits, prefixes: dict[str | None, int]
+    request: RequestRecord, spans: Sequence[Span], costs: ToolCosts, prefixes: dict[str | None, int]
 ) -> Program:
     steps: list[Demand] = []
     after: list[Sequence[int]] = []
@@ -73,7 +97,7 @@ def _program(
         last = decodes.get(span.id, span)
         step_of[span.id] = step_of[last.id] = len(steps)
         if span.kind == "tool":
-            steps.append(ToolDemand(span.name, span.cpu_s or 0.0, waits.of(span), span.threads or 1))
+            steps.append(costs.of(span))
         else:
             # What was found in the cache is taken to be a prefix that calls with this opening share.
             first = prefixes.setdefault(span.prefix, len(prefixes)) << 32

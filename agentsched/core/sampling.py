@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from agentsched.core.demand import Demand, LlmDemand, Pause, Program, ToolDemand
+from agentsched.core.demand import BatchCost, Demand, LlmDemand, Pause, Program, ToolDemand
 from agentsched.core.errors import InputError
 from agentsched.core.work import Kind
 
@@ -110,10 +110,11 @@ class ToolStep:
     threads: int = 1
     gil: float = 0.0
     bandwidth: float = 0.0
+    batch: BatchCost | None = None
 
     def lay(self, draft: _Draft) -> None:
         cpu_s, wait_s = self.cpu_s.draw(draft.draws), self.wait_s.draw(draft.draws)
-        draft.add(ToolDemand(self.name, cpu_s, wait_s, self.threads, self.gil, self.bandwidth))
+        draft.add(ToolDemand(self.name, cpu_s, wait_s, self.threads, self.gil, self.bandwidth, self.batch))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentsched.core import sampling
+from agentsched.core.demand import DEAREST_FURTHER, BatchCost
 from agentsched.core.errors import InputError
 from agentsched.core.sampling import MAX_STEPS, Amount, Step
 from agentsched.formats.fields import LARGEST, Fields, is_number
@@ -12,7 +13,7 @@ MAX_DEPTH = 16
 _MAX_TOKENS = 100_000_000
 
 _KEYS = {
-    "tool": ("tool", "cpu_s", "wait_s", "threads", "gil", "bandwidth"),
+    "tool": ("tool", "cpu_s", "wait_s", "threads", "gil", "bandwidth", "max_batch", "further_cost"),
     "input_tokens": ("input_tokens", "output_tokens", "shared_tokens", "continues"),
     "pause_s": ("pause_s",),
     "repeat": ("repeat", "steps"),
@@ -77,7 +78,12 @@ def _tool(step: Fields) -> Step:
         step.whole("threads", most=65_536) if "threads" in step else 1,
         step.number("gil", most=1) if "gil" in step else 0.0,
         step.number("bandwidth", most=1) if "bandwidth" in step else 0.0,
+        _batch(step) if "max_batch" in step or "further_cost" in step else None,
     )
+
+
+def _batch(step: Fields) -> BatchCost:
+    return BatchCost(step.whole("max_batch", least=2), step.number("further_cost", most=DEAREST_FURTHER))
 
 
 def _amount(step: Fields, key: str, *, whole: bool = False, least: int = 0, most: float = LARGEST) -> Amount:

@@ -76,6 +76,8 @@ def _span(row: dict[str, Any]) -> Span:
     row["after"] = tuple(map(int, row["after"]))
     if row["kind"] not in _SPAN_KINDS:
         raise ValueError(f"kind is {row['kind']!r:.40}")
+    if type(together := row.get("together", 1)) is not int or not 1 <= together <= LARGEST:
+        raise ValueError(f"together must be a whole number of at least 1, not {together!r:.40}")
     return Span(**_checked(row, Span._fields, ("id", "request", "ready_s", "start_s", "end_s")))
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+_IMAGE_BYTES = 4 * 1000
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -13,6 +15,20 @@ class Prompt:
     max_tokens: int
     tools: Sequence[Mapping[str, Any]] = ()
     params: Mapping[str, Any] = field(default_factory=dict)
+
+    def rough_tokens(self) -> int:
+        """The prompt's length without a tokenizer: four bytes a token, which suits English prose."""
+        return -(-_text_bytes([*self.messages, *self.tools]) // 4)
+
+
+def _text_bytes(value: object) -> int:
+    if isinstance(value, str):
+        # An inline image takes far fewer tokens than its base64 would.
+        inline = value.startswith("data:") and ";base64," in value[:100]
+        return _IMAGE_BYTES if inline else len(value.encode(errors="replace"))
+    if isinstance(value, Mapping):
+        return sum(_text_bytes(key) + _text_bytes(item) for key, item in value.items())
+    return sum(map(_text_bytes, value)) if isinstance(value, list | tuple) else 4
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from agentsched.core import replay
 from agentsched.core.demand import Program, ToolDemand
+from agentsched.core.lone_costs import batch_costs
 from agentsched.core.policy import Setting
 from agentsched.core.result import Result
 from agentsched.formats.scenario import FORMAT
@@ -48,7 +50,11 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     programs, drift = seen.corrected(programs), seen.drift
 
     stages = _stages(programs)
-    programs = _with_driver_time(programs, measured.driver_cpu_s)
+    # The driver works on the same cores, so each tool call is charged an equal part of its CPU time.
+    driver_s = measured.driver_cpu_s / max(1, sum(stage["calls"] for stage in stages))
+    programs = _with_driver_time(programs, driver_s)
+    forms = _batch_forms(measured, stages, driver_s, recorded.cores)
+    tools = {name: tools.get(name, {}) | forms.get(name, {}) for name in {*tools, *forms}}
     names = list(dict.fromkeys(program.name for program in programs))
     members = {
         name: [program for program in programs if program.name == name] for name in shares if name in names
@@ -77,6 +83,8 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
             f"The same calls differed by {drift - 1:.0%} in CPU time between passes. "
             "This machine's speed drifts, and predictions for it can be off by as much."
         )
+    if unseen := [name for name in measured.max_batches if name not in forms]:
+        notes.append(f"No batch of {', '.join(unseen)} completed, so the scenario runs such calls singly.")
     if b_cap == batches[-1]["size"]:
         notes.append(
             "Throughput was still rising at the largest batch: B_cap may be higher. Raise --max-batch."
@@ -110,10 +118,25 @@ def _averaged(first: Sequence[Program], last: Sequence[Program]) -> list[Program
     return list(map(mean, first, last)) if len(first) == len(last) else list(first)
 
 
-def _with_driver_time(programs: Sequence[Program], driver_cpu_s: float) -> list[Program]:
-    """The driver works on the same cores, so each tool call is charged an equal part of its CPU time."""
-    each_s = driver_cpu_s / max(1, sum(len(tools_of(program)) for program in programs))
+def _batch_forms(
+    measured: Measurements, stages: Sequence[Mapping[str, Any]], driver_s: float, cores: int
+) -> dict[str, dict[str, float]]:
+    if measured.together is None:
+        return {}
+    runs = *measured.alone, measured.together
+    costs = batch_costs(call for run in runs for call in replay.ToolCosts(run.spans, cores).spent)
+    forms = {}
+    for stage in stages:
+        if cost := costs.get(name := stage["tool"]):
+            # A batch saves none of the driver's time.
+            own_s = stage["cpu_s"] + stage["wait_s"]
+            further = (cost.further * own_s + driver_s) / (own_s + driver_s) if driver_s else cost.further
+            max_batch = measured.max_batches.get(name, cost.max_size)
+            forms[name] = {"max_batch": max_batch, "further_cost": round(further, 4)}
+    return forms
 
+
+def _with_driver_time(programs: Sequence[Program], each_s: float) -> list[Program]:
     def charged(step: ToolDemand) -> ToolDemand:
         return step._replace(cpu_s=step.cpu_s + each_s, wait_s=max(0.0, step.wait_s - each_s))
 

@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import psutil
@@ -39,6 +40,7 @@ class Measurements:
 
     `idle_cores` is what all our processes used while doing nothing, by the number of warm workers.
     `driver_cpu_s` is what the agents' own code and the scheduler used in the last `alone` run.
+    `together` is like `alone`, but with the batch forms of the tools in `max_batches`.
     """
 
     alone: Sequence[Result]
@@ -46,6 +48,8 @@ class Measurements:
     idle_cores: Mapping[int, float]
     threaded: frozenset[str]
     driver_cpu_s: float = 0.0
+    together: Result | None = None
+    max_batches: Mapping[str, int] = field(default_factory=dict)
 
 
 class _DriverTime:
@@ -72,6 +76,41 @@ class _Alone:
 
     def build(self, setting: Setting) -> Rules:
         return Rules(Capped(N_MAX), _OneAtATime(), requests=N_MAX, tool_threads=1)
+
+
+class _WithRiders(_OneAtATime):
+    def __init__(self) -> None:
+        super().__init__()
+        self._alike: defaultdict[Hashable, OrderedDict[int, Call]] = defaultdict(OrderedDict)
+
+    def add(self, call: Call) -> None:
+        super().add(call)
+        self._alike[call.batch_key][call.id] = call
+
+    def take(self, now_s: float, usage: Usage) -> Call | None:
+        if call := super().take(now_s, usage):
+            del self._alike[call.batch_key][call.id]
+        return call
+
+    def remove(self, call: Call) -> None:
+        super().remove(call)
+        del self._alike[call.batch_key][call.id]
+
+    def riders(self, call: Call) -> Sequence[Call]:
+        riders = list(itertools.islice(self._alike[call.batch_key].values(), call.most_together - 1))
+        for rider in riders:
+            self.remove(rider)
+        return riders
+
+
+@dataclass(frozen=True)
+class Together:
+    """One batch at a time, each as large as can be."""
+
+    name: ClassVar[str] = "together"
+
+    def build(self, setting: Setting) -> Rules:
+        return Rules(Capped(N_MAX), _WithRiders(), requests=N_MAX, tool_threads=1)
 
 
 async def measure(
@@ -105,10 +144,12 @@ async def measure(
     for size in sizes:
         orders = list(itertools.islice(itertools.cycle(good), max(size, _FEWEST_REQUESTS)))
         batches[size] = await run(f"BS {size}", Microbatch(b_cap=size), orders, size)
+    max_batches = {tool.name: tool.batch.max_size for tool in plan.tools if tool.batch}
+    together = await run("together", Together(), good) if max_batches else None
     # Measuring again at the end keeps a slow drift of the machine from being taken for contention.
     last = await run("alone", _Alone(), good)
     threaded = frozenset(tool.name for tool in plan.tools if tool.releases_gil)
-    return Measurements([first, last], batches, idle_cores, threaded, driver.used_s)
+    return Measurements([first, last], batches, idle_cores, threaded, driver.used_s, together, max_batches)
 
 
 def _idle_cores() -> float:

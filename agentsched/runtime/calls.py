@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from agentsched.core.work import Call, Request, Status
 from agentsched.llm.backend import Backend, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime.actors import Surroundings
+from agentsched.runtime.coalescing import BatchFailed, joined, shares
 from agentsched.runtime.jobs import Job, Outcome, Stretch
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.llm_job import LlmJob
@@ -26,6 +28,8 @@ from agentsched.runtime.tools import Tool
 
 _ATTEMPTS = 2
 """How often an idempotent call may be the suspect in a worker's death."""
+
+_log = logging.getLogger("agentsched")
 
 
 class Clock:
@@ -48,6 +52,8 @@ class _Pending:
     after: tuple[int, ...]
     answer: asyncio.Future[Outcome]
     last_span: int | None = None
+    batch: Sequence[asyncio.Future[Outcome]] = ()
+    """The answers of all the calls that share its job, if there are others."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,7 @@ class Calls:
         self._span_ids = itertools.count()
         self._in_use: dict[str, Pool] = {}
         self._drained = asyncio.Event()
+        self._failed_batches: set[str] = set()
         if machine.prefills is not None:
             machine.prefills.begin(self, scheduler, act)
 
@@ -100,15 +107,22 @@ class Calls:
             arguments = cloudpickle.dumps((args, kwargs))
         except Exception as error:
             raise ToolError(f"the arguments of {tool.name} cannot be pickled: {error}") from None
-        suspicions = 0
+        suspicions, most_together = 0, tool.batch.max_size if tool.batch else 1
         while True:
             # After a crash among threads each call reruns alone, so that only the guilty one fails.
             pool = self.pools.of(tool, alone=suspicions > 0)
             self._in_use[pool.name] = pool
             pool.callers += 1
             call = Call(self.call_id(), request, "tool", tool.name, tool.threads, pool.name)
+            if most_together > 1 and not suspicions:
+                call.most_together, call.batch_key = most_together, tool
             try:
-                return await self.perform(call, ToolJob(pool, tool, arguments), lineage)
+                return await self.perform(call, ToolJob(pool, tool, [arguments]), lineage)
+            except BatchFailed as failure:
+                suspicions, most_together = suspicions + failure.suspect, 1
+                if tool.name not in self._failed_batches:
+                    self._failed_batches.add(tool.name)
+                    _log.warning("A batch of %s failed, so its calls run singly: %s", tool.name, failure)
             except WorkerLost as lost:
                 suspicions += lost.suspect
                 if lost.began and (not tool.idempotent or suspicions >= _ATTEMPTS):
@@ -128,7 +142,7 @@ class Calls:
         self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: Meter
     ) -> Reply:
         while True:
-            call = Call(self.call_id(), request, "llm", "llm")
+            call = Call(self.call_id(), request, "llm", "llm", tokens=prompt.rough_tokens())
             try:
                 reply: Reply = await self.perform(
                     call, LlmJob(self._machine.backend, prompt, on_text, meter), lineage
@@ -140,12 +154,21 @@ class Calls:
                 request.marks += tuple(mark for mark in meter.marks if mark not in request.marks)
             meter = Meter(meter.attempt + 1)
 
-    def start(self, call: Call) -> None:
+    def start(self, call: Call, riders: Sequence[Call] = ()) -> None:
         pending = self._pending[call.id]
-        pending.job.start(lambda outcome: self._finish(pending, outcome))
+        if not riders:
+            pending.job.start(lambda outcome: self._finish([pending], [outcome]))
+            return
+        batch = [pending, *(self._pending[rider.id] for rider in riders)]
+        job, answers = joined([each.job for each in batch]), [each.answer for each in batch]
+        for each in batch:
+            each.job, each.batch = job, answers
+        job.start(lambda outcome: self._finish(batch, shares(job, outcome)))
 
     def stop(self, call: Call) -> None:
-        self._pending[call.id].job.stop()
+        pending = self._pending[call.id]
+        if all(answer.done() for answer in pending.batch):
+            pending.job.stop()
 
     def abandon(self, request: Request) -> None:
         """The request is about to leave: wake the tasks that it left waiting for calls."""
@@ -203,20 +226,26 @@ class Calls:
             raise outcome.error
         return outcome.value
 
-    def _finish(self, pending: _Pending, outcome: Outcome) -> None:
+    def _finish(self, batch: Sequence[_Pending], outcomes: Sequence[Outcome]) -> None:
+        """A job has stopped. It was one call's, or that of several which ran as one."""
         end_s = self._clock.now_s()
+        statuses = [self._answer(*ended, end_s) for ended in zip(batch, outcomes, strict=True)]
+        self._act()
+        for pending, outcome, status in zip(batch, outcomes, statuses, strict=True):
+            if outcome.recorded:
+                pending.last_span = self.write_spans(
+                    pending.call, pending.after, outcome.stretches, status, end_s
+                )
+
+    def _answer(self, pending: _Pending, outcome: Outcome, end_s: float) -> Status:
         self._scheduler.done(end_s, pending.call, outcome.cost() if self._scheduler.learns else None)
         if pending.call.kind == "llm" and self._scheduler.learns:
             self._scheduler.report(end_s, self._machine.backend.pressure())
         self._forget(pending.call)
-        status: Status = "cancelled" if pending.answer.done() else "failed" if outcome.error else "completed"
-        if not pending.answer.done():
-            pending.answer.set_result(outcome)
-        self._act()
-        if outcome.recorded:
-            pending.last_span = self.write_spans(
-                pending.call, pending.after, outcome.stretches, status, end_s
-            )
+        if pending.answer.done():
+            return "cancelled"
+        pending.answer.set_result(outcome)
+        return "failed" if outcome.error else "completed"
 
     def write_spans(
         self, call: Call, after: tuple[int, ...], stretches: Sequence[Stretch], status: Status, end_s: float

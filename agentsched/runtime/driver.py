@@ -118,8 +118,8 @@ class Driver:
             return
         for decision in self.scheduler.decide(self.clock.now_s()):
             match decision:
-                case Start(call):
-                    self.calls.start(call)
+                case Start(call, riders):
+                    self.calls.start(call, riders)
                 case Stop(call):
                     self.calls.stop(call)
                 case Admit(request):

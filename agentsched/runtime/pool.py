@@ -6,7 +6,7 @@ import math
 import pickle
 import sys
 import weakref
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Protocol
 
 import ray
@@ -93,7 +93,7 @@ class Pool:
     def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
         """The tool's key in this pool, and its pickle."""
         if tool not in self._codes:
-            for function in (tool.function, tool.setup):
+            for function in (tool.function, tool.setup, tool.batch and tool.batch.many):
                 module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
                 if module is not None and module.__name__ != "__main__" and not importable(module.__name__):
                     cloudpickle.register_pickle_by_value(module)
@@ -157,7 +157,7 @@ class Pool:
         except ray.exceptions.RayError as error:
             raise InputError(f"{failure}: its process died") from error
         if report is not None:
-            cause = _unpickle(report, self._first_tool.name)
+            cause = unpickle(report, self._first_tool.name)
             raise InputError(f"{failure}: {type(cause).__name__}: {cause}") from cause
 
     def _spawned(self, task: asyncio.Task[None]) -> None:
@@ -183,12 +183,12 @@ class Pool:
 
 
 class ToolJob:
-    """One attempt at one tool call."""
+    """One attempt at a tool call, or at several as one. `arguments` has a pickle for each."""
 
-    def __init__(self, pool: Pool, tool: Tool[..., Any], arguments: bytes) -> None:
-        self._pool = pool
-        self._tool = tool
-        self._arguments = arguments
+    def __init__(self, pool: Pool, tool: Tool[..., Any], arguments: Sequence[bytes]) -> None:
+        self.pool = pool
+        self.tool = tool
+        self.arguments = arguments
         self._key, self._code = pool.code(tool)
         self._timers: list[asyncio.TimerHandle] = []
         self._member: _Member | None = None
@@ -196,32 +196,32 @@ class ToolJob:
     def start(self, finished: Finished) -> None:
         self._finished = finished
         self._loop = loop = asyncio.get_running_loop()
-        pool = self._pool
+        pool = self.pool
         # The first free worker, so that a few stay hot. The scheduler hears of a loss a moment after us.
         member = next((member for member in pool.members if len(member.jobs) < pool.slots_each), None)
         if member is None or member.vanished:
             if member is not None:
                 pool.retire(member, None, "died")
-            lost = WorkerLost(f"the worker for {self._tool.name} had died", began=False)
+            lost = WorkerLost(f"the worker for {self.tool.name} had died", began=False)
             loop.call_soon(finished, Outcome((), error=lost))
             return
         self._member = member
         member.jobs.add(self)
         code = None if self._key in member.known else self._code
         # Ray passes one bytes argument through untouched, and serialises anything else slowly.
-        self._reference = member.handle.call.remote(pickle.dumps((self._key, code, self._arguments)))
+        self._reference = member.handle.call.remote(pickle.dumps((self._key, code, self.arguments)))
         # What `await` and `future()` are built on. Each of those adds a future and a turn of the loop.
         self._reference._on_completed(self._answered)
-        if (timeout_s := self._tool.timeout_s) is not None:
+        if (timeout_s := self.tool.timeout_s) is not None:
             self._kill_after(timeout_s, f"timed out after {timeout_s:g} s")
 
     def stop(self) -> None:
         # Killing a thread's worker would throw away its neighbours' work, so that call runs to its end.
-        if not self._pool.threaded:
+        if not self.pool.threaded:
             self._kill_after(_GRACE_S, "was cancelled")
 
     def lose(self, culprit: "ToolJob | None", reason: str) -> None:
-        name = self._tool.name
+        name = self.tool.name
         if culprit is self:
             error = ToolError(f"{name} {reason}; its worker was killed")
         elif culprit is None:
@@ -232,7 +232,7 @@ class ToolJob:
 
     def _kill_after(self, delay_s: float, reason: str) -> None:
         if self._member is not None:
-            self._timers.append(self._loop.call_later(delay_s, self._pool.retire, self._member, self, reason))
+            self._timers.append(self._loop.call_later(delay_s, self.pool.retire, self._member, self, reason))
 
     def _answered(self, answer: bytes | Exception) -> None:
         """Runs on one of Ray's threads."""
@@ -244,12 +244,12 @@ class ToolJob:
         if member is None or member.retired:
             return
         if not isinstance(answer, bytes):
-            self._pool.retire(member, None, "died (a crash, a signal, or too little memory)")
+            self.pool.retire(member, None, "died (a crash, a signal, or too little memory)")
             return
         returned, data, cpu_s, runqueue_s = pickle.loads(answer)
         figures = {"cpu_s": cpu_s, "runqueue_s": runqueue_s}
         try:
-            value = _unpickle(data, self._tool.name)
+            value = unpickle(data, self.tool.name)
         except ToolError as error:
             returned, value = False, error
         if returned and self._key < KEPT_TOOLS:
@@ -262,11 +262,11 @@ class ToolJob:
         member.jobs.discard(self)
         for timer in self._timers:
             timer.cancel()
-        stretch = Stretch("tool", figures={"threads": self._tool.threads, "node": member.node, **figures})
+        stretch = Stretch("tool", figures={"threads": self.tool.threads, "node": member.node, **figures})
         self._finished(Outcome((stretch,), value, error))
 
 
-def _unpickle(data: bytes, tool: str) -> Any:
+def unpickle(data: bytes, tool: str) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:

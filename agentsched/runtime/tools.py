@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, Ty
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords
 from agentsched.runtime import context
+from agentsched.runtime.batch_form import MAX_BATCH, BatchForm, BatchFunction
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,6 +29,8 @@ class Tool(Generic[P, R]):
         setup: Callable[[], object] | None = None,
         idempotent: bool = False,
         releases_gil: bool = False,
+        batch: BatchFunction | None = None,
+        max_batch: int | None = None,
     ) -> None:
         if not callable(function) or isinstance(function, Tool):
             raise InputError(f"a tool is made from a plain function, not from {function!r}")
@@ -43,6 +46,19 @@ class Tool(Generic[P, R]):
                 f"{self.name} can run as threads only with idempotent=True: "
                 "stopping one call kills its neighbours, which then run again"
             )
+        self.batch: BatchForm | None = None
+        if batch is not None:
+            if not idempotent:
+                raise InputError(
+                    f"{self.name} can have a batch form only with idempotent=True: "
+                    "when a batch fails, its calls run again singly"
+                )
+            if isinstance(batch, Tool):
+                raise InputError(f"the batch form of {self.name} must be a plain function, not a tool")
+            size = MAX_BATCH if max_batch is None else max_batch
+            self.batch = BatchForm(self.name, function, batch, size, stateful=setup is not None)
+        elif max_batch is not None:
+            raise InputError(f"max_batch of {self.name} has no effect without batch=")
         self.threads = threads
         self.timeout_s = timeout_s
         self.setup = setup
@@ -86,6 +102,8 @@ class _Options(TypedDict, total=False):
     timeout_s: float | None
     idempotent: bool
     releases_gil: bool
+    batch: BatchFunction | None
+    max_batch: int | None
 
 
 class _Decorator(Protocol):
@@ -123,6 +141,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     setup: runs once in each worker, before any call. Its value is the function's first argument.
     idempotent: a call may run again if its worker dies. Default False.
     releases_gil: calls run as threads of one worker and share its state. Needs `idempotent`.
+    batch: a function with the same parameters, which takes a list for each and returns a list of results.
+        Calls that are waiting together may then run as one. Needs `idempotent`.
+    max_batch: the most calls in one batch. Default 32.
     """
     check_keywords(options, ("setup", *_Options.__annotations__))
     return functools.partial(Tool, **options) if function is None else Tool(function, **options)

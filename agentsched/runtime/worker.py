@@ -8,7 +8,7 @@ import resource
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ray import cloudpickle
@@ -41,17 +41,17 @@ class Worker(Resident):
         return None
 
     def call(self, message: bytes) -> bytes:
-        """Returns (whether it returned, the pickled value or error, CPU seconds, run-queue seconds)."""
+        """Returns (whether it returned, the pickled value or error, CPU seconds, run-queue seconds).
+
+        The value of several calls that run as one is the list of their pickled values.
+        """
         key, code, arguments = pickle.loads(message)
         (own_s, children_s), runqueue_s = self._cpu_s(), self._runqueue_s()
         try:
             tool = self._tools[key] if code is None else pickle.loads(code)
             if key < KEPT_TOOLS:
                 self._tools[key] = tool
-            args, kwargs = pickle.loads(arguments)
-            if tool.setup is not None:
-                args = (self._state, *args)
-            returned, value = True, _pickle_value(self._run(tool.function, args, kwargs), tool.name)
+            returned, value = True, _pickle_value(self._answer(tool, arguments), tool.name)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             returned, value = False, _pickle_error(error)
         (own_end_s, children_end_s), runqueue_end_s = self._cpu_s(), self._runqueue_s()
@@ -60,6 +60,16 @@ class Worker(Resident):
         known = runqueue_s is not None and runqueue_end_s is not None and children_s <= 0.1 * own_s
         queued_s = (runqueue_end_s or 0.0) - (runqueue_s or 0.0) if known else None
         return pickle.dumps((returned, value, own_s + children_s, queued_s))
+
+    def _answer(self, tool: Tool[..., Any], arguments: Sequence[bytes]) -> Any:
+        state = () if tool.setup is None else (self._state,)
+        calls = [((*state, *args), kwargs) for args, kwargs in map(pickle.loads, arguments)]
+        if len(calls) == 1:
+            return self._run(tool.function, *calls[0])
+        assert tool.batch is not None
+        values = tool.batch.results(self._run(tool.batch.many, *tool.batch.arguments(calls)), len(calls))
+        # Each on its own, so that no two callers hold the same object.
+        return [_pickle_value(value, tool.name) for value in values]
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         value = function(*args, **kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentsched.core.decisions import Admit, Start, Wake
-from agentsched.core.demand import LlmDemand, Pause, Program, ToolDemand
+from agentsched.core.demand import LlmDemand, Pause, ToolDemand
 from agentsched.core.feedback import Cost, LlmLoad
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
@@ -16,61 +16,13 @@ from agentsched.core.work import Call, Request, Status
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.server import Server
 from agentsched.sim.clock import Alarm, Clock
+from agentsched.sim.coalescing import as_one, batchable_call
 from agentsched.sim.cpu import Cpu
 from agentsched.sim.offering import Offering, Supply
+from agentsched.sim.progress import Flight, Work
 
 _SHORTEST_JOB_S = 0.001
 """Less detokenising than this is done with the tokenising, to save an event."""
-
-
-class _Flight:
-    """An admitted request. A chain needs no more than its steps; a graph also tracks what each awaits."""
-
-    __slots__ = ("after", "awaited", "followers", "left", "measured", "request", "spans", "steps")
-
-    def __init__(self, request: Request, program: Program, measured: bool) -> None:
-        self.request = request
-        self.steps = program.steps
-        self.after = after = program.after
-        self.measured = measured
-        if after is not None:
-            self.left = len(after)
-            self.awaited = [len(earlier) for earlier in after]
-            self.spans: list[tuple[int, ...]] = [()] * len(after)
-            self.followers: list[list[int]] = [[] for _ in after]
-            for index, earlier in enumerate(after):
-                for other in earlier:
-                    self.followers[other].append(index)
-
-
-class _Work:
-    """One step in progress."""
-
-    __slots__ = (
-        "after",
-        "call",
-        "cpu_s",
-        "demand",
-        "flight",
-        "generation",
-        "index",
-        "parts",
-        "text_s",
-        "then",
-    )
-
-    call: Call
-    cpu_s: float
-    generation: Generation
-    parts: int
-    text_s: float
-    then: Callable[["_Work", float, float], None]
-
-    def __init__(self, flight: _Flight, index: int, after: tuple[int, ...]) -> None:
-        self.flight = flight
-        self.index = index
-        self.demand: Any = flight.steps[index]
-        self.after = after
 
 
 class Simulation:
@@ -87,7 +39,7 @@ class Simulation:
         system = scenario.system
         self.held_cores = server.held_cores if server else 0.0
         at_once = min(scenario.requests, scenario.load.concurrency or scenario.requests)
-        self.cpu = Cpu[_Work](system, self.held_cores, rules.tool_calls(at_once))
+        self.cpu = Cpu[Work](system, self.held_cores, rules.tool_calls(at_once))
         self.fleet = Fleet(server.profile, server.replicas) if server else None
         self.backlog: list[int] = []
         """The requests in the system, as each arrival of an open loop found them."""
@@ -111,7 +63,7 @@ class Simulation:
         self._cpu_alarm = Alarm(clock, self._cpu_finished)
         self._gpu_alarm = Alarm(clock, self._gpu_finished)
         self._policy_alarm = Alarm(clock, self._woken)
-        self._queued: dict[int, _Work] = {}
+        self._queued: dict[int, Work] = {}
         self._arrived = self._left = self._measured_left = self._calls = self._spans = 0
         self._warmup_gpu_s = 0.0
         self._window_s = math.inf
@@ -169,7 +121,11 @@ class Simulation:
             again = False
             for decision in self._scheduler.decide(self._clock.now_s):
                 if type(decision) is Start:
-                    self._start(self._queued.pop(decision.call.id))
+                    work = self._queued.pop(decision.call.id)
+                    if decision.riders:
+                        work.riders = [self._queued.pop(rider.id) for rider in decision.riders]
+                        work.demand = as_one([each.demand for each in (work, *work.riders)])
+                    self._start(work)
                 elif type(decision) is Admit:
                     self._admit(decision.request)
                     again = True
@@ -181,7 +137,7 @@ class Simulation:
 
     def _admit(self, request: Request) -> None:
         program = self._supplies[self._offering.classes[request.id]].take(request.id)
-        flight = _Flight(request, program, request.id >= self.warmup_requests)
+        flight = Flight(request, program, request.id >= self.warmup_requests)
         if self.fleet is not None:
             for step in program.steps:
                 if type(step) is LlmDemand and not self.fleet.fits(step):
@@ -198,21 +154,23 @@ class Simulation:
                 if not earlier:
                     self._ready(flight, index, ())
 
-    def _ready(self, flight: _Flight, index: int, after: tuple[int, ...]) -> None:
-        work = _Work(flight, index, after)
+    def _ready(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
+        work = Work(flight, index, after)
         demand = work.demand
         if type(demand) is Pause:
             self._clock.at(self._clock.now_s + demand.seconds, self._paused, work)
             return
         self._calls = id = self._calls + 1
-        if type(demand) is ToolDemand:
+        if type(demand) is not ToolDemand:
+            work.call = Call(id, flight.request, "llm", "llm", tokens=demand.input_tokens)
+        elif demand.batch is None:
             work.call = Call(id, flight.request, "tool", demand.name, demand.threads)
         else:
-            work.call = Call(id, flight.request, "llm", "llm", tokens=demand.input_tokens)
+            work.call = batchable_call(id, flight.request, demand)
         self._queued[id] = work
         self._scheduler.ready(self._clock.now_s, work.call)
 
-    def _start(self, work: _Work) -> None:
+    def _start(self, work: Work) -> None:
         demand, now_s = work.demand, self._clock.now_s
         if type(demand) is not ToolDemand:
             cpu_s, work.text_s = (
@@ -230,16 +188,16 @@ class Simulation:
         else:
             self._compute(work, demand, self._tool_done)
 
-    def _compute(self, work: _Work, demand: ToolDemand, then: Callable[[_Work, float, float], None]) -> None:
+    def _compute(self, work: Work, demand: ToolDemand, then: Callable[[Work, float, float], None]) -> None:
         work.then = then
         self.work_s += demand.cpu_s
         self.cpu.add(self._clock.now_s, demand, work)
 
-    def _paused(self, work: _Work) -> None:
+    def _paused(self, work: Work) -> None:
         self._follow(work, work.after)
         self._act()
 
-    def _waited(self, work: _Work) -> None:
+    def _waited(self, work: Work) -> None:
         if work.demand.cpu_s:
             self._compute(work, work.demand, self._tool_done)
             self._cpu_alarm.set(self.cpu.next_s)
@@ -256,9 +214,14 @@ class Simulation:
         else:
             self._act()
 
-    def _tool_done(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
-        call = work.call
-        self._scheduler.done(self._clock.now_s, call, Cost(cpu_s, runqueue_s) if self._learns else None)
+    def _tool_done(self, work: Work, cpu_s: float, runqueue_s: float, together: int = 1) -> None:
+        if work.riders:
+            batch, work.riders = [work, *work.riders], ()
+            for each in batch:
+                self._tool_done(each, cpu_s / len(batch), runqueue_s, len(batch))
+            return
+        call, cost = work.call, Cost(cpu_s, runqueue_s, together) if self._learns else None
+        self._scheduler.done(self._clock.now_s, call, cost)
         self._spans = id = self._spans + 1
         if work.flight.measured:
             assert call.start_s is not None
@@ -275,6 +238,8 @@ class Simulation:
                 cpu_s,
                 runqueue_s,
             )
+            if together > 1:
+                span = span._replace(together=together)
             for sink in self._sinks:
                 sink.add_span(span)
         elif (inside_s := self._clock.now_s - self._window_s) > 0 and self._window_open():
@@ -282,7 +247,7 @@ class Simulation:
             self.carried_cpu_s += cpu_s * inside_s / max(inside_s, self._clock.now_s - call.start_s)
         self._follow(work, (id,))
 
-    def _generate(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
+    def _generate(self, work: Work, cpu_s: float, runqueue_s: float) -> None:
         """The host turns tokens into text while the GPU makes them, and the call ends when both are done."""
         assert self.fleet is not None
         work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work)
@@ -329,7 +294,7 @@ class Simulation:
                 sink.add_span(decode)
         self._follow(work, (id,))
 
-    def _follow(self, work: _Work, spans: tuple[int, ...]) -> None:
+    def _follow(self, work: Work, spans: tuple[int, ...]) -> None:
         flight = work.flight
         if flight.after is None:
             if work.index + 1 < len(flight.steps):
@@ -350,7 +315,7 @@ class Simulation:
         if not flight.left:
             self._leave(flight, "completed")
 
-    def _leave(self, flight: _Flight, status: Status, error: str | None = None) -> None:
+    def _leave(self, flight: Flight, status: Status, error: str | None = None) -> None:
         request = flight.request
         self._scheduler.leave(request, status)
         self._left += 1

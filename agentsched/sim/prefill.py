@@ -14,8 +14,9 @@ from agentsched.gpu.generation import Generation, Prefilled
 from agentsched.gpu.handover import Forecast
 from agentsched.gpu.server import Server
 from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
-from agentsched.sim.driver import Simulation, _Flight, _Work
+from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import Offering
+from agentsched.sim.progress import Flight, Work
 
 
 @dataclass(slots=True, eq=False)
@@ -61,10 +62,10 @@ class PrefillSimulation(Simulation):
         self._forecast = Forecast(self.fleet, system.transfer_gbs or TRANSFER_GBS)
         self._core_flops = 1e9 * (system.prefill_gflops or GFLOPS)
         self._pace = Pace(self._core_flops * system.cpu_speed * placement.threads, 1.0)
-        self._tickets: dict[_Work, _Ticket] = {}
+        self._tickets: dict[Work, _Ticket] = {}
         self._scheduler.resize(CPU_PREFILL, placement.cap)
 
-    def _ready(self, flight: _Flight, index: int, after: tuple[int, ...]) -> None:
+    def _ready(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
         demand = flight.steps[index]
         if not isinstance(demand, LlmDemand):
             super()._ready(flight, index, after)
@@ -76,14 +77,14 @@ class PrefillSimulation(Simulation):
         cpu_s = self._pace.of(self._forecast.size.cpu_flops(outlook.tokens))
         if self.router.route(now_s, ticket, ticket, outlook, cpu_s, usage.cores - usage.threads):
             self._calls += 1
-            work = self._queued[self._calls] = _Work(flight, index, after)
+            work = self._queued[self._calls] = Work(flight, index, after)
             work.call = self.router.placement.call(self._calls, flight.request)
             self._scheduler.ready(now_s, work.call)
         else:
             super()._ready(flight, index, after)
         self._tickets[self._queued[self._calls]] = ticket
 
-    def _start(self, work: _Work) -> None:
+    def _start(self, work: Work) -> None:
         if not work.call.prefill:
             super()._start(work)
             return
@@ -91,7 +92,7 @@ class PrefillSimulation(Simulation):
         cpu_s = self._forecast.size.cpu_flops(work.demand.input_tokens) / self._core_flops
         self._compute(work, ToolDemand(CPU_PREFILL, cpu_s, threads=work.call.threads), self._prefilled)
 
-    def _prefilled(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
+    def _prefilled(self, work: Work, cpu_s: float, runqueue_s: float) -> None:
         call, ticket, now_s = work.call, self._tickets[work], self._clock.now_s
         self._scheduler.done(now_s, call, Cost(cpu_s, runqueue_s))
         self.router.left(ticket)
@@ -103,14 +104,14 @@ class PrefillSimulation(Simulation):
         self._clock.at(now_s, lambda _: self._act())  # Once all that ends at this instant has.
         self._clock.at(now_s + self._forecast.transfer_s(work.demand.input_tokens), self._transferred, work)
 
-    def _transferred(self, job: _Work) -> None:
+    def _transferred(self, job: Work) -> None:
         super()._ready(job.flight, job.index, job.after)
         work = self._queued[self._calls]
         work.demand = Prefilled(*job.demand)
         self._tickets[work] = self._tickets.pop(job)
         self._act()
 
-    def _generate(self, work: _Work, cpu_s: float, runqueue_s: float) -> None:
+    def _generate(self, work: Work, cpu_s: float, runqueue_s: float) -> None:
         super()._generate(work, cpu_s, runqueue_s)
         self._tickets[work].generation = work.generation
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DIMENSIONS = 384
 MAX_TOKENS = 256
+_MOST_PADDING = 1.5
 
 Vectors = NDArray[np.float32]
 
@@ -29,6 +30,9 @@ class Embedder:
         self._model = transformers.AutoModel.from_pretrained(folder, local_files_only=True).eval()
         self(["The first call sets up the kernels."])
 
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        return [sum(one.attention_mask) for one in self._tokenizer.encode_batch(list(texts))]
+
     def __call__(self, texts: Sequence[str]) -> Vectors:
         """One unit vector a text: (len(texts), DIMENSIONS)."""
         import torch
@@ -46,3 +50,17 @@ class Embedder:
 def embed(embedder: Embedder, text: str) -> list[float]:
     vector: list[float] = embedder([text])[0].tolist()
     return vector
+
+
+def embed_many(embedder: Embedder, texts: Sequence[str]) -> list[list[float]]:
+    """In groups of like length, since a group's texts are all padded to its longest."""
+    lengths = embedder.lengths(texts)
+    groups: list[list[int]] = []
+    for index in sorted(range(len(texts)), key=lengths.__getitem__):
+        if not groups or lengths[index] > _MOST_PADDING * lengths[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(index)
+    vectors = np.empty((len(texts), DIMENSIONS), dtype=np.float32)
+    for group in groups:
+        vectors[group] = embedder([texts[index] for index in group])
+    return [vector.tolist() for vector in vectors]

@@ -12,7 +12,7 @@ from .corpus import Corpus, language_reference, read_corpus
 from .index import Index, IndexType, open_index
 from .prompt import PROMPT_TOKENS
 from .questions import QUESTIONS
-from .search import TOP_K, Searcher, search
+from .search import TOP_K, Searcher, search, search_many
 
 _SEARCH_HEAVY = "python -m agentsched.run rag_haystack --index-size 1000000"
 _MAX_FILES_NAMED = 5
@@ -48,12 +48,15 @@ def load(
         setup=partial(embedding.Embedder, model_folder),
         idempotent=True,
         releases_gil=True,
+        batch=embedding.embed_many,
     )
     search_tool = ags.tool(
         search,
         name="search",
         setup=partial(Searcher, str(opened.path), len(opened.passages)),
         idempotent=True,
+        # A walk through a graph shares no work with another.
+        batch=search_many if index == "flat" else None,
     )
     pipeline.warm_up()
     rag = pipeline.RagPipeline(

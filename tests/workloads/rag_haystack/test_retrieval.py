@@ -103,6 +103,47 @@ def test_threads_and_batches_give_the_same_unit_vectors(embedder):
     np.testing.assert_allclose(np.linalg.norm(alone, axis=1), 1, atol=1e-5)
 
 
+def test_the_batch_form_of_embed_keeps_the_order_and_pads_little(embedder, monkeypatch):
+    texts = [QUESTIONS[0].text, "long " * 600, "", *(question.text for question in QUESTIONS[1:8])]
+    alone, call, groups = [embedding.embed(embedder, text) for text in texts], type(embedder).__call__, []
+    monkeypatch.setattr(
+        type(embedder), "__call__", lambda self, some: groups.append(some) or call(self, some)
+    )
+    np.testing.assert_allclose(embedding.embed_many(embedder, texts), alone, atol=1e-6, rtol=0)
+    assert groups[-1] == [texts[1]] and len(groups) < len(texts) - 2
+
+
+def test_the_batch_form_of_search_gives_the_same_bits_even_among_duplicates(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "OMP_NUM_THREADS", "1"
+    )  # As in a worker. With more, FAISS rounds a lone query otherwise.
+    random = np.random.default_rng(0)
+    vectors = random.standard_normal((9000, embedding.DIMENSIONS), dtype=np.float32)
+    vectors[100::97] = vectors[0]
+    vectors[101::97] = vectors[1] + 1e-6 * vectors[102::97]
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    queries = np.concatenate(
+        [vectors[:3], -vectors[:2], vectors[-2:], 0.8 * vectors[:9] + 0.6 * vectors[9:18]]
+    )
+    flat_file.write(tmp_path / "9000", vectors, rows=10_001)
+    flat_file.write(tmp_path / "2", vectors[:2], rows=300)
+    script = """
+import json, sys
+from agentsched.workloads.rag_haystack.search import Searcher, search_many
+queries, pairs = json.load(sys.stdin), []
+for passages in (9000, 2):
+    searcher = Searcher(f"{sys.argv[1]}/{passages}", passages)
+    pairs.append([
+        search_many(searcher, queries[:2]) + search_many(searcher, queries[2:]),
+        [searcher(query) for query in queries],
+    ])
+print(json.dumps(pairs))
+"""
+    large, small = python("-c", script, tmp_path, given=queries.tolist())
+    assert large[0] == large[1] and small[0] == small[1]
+    assert [row for row, _ in large[0][0]] == [0, 100, 197, 294, 391]
+
+
 def test_the_file_is_what_faiss_would_write(tmp_path):
     flat_file.write(tmp_path / "ours", np.eye(3, embedding.DIMENSIONS, dtype=np.float32), rows=9000)
     script = """
