@@ -9,6 +9,7 @@ class Cost(NamedTuple):
     """What a call that ran to its end turned out to cost. A figure that is not available is None.
 
     A call that ran as one with others has its share of their `cpu_s`, and `together` counts them all.
+    `worked_s` is its time in the worker. The rest of its time went on the trip, or on a busy driver.
     """
 
     cpu_s: float | None = None
@@ -16,6 +17,7 @@ class Cost(NamedTuple):
     together: int = 1
     input_tokens: int | None = None
     output_tokens: int | None = None
+    worked_s: float | None = None
 
 
 class LlmLoad(NamedTuple):

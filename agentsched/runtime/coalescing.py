@@ -37,7 +37,9 @@ def shares(job: ToolJob, outcome: Outcome) -> list[Outcome]:
         if outcome.error is not None:
             return Outcome(stretches, error=BatchFailed(outcome.error))
         try:
-            return Outcome(stretches, unpickle(outcome.value[index], job.tool.name))
+            return Outcome(
+                stretches, unpickle(outcome.value[index], job.tool.name), worked_s=outcome.worked_s
+            )
         except ToolError as error:
             return Outcome(stretches, error=BatchFailed(error))
 

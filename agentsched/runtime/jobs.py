@@ -31,11 +31,12 @@ class Outcome:
     value: Any = None
     error: BaseException | None = None
     recorded: bool = True
+    worked_s: float | None = None
 
     def cost(self) -> Cost | None:
         if self.error is not None or not self.stretches:
             return None
-        figures = self.stretches[-1].figures
+        figures = {**self.stretches[-1].figures, "worked_s": self.worked_s}
         return Cost(**{name: figures[name] for name in Cost._fields if name in figures})
 
 

@@ -246,7 +246,7 @@ class ToolJob:
         if not isinstance(answer, bytes):
             self.pool.retire(member, None, "died (a crash, a signal, or too little memory)")
             return
-        returned, data, cpu_s, runqueue_s = pickle.loads(answer)
+        returned, data, cpu_s, runqueue_s, worked_s = pickle.loads(answer)
         figures = {"cpu_s": cpu_s, "runqueue_s": runqueue_s}
         try:
             value = unpickle(data, self.tool.name)
@@ -254,16 +254,22 @@ class ToolJob:
             returned, value = False, error
         if returned and self._key < KEPT_TOOLS:
             member.known.add(self._key)
-        self._finish(value if returned else None, None if returned else value, figures)
+        self._finish(value if returned else None, None if returned else value, figures, worked_s)
 
-    def _finish(self, value: Any, error: BaseException | None, figures: Mapping[str, Any]) -> None:
+    def _finish(
+        self,
+        value: Any,
+        error: BaseException | None,
+        figures: Mapping[str, Any],
+        worked_s: float | None = None,
+    ) -> None:
         member, self._member = self._member, None
         assert member is not None
         member.jobs.discard(self)
         for timer in self._timers:
             timer.cancel()
         stretch = Stretch("tool", figures={"threads": self.tool.threads, "node": member.node, **figures})
-        self._finished(Outcome((stretch,), value, error))
+        self._finished(Outcome((stretch,), value, error, worked_s=worked_s))
 
 
 def unpickle(data: bytes, tool: str) -> Any:

@@ -41,11 +41,12 @@ class Worker(Resident):
         return None
 
     def call(self, message: bytes) -> bytes:
-        """Returns (whether it returned, the pickled value or error, CPU seconds, run-queue seconds).
+        """Returns (whether it returned, the pickled value or error, and its CPU, run-queue and wall seconds).
 
         The value of several calls that run as one is the list of their pickled values.
         """
         key, code, arguments = pickle.loads(message)
+        start_s = time.monotonic()
         (own_s, children_s), runqueue_s = self._cpu_s(), self._runqueue_s()
         try:
             tool = self._tools[key] if code is None else pickle.loads(code)
@@ -59,7 +60,7 @@ class Worker(Resident):
         # The kernel forgets a child's run-queue time when it ends. Unknown is better than far too low.
         known = runqueue_s is not None and runqueue_end_s is not None and children_s <= 0.1 * own_s
         queued_s = (runqueue_end_s or 0.0) - (runqueue_s or 0.0) if known else None
-        return pickle.dumps((returned, value, own_s + children_s, queued_s))
+        return pickle.dumps((returned, value, own_s + children_s, queued_s, time.monotonic() - start_s))
 
     def _answer(self, tool: Tool[..., Any], arguments: Sequence[bytes]) -> Any:
         state = () if tool.setup is None else (self._state,)
