@@ -49,7 +49,7 @@ class Forecast:
         chunk = max(1, profile.max_batch_tokens - seqs)
         step_s = profile.step.step_s(seqs, context, chunk, chunk * (cached + new / 2))
         # The step under way has to end, and the next one computes the last token.
-        handover_s = self.transfer_s(tokens) + 2 * step_s
+        handover_s = self.transfer_s(tokens) + profile.first_token_extra_s + 2 * max(step_s, replica.step_s)
         return Outlook(
             tokens, step_s * new / chunk, handover_s, replica.has_room(tokens), self._fleet.replicas
         )

@@ -43,6 +43,7 @@ class Replica:
 
         self._arriving: deque[tuple[float, Generation]] = deque()
         self._queue: deque[Generation] = deque()
+        self._any_prefilled = False
         self._fewest_left = _ENDLESS
         """No sequence that has yet to decode has fewer tokens to go."""
         self._running: dict[Generation, None] = {}
@@ -84,6 +85,11 @@ class Replica:
         """How many sequences decode, and the tokens that they attend to."""
         return self._decoding, self._context
 
+    @property
+    def step_s(self) -> float:
+        """How long the steps now take. 0 when it is idle."""
+        return self._first_s if self._count else 0.0
+
     def cached(self, blocks: Sequence[int], block_tokens: int) -> int:
         """How many leading tokens of such a prompt are in the prefix cache, or were until lately."""
         return 0 if self._cache is None else self._cache.match(blocks, block_tokens, None)[0]
@@ -95,6 +101,8 @@ class Replica:
 
     def add(self, arrival_s: float, generation: Generation) -> None:
         demand = generation.demand
+        if generation.prefilled:
+            self._any_prefilled = True
         if self._cache is not None and demand.block_tokens:
             generation.blocks = demand.blocks[: demand.input_tokens // demand.block_tokens]
         self._arriving.append((arrival_s, generation))
@@ -135,8 +143,8 @@ class Replica:
         arriving = self._arriving
         while True:
             if self._count:
-                if self._decode_only and arriving and arriving[0][0] <= now_s and not self._queue:
-                    self._cut(arriving[0][0])
+                if self._decode_only and arriving and (newcomer_s := self._newcomer_s()) <= now_s:
+                    self._cut(newcomer_s)
                 if self._count:
                     if self._end_s > now_s:
                         break
@@ -144,6 +152,14 @@ class Replica:
             if not self._start_run(now_s):
                 break
         self.wake_s = self._soonest_ending_s(now_s) if self.load else math.inf
+
+    def _newcomer_s(self) -> float:
+        """When the first call arrives that might join the decodes. Only a prefilled one passes a queue."""
+        if not self._queue:
+            return self._arriving[0][0]
+        if not self._any_prefilled:
+            return math.inf
+        return next((at_s for at_s, generation in self._arriving if generation.prefilled), math.inf)
 
     def _soonest_ending_s(self, now_s: float) -> float:
         """Exact while the batch only decodes. Otherwise a bound, which spares a wake-up at every prefill."""
@@ -154,8 +170,8 @@ class Replica:
             start_s = self._start_s if self._running or self._queue else self._arriving[0][0]
             return max(start_s + steps * self._shortest_step_s, math.nextafter(now_s, math.inf))
         soonest_s = self._end_s + max(0, steps - self._count) * self._shortest_step_s
-        if self._decode_only and self._arriving and self._arriving[0][0] > now_s and not self._queue:
-            soonest_s = min(soonest_s, self._arriving[0][0] + self._fewest_left * self._shortest_step_s)
+        if self._decode_only and self._arriving and (newcomer_s := self._newcomer_s()) > now_s:
+            soonest_s = min(soonest_s, newcomer_s + self._fewest_left * self._shortest_step_s)
         return soonest_s
 
     def _start_run(self, now_s: float) -> bool:

@@ -1,6 +1,9 @@
 """Plain Ray with no scheduler, for benchmarks to compare against."""
 
 import time
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class BareActor:
@@ -25,3 +28,11 @@ class BareActor:
         start_s = time.perf_counter()
         await self._handle.echo.remote(value)
         return time.perf_counter() - start_s
+
+
+def through_the_store(value: T) -> T:
+    """A copy into the object store, and a view of that copy. Call it while a cluster is up."""
+    import ray
+
+    stored: T = ray.get(ray.put(value))
+    return stored

@@ -24,7 +24,7 @@ from agentsched.runtime.prefill_workers import PrefillWorker, Progress, affordab
 
 _STORE_SHARE = 0.5
 """Of the object store, for the caches that wait for the engine. Tools pass their values through it too."""
-_MOST_REASONS = 3
+_MOST_REASONS = 8
 
 
 class Performer(Protocol):
@@ -92,15 +92,17 @@ class Prefills:
                 self._router.left(key)
             return
         call, after = self._placement.call(self._performer.call_id(), request), lineage.before()
-        job = _PrefillJob(self, key, prompt)
+        job, made = _PrefillJob(self, key, prompt), False
         try:
             await self._performer.perform(call, job, lineage)
-            meter.handover = job.handover
-            if job.handover.usable and CPU_PREFILL not in request.marks:
+            meter.handover, made = job.handover, job.handover.usable
+            if made and CPU_PREFILL not in request.marks:
                 request.marks += (CPU_PREFILL,)
             yield meter
         finally:
             job.stop()
+            if made and not job.handover.usable:
+                self._miss("the cache was lost with its worker")
             if call.state != "running":
                 self._router.left(key)
             if job.stretch is not None and not job.handover.recorded:

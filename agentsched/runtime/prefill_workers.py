@@ -56,7 +56,7 @@ class _Prefiller(Resident):
             else:
                 from agentsched.llm.engine.prefilling import Prefiller
 
-                self._model = Prefiller(recipe)
+                self._model = Prefiller.load(recipe)
         except InputError as error:
             return str(error)
         return None

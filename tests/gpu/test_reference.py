@@ -8,6 +8,7 @@ import pytest
 
 from agentsched.core.demand import LlmDemand
 from agentsched.gpu.fleet import Fleet, Generation
+from agentsched.gpu.generation import Prefilled
 from agentsched.gpu.profile import GpuProfile, StepTime
 
 
@@ -30,6 +31,10 @@ class Call:
     @property
     def length(self):
         return self.demand.input_tokens + len(self.token_times)
+
+    @property
+    def brings_cache(self):
+        return isinstance(self.demand, Prefilled) and self.began_s is None
 
 
 class Reference:
@@ -81,6 +86,8 @@ class Reference:
         self.evict()
         if call.began_s is None:
             call.began_s, call.cached_tokens = now_s, call.computed
+            if isinstance(call.demand, Prefilled):
+                call.computed = call.length - 1
         return call
 
     def step(self, now_s):
@@ -97,9 +104,9 @@ class Reference:
 
         budget, tokens, context = self.profile.max_batch_tokens - len(decoding), 0, 0.0
         while tokens < budget:
-            call = next((call for call in self.running if call.computed < call.length), None) or self.admit(
-                now_s
-            )
+            call = self.admit(now_s) if self.queue and self.queue[0].brings_cache else None
+            under_way = (call for call in self.running if call.computed < call.length)
+            call = call or next(under_way, None) or self.admit(now_s)
             if call is None:
                 break
             chunk = min(call.length - call.computed, budget - tokens)
@@ -120,13 +127,18 @@ class Reference:
                 call.end_s = now_s if now_s <= call.abort_s else None
         return now_s
 
+    def enqueue(self, call, now_s):
+        self.queue = [other for other in self.queue if other.abort_s > now_s]
+        plain = [at for at, other in enumerate(self.queue) if not (other.brings_cache or other.preemptions)]
+        self.queue.insert(plain[0] if plain and call.brings_cache else len(self.queue), call)
+
     def run(self, calls):
         future, now_s, extra_s = list(calls), 0.0, self.profile.first_token_extra_s
         while future or self.running or self.queue:
             if not (self.running or self.queue):
                 now_s = max(now_s, future[0].arrival_s + extra_s)
             while future and future[0].arrival_s + extra_s <= now_s:
-                self.queue.append(future.pop(0))
+                self.enqueue(future.pop(0), now_s)
             for call in sorted(self.running, key=lambda call: call.abort_s):
                 if call.abort_s <= now_s:
                     self.stop(call)
@@ -163,7 +175,7 @@ def workload(seed):
         blocks = [1000 * family + 100 * branch * (i > 1) + i for i in range(rng.choice([0, 3, 7]))]
         demand = LlmDemand(tokens, rng.choice([1, 40, rng.randint(2, 40)]), blocks, 8 if blocks else 0)
         abort_s = now_s + rng.choice([0, 1, 1, 1]) * rng.expovariate(2) if rng.random() < 0.2 else math.inf
-        calls.append(Call(now_s, demand, abort_s))
+        calls.append(Call(now_s, Prefilled(*demand) if seed % 2 and tokens % 3 == 0 else demand, abort_s))
     return profile, calls, rng
 
 

@@ -61,7 +61,7 @@ def load(folder: Path, device: torch.device, dtype: torch.dtype | None = None) -
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"its weights are not those of a whole text generator ({missing[0]} is missing)")
     model = model.to(device).eval().requires_grad_(False)
-    if device.type == "cpu":
+    if device.type == "cpu" and dtype == torch.float32:
         _transpose_weights(model)
     return model, tokenizer
 

@@ -22,12 +22,24 @@ _PROBE_TOKENS = 256
 class Prefiller:
     """One prompt at a time: `begin`, `step` until it answers True, and `take`."""
 
-    def __init__(self, recipe: Recipe, compute: torch.dtype = torch.float32) -> None:
-        assert recipe.folder is not None
+    def __init__(self, model: Model, recipe: Recipe) -> None:
+        self._model = model
         self._recipe = recipe
-        self._model = Model(recipe.folder, "cpu", recipe.attention, compute)
-        self._model.warm_up()
         self._job: tuple[Sequence[int], KvPool, Extent] | None = None
+
+    @classmethod
+    def load(cls, recipe: Recipe) -> "Prefiller":
+        """Raises `InputError`."""
+        assert recipe.folder is not None
+        model = Model(recipe.folder, "cpu", recipe.attention)
+        model.warm_up()
+        return cls(model, recipe)
+
+    def whole(self, prompt: Prompt) -> PromptCache:
+        self.begin(prompt)
+        while not self.step():
+            pass
+        return self.take()
 
     def probe(self) -> float:
         """Prefill a prompt of its own, and return the arithmetic that it took."""

@@ -4,6 +4,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from agentsched.llm.engine import Engine
+from agentsched.llm.engine.prefilling import Prefiller
+from agentsched.llm.handover import Recipe
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
 
 WORDS = 96
@@ -62,14 +64,22 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
+def prefiller():
+    """Makes caches for an engine, with that engine's own copy of the model."""
+    return lambda engine, **recipe: Prefiller(engine.model, Recipe(engine.model.size(), **recipe))
+
+
+@pytest.fixture(scope="session")
 def drain():
     """Runs prompts to their replies, `gap` steps apart, and checks the engine's promises at each step."""
 
-    def run(engine: Engine, prompts, gap=0):
+    def run(engine: Engine, prompts, gap=0, caches=()):
         due, replies, texts, counts = list(enumerate(prompts)), {}, {}, {}
+        caches = dict(enumerate(caches))
         for now in range(10_000):
             while due and due[0][0] * gap <= now:
-                engine.add(*due.pop(0))
+                id, prompt = due.pop(0)
+                engine.add(id, prompt, caches.get(id))
             if not (due or engine.busy):
                 break
             was_busy, step = engine.busy, engine.step()
@@ -77,7 +87,7 @@ def drain():
             assert engine.kv_used <= engine.info.kv_tokens and len(step.progress) <= engine.info.max_seqs
             for entry in step.progress:
                 assert entry.error is None and entry.id not in replies
-                assert (step.kind == "decode") == (counts.get(entry.id, 0) > 0)
+                assert (step.kind == "decode") == (counts.get(entry.id, 0) > 0 or bool(caches.get(entry.id)))
                 counts[entry.id] = entry.tokens
                 texts[entry.id] = texts.get(entry.id, "") + entry.text
                 if entry.reply:

@@ -65,9 +65,11 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_architectures(tiny, drain, kind):
+def test_architectures(tiny, drain, prefiller, kind):
     folder = tiny(kind, **ARCHITECTURES[kind])
-    assert tokens_of(drain(load(folder, prefill_tokens=16), MIXED, gap=2)) == generate(folder, MIXED)
+    engine, expected = load(folder, prefill_tokens=16), generate(folder, MIXED)
+    assert tokens_of(drain(engine, MIXED, gap=2)) == expected
+    assert tokens_of(drain(engine, MIXED, gap=2, caches=map(prefiller(engine).whole, MIXED))) == expected
 
 
 @pytest.mark.parametrize("window", [None, 7])

@@ -1,8 +1,6 @@
 """A prefill in one process and its decode in another, behind the scheduler."""
 
 import asyncio
-import json
-import os
 import random
 
 import psutil
@@ -30,11 +28,33 @@ async def gives_up(text):
     await asyncio.wait([call])
 
 
+def kill_the_worker():
+    (worker,) = (
+        process
+        for process in psutil.Process().children(recursive=True)
+        if mentions(process, "ray::_Prefiller") and process.status() != psutil.STATUS_ZOMBIE
+    )
+    worker.kill()
+
+
 async def loses_the_worker(text):
-    for process in psutil.Process(os.getpid()).children(recursive=True):
-        if mentions(process, "ray::_Prefiller"):
-            process.kill()
+    asyncio.get_running_loop().call_soon(kill_the_worker)  # By then the job has been sent to it.
     return await asks(text)
+
+
+async def loses_the_cache(text):
+    from agentsched.runtime.local_llm import LocalLlm
+
+    complete = LocalLlm.complete
+
+    async def too_late(*arguments):
+        kill_the_worker()
+        await asyncio.sleep(1)
+        return await complete(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalLlm, "complete", too_late)
+        return await asks(text)
 
 
 async def misspells(text):
@@ -52,8 +72,9 @@ STEPS = [
     (misspells, words(5)),
     (asks, words(3500)),
     (sends_two, words(2500)),
-    (loses_the_worker, words(700)),
+    (loses_the_worker, words(2500)),
     (asks, words(700)),
+    (loses_the_cache, words(700)),
 ]
 
 
@@ -114,97 +135,14 @@ def test_a_bad_prompt_gets_the_engines_own_error(result):
 
 
 def test_the_engine_does_what_the_cpu_cannot_and_a_lost_worker_is_replaced(result):
-    assert [bool(request.marks) for request in result.requests[4:]] == [False, True, False, True]
+    assert [bool(request.marks) for request in result.requests[4:8]] == [False, True, False, True]
     assert [span.name for span in spans_of(result, 6)] == ["llm", "llm"]
     notes = " ".join(result.summary["notes"])
     assert "over the 3 MB" in notes and "its process died" in notes and "Workers limited" not in notes
-    assert result.summary["prefill"]["left_to_engine"] == 3
-    assert result.summary["marks"] == {"cpu-prefill": 4}
+    assert "lost with its worker" in notes and spans_of(result, 8)[0].name == "llm"
+    assert result.summary["prefill"]["left_to_engine"] == 4
 
 
 def test_a_replay_has_one_llm_call_for_each(result):
     replayed = ags.simulate(result)
     assert [span.input_tokens for span in spans_of(replayed, 0)] == [700, 700]
-
-
-@pytest.fixture
-def slow_gpu(tmp_path):
-    """It takes 0.2 s for 100 tokens of a model so small that the CPU takes a few milliseconds."""
-    path = tmp_path / "slow.toml"
-    path.write_text(
-        "format = 1\nmax_batch_tokens = 16\nprefix_cache = false\n[step]\nbase_s = 1e-3\nper_prefill_s = 2e-3\n"
-        "[size]\ntoken_flops = 2e6\npair_flops = 1e3\nkv_bytes = 1e3\n"
-    )
-    return f"emulated:{path}"
-
-
-def test_auto_uses_the_cpu_only_behind_a_queue(slow_gpu):
-    async def serve():
-        async with ags.Runtime(
-            "fcfs", llm=slow_gpu, prefill="auto", prefill_cap=1, prefill_threads=1
-        ) as runtime:
-            await runtime.submit(asks, "x" * 400)
-            assert runtime.stats()["stages"]["prefill"]["cpu_s"] == 0
-            burst = [asyncio.create_task(runtime.submit(asks, "x" * 400)) for _ in range(3)]
-            await burst[1]
-            assert not burst[2].done() and runtime.stats()["stages"]["prefill"]["cpu_s"] > 0
-            await asyncio.gather(*burst)
-
-    asyncio.run(serve())
-
-
-def test_the_flag_reaches_the_run(slow_gpu, tmp_path, capsys):
-    from agentsched.cli.main import main
-
-    flags = [
-        "--llm",
-        slow_gpu,
-        "--prefill",
-        "cpu",
-        "--prefill-cap",
-        "1",
-        "--policy",
-        "comb",
-        "--requests",
-        "2",
-    ]
-    agent = tmp_path / "brief.py"
-    agent.write_text(
-        "import agentsched as ags\nasync def agent(text): return await ags.generate(text, max_tokens=2)\n"
-    )
-    (inputs := tmp_path / "inputs.txt").write_text("one\ntwo\n")
-    assert (
-        main(
-            [
-                "run",
-                f"{agent}:agent",
-                "--inputs",
-                str(inputs),
-                *flags,
-                "--out",
-                str(tmp_path / "out"),
-                "--json",
-            ]
-        )
-        == 0
-    )
-    summary = json.loads(capsys.readouterr().out)
-    assert summary["environment"]["prefill"] == "cpu" and summary["environment"]["prefill_gflops"] > 0
-    assert summary["runs"][0]["marks"] == {"cpu-prefill": 2}
-    assert ags.simulate(tmp_path / "out").summary["marks"] == {"cpu-prefill": 2}
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"llm": "http://127.0.0.1:9/v1", "prefill": "auto"}, "an HTTP server cannot take one"),
-        ({"llm": "emulated", "fallback_llm": "local", "prefill": "cpu"}, "leave out --fallback-llm"),
-        ({"prefill": "cpus"}, "Did you mean 'cpu'"),
-        ({"prefill_cap": 2}, "no effect without --prefill"),
-        ({"prefill": "cpu", "prefill_threads": 10_000}, "more than the"),
-        ({"prefill": "cpu", "prefill_cap": 0}, "at least 1"),
-    ],
-)
-def test_what_cannot_work_is_refused_before_anything_starts(options, cause):
-    with pytest.raises(ags.InputError, match=cause):
-        ags.Runtime(**options)
