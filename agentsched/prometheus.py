@@ -13,6 +13,7 @@ _GAUGES = {
     "cores": "Cores that tool calls may use now",
     "tool_threads": "Threads of the tool calls that are running",
     "workers": "Warm workers",
+    "cpu_clock": "The cap that DVFS has set, as a share of the full clock",
 }
 _STAGE_COUNTERS = {
     "calls": ("stage_calls", "Calls that have ended"),

@@ -83,6 +83,7 @@ class Runtime:
             driver = await stack.enter_async_context(session.driver(rules, sinks, self._max_queue))
             await session.warm(driver, rules, self._tools, self._uses_llm, requests=setting.b_cap)
             if folder:
+                await driver.power.start_meters()
                 last_words.callback(
                     lambda: folder.add(
                         session.summary(driver, self._policy, rules, tally), session.environment()
@@ -164,6 +165,7 @@ class Runtime:
             "cores": scheduler.usage.cores if scheduler else self._options.budget,
             "tool_threads": scheduler.usage.threads if scheduler else 0,
             "workers": driver.calls.pools.workers if driver else 0,
+            "cpu_clock": driver.power.clock if driver else 1.0,
             "counts": dict(scheduler.counts) if scheduler else dict.fromkeys(("offered", *STATUSES), 0),
             **self._live.snapshot(),
         }

@@ -85,6 +85,7 @@ class Slack(Phase):
     """The target that it takes, against the P90 at the full clock."""
     _FIRST_WINDOW = 8
     _WINDOW = 40
+    _LONGEST_WINDOW = 10_000
     _MOST_LATE = 0.05
     """Under the tenth that P90 allows, since lateness is seen only after the fact."""
     _MOST_LOAD = 0.85
@@ -132,11 +133,13 @@ class Slack(Phase):
             self._late += sum(latency_s > target_s for latency_s in activity.latencies_s)
             self._slowest_s = max(self._slowest_s, *activity.latencies_s)
             elapsed_s = activity.now_s - opened.now_s
+            arrivals = max(0, activity.requests - opened.requests + len(window))
+            # A shorter window would hold only the quick requests. A batch's oldest is there to its end.
+            span_s = max(self._slowest_s, activity.oldest_s) if arrivals else self._slowest_s / 2
+            whole = elapsed_s > min(span_s, target_s) or len(window) >= self._LONGEST_WINDOW
             if self._late > self._MOST_LATE * max(self._size, len(window)):
                 self._level = min(self._level + 1, len(self._clocks) - 1)
-            # A shorter window would hold only the quick requests, and none that began at its clock.
-            elif len(window) >= self._size and elapsed_s > min(self._slowest_s, target_s) / 2:
-                arrivals = max(0, activity.requests - opened.requests + len(window))
+            elif whole and len(window) >= self._size:
                 self._step_down(arrivals / elapsed_s / activity.cores)
             else:
                 return
@@ -148,7 +151,7 @@ class Slack(Phase):
         p90_s = nearest_rank(sorted(self._window), 90)
         self._base_s, self._request_work_s = min(self._base_s, p90_s), self._work_s / count
         if self.target_s is None:
-            if self._size >= self._WINDOW:
+            if count >= self._WINDOW:
                 self.target_s = self.ALLOWANCE * p90_s
             return
         mean_s = math.fsum(self._window) / count

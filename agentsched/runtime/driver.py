@@ -11,7 +11,6 @@ from agentsched.core.errors import InputError, Rejected
 from agentsched.core.history import History
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
-from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Request, Status
 from agentsched.host.load import CoreWatch
 from agentsched.llm.backend import OnText
@@ -20,6 +19,7 @@ from agentsched.runtime import context
 from agentsched.runtime.calls import Calls, Clock, Machine
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.plan import Order
+from agentsched.runtime.power import Power
 
 T = TypeVar("T")
 
@@ -81,10 +81,16 @@ class Driver:
     """One policy at work, with workers of its own."""
 
     def __init__(
-        self, machine: Machine, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
+        self,
+        machine: Machine,
+        rules: Rules,
+        sinks: Sequence[Sink],
+        power: Power,
+        max_queue: int | None = None,
     ) -> None:
         self.clock = Clock()
-        self.scheduler = Scheduler(rules, machine.cores, max_queue)
+        self.power = power
+        self.scheduler = power.scheduler(rules, max_queue)
         self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
         self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""

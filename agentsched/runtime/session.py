@@ -17,6 +17,7 @@ from agentsched.core.records import Memory, Sink
 from agentsched.core.result import Result
 from agentsched.core.summary import Tally
 from agentsched.host import cores
+from agentsched.runtime import power
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.backends import make_backend
 from agentsched.runtime.calls import Machine
@@ -30,7 +31,7 @@ from agentsched.runtime.tools import Tool
 class Session:
     def __init__(self, options: Options, environment: dict[str, str | None]) -> None:
         self.options = options
-        cpus = None if options.cores is None else cores.allowed_cpus()[: options.cores]
+        cpus = None if options.cores is None else options.cpus()
         surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
         backend = make_backend(options, surroundings)
         prefills = None if options.prefill == "gpu" else Prefills(options.placement(), backend, surroundings)
@@ -55,6 +56,7 @@ class Session:
             "max_workers": self.options.max_workers,
             **{name: getattr(self.options, name) for name in ("prefill", "prefill_cap", "prefill_threads")},
             **(self.machine.prefills.settings() if self.machine.prefills else {}),
+            **power.describe(self.options),
             **self.machine.backend.settings(),
             # A profile's own name does not lead back to its file.
             **(
@@ -69,11 +71,12 @@ class Session:
         self, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
     ) -> AsyncIterator[Driver]:
         """Each driver has new workers, so that no policy gains from what another left in their caches."""
-        driver = Driver(self.machine, rules, sinks, max_queue)
-        try:
-            yield driver
-        finally:
-            await driver.close()
+        with power.open_power(self.options, self.machine.backend) as opened:
+            driver = Driver(self.machine, rules, sinks, opened, max_queue)
+            try:
+                yield driver
+            finally:
+                await driver.close()
 
     async def warm(
         self, driver: Driver, rules: Rules, tools: Sequence[Tool[..., Any]], uses_llm: bool, requests: int
@@ -98,6 +101,7 @@ class Session:
         async with self.driver(rules, [tally, memory, *sinks]) as driver:
             at_once = min(len(plan.orders), plan.load.concurrency or len(plan.orders))
             await self.warm(driver, rules, plan.tools, plan.uses_llm, at_once)
+            await driver.power.start_meters()
             if warmed is not None:
                 warmed()
             await _offer(driver, plan.orders, plan.load)
@@ -126,11 +130,13 @@ class Session:
         }
         summary["prefill"] = prefills.figures() if prefills else None
         learned = rules.learner.explain() if rules.learner else None
+        energy, energy_notes = driver.power.figures(summary)
         return summary | {
+            **energy,
             "limits": dict(rules.limits),
             "learned": learned,
             "workers": workers,
-            "notes": notes,
+            "notes": [*notes, *energy_notes],
         }
 
 

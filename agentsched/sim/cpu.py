@@ -5,6 +5,7 @@ A call ends when that clock reaches its mark, so an arrival or an ending touches
 """
 
 import math
+from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Generic, TypeVar
 
@@ -49,6 +50,8 @@ class Cpu(Generic[T]):
         self._groups: dict[tuple[str, float, float], _Group[T]] = {}
         self._plain = _Group[T](("", 0.0, 0.0))
         self._plain_speeds: dict[int, tuple[float, float, float]] = {}
+        self._pace: Callable[[float], float] | None = None
+        """Under DVFS, the speed of a thread with this bandwidth, against that at the full clock."""
         self._now_s = 0.0
         self._added = 0
         self._next: _Group[T] | None = None
@@ -136,6 +139,8 @@ class Cpu(Generic[T]):
             group.share = min(want, left / threads)
             group.queued = want - group.share
             group.rate = group.share * efficiency
+            if self._pace is not None:
+                group.rate *= self._pace(group.bandwidth)
             left -= group.share * group.threads
             threads -= group.threads
             traffic += group.rate * group.threads * group.bandwidth

@@ -11,10 +11,11 @@ from agentsched.core.feedback import Cost, LlmLoad
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scenario import Scenario
-from agentsched.core.scheduler import ProtocolError, Scheduler
+from agentsched.core.scheduler import ProtocolError
 from agentsched.core.work import Call, Request, Status
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.server import Server
+from agentsched.sim import power
 from agentsched.sim.clock import Alarm, Clock
 from agentsched.sim.coalescing import as_one, batchable_call
 from agentsched.sim.cpu import Cpu
@@ -36,10 +37,10 @@ class Simulation:
         server: Server | None,
         sinks: Sequence[Sink],
     ) -> None:
-        system = scenario.system
         self.held_cores = server.held_cores if server else 0.0
         at_once = min(scenario.requests, scenario.load.concurrency or scenario.requests)
-        self.cpu = Cpu[Work](system, self.held_cores, rules.tool_calls(at_once))
+        self.cpu: Cpu[Work]
+        self.cpu, self._scheduler = power.machine(scenario, rules, self.held_cores, rules.tool_calls(at_once))
         self.fleet = Fleet(server.profile, server.replicas) if server else None
         self.backlog: list[int] = []
         """The requests in the system, as each arrival of an open loop found them."""
@@ -53,7 +54,6 @@ class Simulation:
         self._offering = offering
         self._sinks = sinks
         self._token_s = (server.profile.tokenize_s, server.profile.detokenize_s) if server else (0.0, 0.0)
-        self._scheduler = Scheduler(rules, system.cores)
         self._learns = self._scheduler.learns
         self._scheduler.reserve(math.floor(self.held_cores + 0.5))
         if self.fleet is not None:
@@ -83,6 +83,9 @@ class Simulation:
 
     def gpu_busy_s(self) -> float | None:
         return None if self.fleet is None else self.fleet.busy_s(self._clock.now_s) - self._warmup_gpu_s
+
+    def energy(self, server: Server | None, summary: dict[str, Any]) -> dict[str, Any]:
+        return power.figures(self._scenario, server, self._scheduler, summary)
 
     def _window_open(self) -> bool:
         return self._measured_left + self.warmup_requests < self._scenario.requests

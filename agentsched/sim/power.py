@@ -33,8 +33,7 @@ class ClockedCpu(Cpu[T]):
         self._plan()
 
     def busy_s(self, now_s: float) -> float:
-        cores = sum(group.share * group.threads for group in self._groups.values())
-        return self._busy_s + (now_s - self._now_s) * cores
+        return self._busy_s + (now_s - self._now_s) * self.busy_cores()
 
     def llm_on_cpu(self) -> bool:
         return False

@@ -14,6 +14,7 @@ from agentsched.core.result import Result
 from agentsched.core.scenario import Scenario
 from agentsched.core.summary import Tally
 from agentsched.gpu.server import Server
+from agentsched.sim import power
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import Offering, offer
 from agentsched.sim.overload import in_doubt, sign_of_overload
@@ -26,7 +27,9 @@ _PROBE_REQUESTS = 4000
 def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> Result:
     """The run with the scenario's seed. With more `seeds`, its summary also has confidence intervals."""
     server = _server(scenario)
-    summary = _summarise(scenario, policy, server, sinks)
+    # A user's governor may not choose the same a second time, so its records cannot be made later.
+    kept = [] if isinstance(scenario.dvfs, str) else [Memory()]
+    summary = _summarise(scenario, policy, server, [*sinks, *kept])
     if seeds > 1:
         loads = (
             dataclasses.replace(scenario.load, seed=scenario.load.seed + step) for step in range(1, seeds)
@@ -47,7 +50,9 @@ def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence
 
     @functools.cache
     def records() -> Memory:
-        _summarise(scenario, policy, server, [memory := Memory()])
+        memory = kept[0] if kept else Memory()
+        if not kept:
+            _summarise(scenario, policy, server, [memory])
         memory.requests.sort(key=lambda record: record.id)
         return memory
 
@@ -139,6 +144,7 @@ def _summarise(
         if summary["utilization"]["cpu"] is not None:
             summary["utilization"]["cpu"] += simulation.carried_cpu_s / cores / makespan_s
     return summary | {
+        **simulation.energy(server, summary),
         "limits": dict(rules.limits),
         "learned": rules.learner.explain() if rules.learner else None,
         "overloaded": sign is not None,
@@ -174,6 +180,7 @@ def _environment(scenario: Scenario, server: Server | None) -> dict[str, Any]:
         **dataclasses.asdict(scenario.system),
         "requests": scenario.requests,
         **dataclasses.asdict(scenario.load),
+        **power.settings(scenario),
         "attention": None,
     }
     if server is None:
