@@ -82,9 +82,7 @@ class Session:
         self, driver: Driver, rules: Rules, tools: Sequence[Tool[..., Any]], uses_llm: bool, requests: int
     ) -> None:
         work = [asyncio.ensure_future(driver.calls.pools.warm(tools, rules, requests))]
-        if self.machine.prefills is not None:
-            work.append(asyncio.ensure_future(self.machine.prefills.open()))
-        elif uses_llm or self.options.llm or self.options.model:
+        if uses_llm or self.options.llm or self.options.model or self.machine.prefills:
             work.append(asyncio.ensure_future(self.machine.backend.open()))
         try:
             await asyncio.gather(*work)
@@ -92,6 +90,8 @@ class Session:
             for task in work:
                 task.cancel()
             await asyncio.wait(work)
+        if self.machine.prefills is not None:
+            await self.machine.prefills.open()  # Last, because it times the engine.
 
     async def run(
         self, policy: Policy, plan: Plan, sinks: Sequence[Sink] = (), warmed: Callable[[], None] | None = None
