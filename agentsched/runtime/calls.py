@@ -211,7 +211,11 @@ class Calls:
         pending = _Pending(call, job, lineage.before(), asyncio.get_running_loop().create_future())
         self._pending[call.id] = pending
         self._scheduler.ready(self._clock.now_s(), call)
-        self._act()
+        if call.most_together > 1:
+            # Agents that a batch wakes make their next calls in one turn of the loop, which is one instant.
+            asyncio.get_running_loop().call_soon(self._act)
+        else:
+            self._act()
         try:
             outcome = await pending.answer
         finally:

@@ -16,12 +16,12 @@ real = pytest.mark.usefixtures("cluster")
 
 @ags.tool
 def hold(seconds):
-    """Calls that are made while this runs have to wait together."""
     time.sleep(seconds)
 
 
 async def queued(*calls):
-    return (await asyncio.gather(hold(0), *calls, return_exceptions=True))[1:]
+    """Calls that are made at one instant are seen together, even if a core is idle."""
+    return await asyncio.gather(*calls, return_exceptions=True)
 
 
 def sizes(result, name):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DIMENSIONS = 384
 MAX_TOKENS = 256
-_MOST_PADDING = 1.5
+_MOST_PADDING = 1.25
 
 Vectors = NDArray[np.float32]
 
