@@ -121,10 +121,16 @@ class Slack(Phase):
         backlog = activity.queued + max(0, activity.threads - activity.cores)
         if not backlog or self.target_s is None:
             return 0.0
+        if 2 * backlog >= activity.cores and self._arrivals(activity):
+            return 1.0  # It may be an overload, in which lost time is never made up.
         work_s = max(self._request_work_s, self._work_s / max(1, len(self._window)))
         needed_s = self._HASTE * work_s * (1 + backlog / activity.cores)
         left_s = self.target_s - self._base_s - activity.oldest_s
         return needed_s / left_s if left_s > needed_s else 1.0
+
+    def _arrivals(self, activity: Activity) -> int:
+        """Since the window opened, less those that failed."""
+        return max(0, activity.requests - (self._opened or activity).requests + len(self._window))
 
     def _observe(self, activity: Activity) -> None:
         opened, window, target_s = self._opened, self._window, self.target_s or math.inf
@@ -133,7 +139,7 @@ class Slack(Phase):
             self._late += sum(latency_s > target_s for latency_s in activity.latencies_s)
             self._slowest_s = max(self._slowest_s, *activity.latencies_s)
             elapsed_s = activity.now_s - opened.now_s
-            arrivals = max(0, activity.requests - opened.requests + len(window))
+            arrivals = self._arrivals(activity)
             # A shorter window would hold only the quick requests. A batch's oldest is there to its end.
             span_s = max(self._slowest_s, activity.oldest_s) if arrivals else self._slowest_s / 2
             whole = elapsed_s > min(span_s, target_s) or len(window) >= self._LONGEST_WINDOW
@@ -157,10 +163,11 @@ class Slack(Phase):
         mean_s = math.fsum(self._window) / count
         on_cpu = min(1.0, self._request_work_s / seen / mean_s) if mean_s else 0.0
         margin = 1 - 2 / count  # The P90 of a few requests is a rough one.
-        for level in range(max(0, self._level - self._MOST_STEPS), self._level):
+        steps = min(self._MOST_STEPS, self._size // self._FIRST_WINDOW)
+        for level in range(max(0, self._level - steps), self._level):
             clock = self._clocks[level]
             in_time = p90_s * (1 + on_cpu * (seen / clock - 1)) <= margin * self.target_s
-            if in_time and rate_a_core * self._request_work_s / clock <= self._MOST_LOAD:
+            if in_time and rate_a_core * self._request_work_s <= self._MOST_LOAD * clock:
                 self._level = level
                 return
 

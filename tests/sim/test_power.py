@@ -142,6 +142,16 @@ def test_slack_keeps_its_target_when_a_queue_stands(load):
     assert slack["energy"]["dynamic_j"]["cpu"] < 0.95 * off["energy"]["dynamic_j"]["cpu"]
 
 
+def test_slack_does_not_take_the_quick_start_of_an_overload_for_slack():
+    document = scenario([], {"requests": 600, "rate": 3.2}, cores=8)
+    document["class"] = [
+        {"name": name, "share": share, "steps": [{"tool": name, "cpu_s": {"mean": cpu_s, "cv": 0.3}}]}
+        for name, share, cpu_s in [("heavy", 0.25, 10), ("light", 0.75, 0.3)]
+    ]
+    target_s = 1.2 * p90_s(run(document))
+    assert p90_s(run(document, dvfs="slack", dvfs_target_s=target_s)) <= target_s
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
