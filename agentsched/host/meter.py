@@ -23,6 +23,7 @@ class Meter:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._start = time.monotonic(), 0.0
+        self._end: tuple[float, float] | None = None
         # On a thread, so that an agent which blocks the event loop cannot hide a turn of the counter.
         self._poller = threading.Thread(target=self._poll, name="agentsched-energy", daemon=True)
         self._poller.start()
@@ -44,15 +45,17 @@ class Meter:
 
     def energy(self, wall_s: float) -> Energy | None:
         """For a run that took `wall_s` of the time since `start`. The rest is taken to have been idle."""
-        now_s, now_j = self._read()
+        now_s, now_j = self._end or self._read()
         if self.fault is not None:
             return None
         above_j = now_j - self._start[1] - self.idle_w * (now_s - self._start[0])
         return Energy(max(0.0, self.idle_w * wall_s + above_j), max(0.0, above_j), "measured")
 
     def close(self) -> None:
+        """`energy` can still be asked for afterwards."""
         self._closed.set()
         self._poller.join()
+        self._end = self._read()
         with self._lock:
             self._counter.close()
 

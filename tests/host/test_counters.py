@@ -99,7 +99,7 @@ class Plug:
         return self.readings // 2 * 2.0 + self.extra_j
 
     def close(self):
-        pass
+        self.joules = None
 
 
 def test_a_meter_tells_idle_power_from_the_rest(monkeypatch):
@@ -109,7 +109,7 @@ def test_a_meter_tells_idle_power_from_the_rest(monkeypatch):
         follower.start()
         plug.readings, plug.extra_j = plug.readings + 199, 70.0
         assert follower.idle_w == pytest.approx(20)
-        assert follower.energy(8.0) == (pytest.approx(8 * 20 + 70), pytest.approx(70), "measured")
+    assert follower.energy(8.0) == (pytest.approx(8 * 20 + 70), pytest.approx(70), "measured")
 
 
 @pytest.mark.parametrize(("then", "fault"), [(5, "does not move"), ("", "holds no number")])
