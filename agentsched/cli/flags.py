@@ -10,6 +10,7 @@ from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.prefill import MODES
+from agentsched.policies.auto import MECHANISMS
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,6 +78,12 @@ def add_policy(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--e-cap-shared", type=whole(0), metavar="N", help="MAS: shared slots (default B_cap / 2)"
+    )
+    group.add_argument(
+        "--without",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        metavar="A,B",
+        help=f"auto: mechanisms to switch off, of {', '.join(MECHANISMS)}",
     )
 
 

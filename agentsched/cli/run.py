@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
         "--no-store-text", action="store_true", help="keep inputs and outputs out of the result"
     )
     parts, args = real.parse(parser, argv)
-    chosen = flags.chosen_policies(args, "fcfs,per-core,comb" + (",mas" if len(parts) > 1 else ""))
+    chosen = flags.chosen_policies(args, f"fcfs,per-core,comb,{'mas,' * (len(parts) > 1)}auto")
     args.dvfs = power.governor(args.dvfs)
     load = Load(args.rate, args.concurrency, args.seed or 0)
 

@@ -1,4 +1,4 @@
-"""One file a policy. A frozen dataclass here with a `name` and a `build` is found by that name."""
+"""One file or folder a policy. A frozen dataclass here with a `name` and a `build` is found by that name."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import Policy
 
-DEFAULT = "comb"
+DEFAULT = "auto"
 
 
 @functools.cache

@@ -245,7 +245,9 @@ def default_policies(scenario: Scenario) -> Sequence[str]:
     if scenario.policies:
         return scenario.policies
     kinds = {entry.kind for entry in scenario.classes}
-    return ["fcfs"] if kinds == {"gpu"} else ["fcfs", "per-core", "comb", *(["mas"] * (len(kinds) > 1))]
+    if kinds == {"gpu"}:
+        return ["fcfs"]
+    return ["fcfs", "per-core", "comb", *(["mas"] * (len(kinds) > 1)), "auto"]
 
 
 def policy_for(scenario: Scenario, policy: Policy | str | None) -> Policy:

@@ -9,7 +9,7 @@ from typing import Any
 Document = dict[str, Any]
 
 FITTED_CONTENTION = 0.09
-"""From Raj et al. (arXiv 2511.00739 v2): LexRank takes 2.18 times as long in a batch of 128 as in one of 64."""
+"""From Raj et al. (arXiv 2511.00739 v2): LexRank takes 2.18 times as long in a batch of 128 as of 64."""
 
 
 @dataclass(frozen=True)

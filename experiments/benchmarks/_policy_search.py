@@ -34,6 +34,8 @@ def figures(case: Case, policy: Policy | None, seeds: Iterable[int]) -> Figures:
     summaries = []
     for seed in seeds:
         scenario = sources.adjust(sources.read_source(case.document), seed=seed)
+        if not scenario.phases:  # Listed arrivals spare the run its longer probe for overload.
+            scenario = dataclasses.replace(scenario, arrivals_s=offer(scenario).times_s)
         summaries.append(runs.simulate(scenario, policy or _Oracle(scenario=scenario)).summary)
     names = sorted({name for run in summaries for name in run["classes"]})
     return {

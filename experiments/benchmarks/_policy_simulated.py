@@ -94,7 +94,7 @@ def render(report: dict[str, Any]) -> str:
     return "\n\n".join(
         [
             f"Simulated, means over {len(report['seeds'])} seeds; {unfinished} requests did not complete.\n"
-            "A ratio is that policy's mean latency over auto's. The oracle is auto with each call's true cost.",
+            "A ratio is that policy's mean latency over auto's. The oracle is auto with the true costs.",
             table(("scenario", "best static", "auto, s", *_SHOWN[1:], "throughput"), latency, labels=2),
             "P99 in seconds\n" + table(("scenario", "class", *_SHOWN), tails, labels=2),
             table(("auto against", "ratio", "at least", ""), verdicts),

@@ -22,7 +22,7 @@ CLOCKS_AND_IO = {
 @pytest.mark.parametrize("package", ["core", "policies"])
 def test_it_imports_only_the_standard_library_and_no_clock_or_io(package):
     imported = set()
-    for path in (ROOT / package).glob("*.py"):
+    for path in (ROOT / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}

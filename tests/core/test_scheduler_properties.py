@@ -8,6 +8,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
+from agentsched.core.feedback import Cost, LlmLoad
 from agentsched.core.policy import Setting
 from agentsched.core.scheduler import ProtocolError, Scheduler
 from agentsched.core.work import Call, Request
@@ -21,6 +22,7 @@ POLICIES = {
     "comb by stage": ags.Comb(b_cap=3, mode="batch"),
     "comb by clock": ags.Comb(b_cap=3, overlap_s=2.0, mode="batch"),
     "mas": ags.Mas(e_cap_cpu=2, e_cap_gpu=3, e_cap_shared=1),
+    "auto": ags.Auto(),
 }
 
 
@@ -36,6 +38,7 @@ class World:
         self.counts = Counter()
         self.slots = {"a": 2, "b": 1}
         self.reserved = 0
+        self.batches = {}
         for pool, slots in self.slots.items():
             self.scheduler.resize(pool, slots)
 
@@ -58,6 +61,9 @@ class World:
             call = Call(
                 next(self.ids), request, "tool", "t", self.rng.choice([1, 1, 2, 5]), self.rng.choice("ab")
             )
+            if self.name == "auto":
+                call.name = f"{call.pool}{call.threads}"
+                call.most_together, call.batch_key = (4, call.name) if call.pool == "a" else (1, None)
             self.used_tool.add(request)
         else:
             call = Call(next(self.ids), request, "llm", "llm")
@@ -72,8 +78,14 @@ class World:
         self.scheduler.leave(request, status)
 
     def done(self, call):
-        self.running.remove(call)
-        self.scheduler.done(self.now_s, call)
+        batch = self.batches.get(call, [call])
+        cpu_s = self.rng.choice([None, 0.0, 0.01, self.now_s - call.start_s])
+        for member in batch:
+            self.running.remove(member)
+            self.scheduler.done(
+                self.now_s, member, Cost(cpu_s, self.rng.choice([None, 0.0]), len(batch), 9, 9)
+            )
+        self.scheduler.report(self.now_s, LlmLoad(self.rng.randrange(12), self.rng.random()))
 
     def random_event(self):
         rng, roll = self.rng, self.rng.random()
@@ -114,19 +126,25 @@ class World:
                     admitted.append(request)
                 case Reject(request):
                     late = request.deadline_s is not None and request.deadline_s <= self.now_s
-                    assert late or len(self.waiting) > self.max_queue
+                    hopeless = self.name == "auto" and request.deadline_s is not None
+                    assert late or hopeless or len(self.waiting) > self.max_queue
                     self.waiting.remove(request)
                     self.counts["rejected"] += 1
                 case Expire(request):
                     assert request.deadline_s <= self.now_s
                     expired.append(request)
-                case Start(call):
+                case Start(call, riders):
                     self.check_start(call)
-                    self.queued.remove(call)
-                    self.running.append(call)
+                    assert len(riders) < call.most_together
+                    for member in (batch := [call, *riders]):
+                        assert member.batch_key == call.batch_key
+                        self.batches[member] = batch
+                        self.queued.remove(member)
+                        self.running.append(member)
                 case Stop(call):
                     assert call in self.running
                 case Wake(at_s):
+                    assert at_s > self.now_s
                     self.wake_s = at_s
         self.check_caps(before, admitted)
         self.check_nothing_idles()
@@ -137,7 +155,8 @@ class World:
             self.decide()
 
     def has_worker(self, call):
-        return call.pool is None or sum(c.pool == call.pool for c in self.running) < self.slots[call.pool]
+        busy = sum(other.pool == call.pool and not other.rides for other in self.running)
+        return call.pool is None or busy < self.slots[call.pool]
 
     def fits(self, call):
         busy = sum(other.threads for other in self.running)
@@ -168,6 +187,8 @@ class World:
             # Tool calls keep their order, so one that does not fit holds back those behind it.
             assert all(call.kind == "tool" for call in startable)
             assert not startable or not all(map(self.fits, self.queued))
+        elif self.name == "auto":
+            assert self.running or not startable
         else:
             assert not startable
         if self.waiting and not self.holding():
@@ -177,7 +198,7 @@ class World:
         assert {name: count for name, count in self.scheduler.counts.items() if count} == self.counts
         assert self.scheduler.waiting == len(self.waiting)
         assert self.scheduler.in_service == len(self.holding())
-        assert self.scheduler.usage.threads == sum(call.threads for call in self.running)
+        assert self.scheduler.usage.threads == sum(call.threads for call in self.running if not call.rides)
 
     def drain(self):
         """Finish only what the scheduler starts. Anything that it starves keeps this from ending."""
@@ -213,7 +234,7 @@ def test_caps_hold_nothing_starves_and_every_slot_comes_back(name):
         for kind in ["cpu", "gpu"] * 4:
             world.arrive(kind, deadline=False)
         world.decide()
-        assert len(world.active) == {"fcfs": 5, "per-core": 5, "mas": 6}.get(name, 3)
+        assert len(world.active) == {"fcfs": 5, "per-core": 5, "mas": 6, "auto": 8}.get(name, 3)
 
 
 def admitted_request(policy):

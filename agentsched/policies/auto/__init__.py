@@ -1,6 +1,6 @@
 """`auto`: no caps to choose. It learns what calls cost, limits each stage, and runs short work first.
 
-intake     admits a class's requests while few of its calls wait
+intake     admits a class's requests until many of its calls wait
 stages     the two lines of ready calls, and all that is learned from those that end
   ranking    which call goes next, by the `forecast` of its request's remaining work
   cores      whether a `tool` call fits, and whether the tool is past its `knee`
@@ -40,7 +40,7 @@ class Auto:
     def build(self, setting: Setting) -> Rules:
         on = set(MECHANISMS).difference(self.without)
         intake = Intake(setting.cores, by_class="order" in on)
-        stages = Stages(setting.cores, on, self._forecast(), intake)
+        stages = Stages(setting, on, self._forecast(), intake)
         spare = spare_threads(setting.cores) if "overtaking" in on else 0
         limits = {"without": list(self.without)} if self.without else {}
         return Rules(intake, stages, N_MAX, setting.cores + spare, limits, learner=stages)

@@ -14,7 +14,7 @@ Obstacle = Literal["cores", "slowdown", "workers"]
 
 _SHORT = 4
 """A call is short beside those that take this many times as long."""
-_FIRST_LOOK_S = 0.25
+_FIRST_LOOK_S = 0.5
 _IDLE_BELOW = 0.5
 
 
@@ -50,11 +50,16 @@ class Cores:
             return None
         return "workers" if parked and self._fits(call, tool, 1) else "cores"
 
-    def may_overtake(self, now_s: float, call: Call) -> bool:
-        """Whether it is far shorter than the calls that hold the cores. A new tool gets one such try."""
+    def may_overtake(self, now_s: float, call: Call, last: int | None) -> bool:
+        """Whether it is far shorter than the calls that hold the cores. A new tool gets one such try.
+
+        So may the `last` few calls of a long batch, which would otherwise run while other cores idle.
+        """
         tool = self.tools[call.name]
         if tool.parked or sum(other.threads for other in self._overtakers) + call.threads > self._spare:
             return False
+        if last is not None and last <= self._spare and tool.cpu_s.count >= 1.5 * self.usage.cores:
+            return True
         if (cost_s := self._forecast.cost(call)) is None:
             return not tool.running
         return _SHORT * cost_s / call.threads <= self._typical_s(now_s)
@@ -94,7 +99,7 @@ class Cores:
             threads = sum(tool.threads for tool in new)
             for tool in new:
                 # In steps, since a tool may wait first and compute later.
-                tool.revise(min(tool.share, max(tool.share / 4, busy_cores / threads)))
+                tool.revise(min(tool.share, max(tool.share / 2, busy_cores / threads)))
 
     def lanes(self, call: Call) -> float:
         """How many batches of this call's tool can start now, or when half of those that run have ended."""

@@ -29,9 +29,13 @@ class Mean:
         self._variance = (1 - weight) * (self._variance + weight * gap * gap)
 
     @property
-    def margin(self) -> float:
-        """Two standard errors."""
-        return 2 * math.sqrt(self._variance / max(1, min(self.count, self._memory) - 1))
+    def weight(self) -> int:
+        """How many values the mean rests on."""
+        return min(self.count, self._memory)
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self._variance * self.weight / max(1, self.weight - 1))
 
 
 class Table(dict[K, V]):

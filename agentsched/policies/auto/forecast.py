@@ -41,8 +41,8 @@ class Forecast:
         return place
 
     def left(self, place: Hashable, call: Call) -> float:
-        """This call and all later ones of its kind. An unknown call counts for 0, so it is soon known."""
-        own = self.cost(call) or 0.0
+        """This call and all later ones of its kind. A new call counts for little, so it is soon known."""
+        own = self.cost(call) or PROMPT_TOKEN * call.tokens
         known = self._left.get(place)
         return own if known is None else max(own, known.value)
 
@@ -51,6 +51,11 @@ class Forecast:
         costs = self._costs
         known = costs.get((call.kind, call.name, call.request.name)) or costs.get((call.kind, call.name))
         return None if known is None else known.value
+
+    def turns(self, call: Call) -> int:
+        """How many calls of this name its request has made."""
+        journey = self._journeys.get(call.request)
+        return journey.turns[call.name] if journey else 0
 
     def spent(self, call: Call, work: float) -> None:
         self._costs[call.kind, call.name, call.request.name].add(work)

@@ -6,6 +6,7 @@ the calls turn out no quicker there, the figures for that level change, and the 
 """
 
 import math
+import statistics
 
 from agentsched.policies.auto.estimates import Mean
 
@@ -13,7 +14,8 @@ _STEP = 1.2
 """The ratio between one level and the next."""
 _LEAST_CALLS = 6
 _CLEARLY_SLOWER = 1.15
-_AS_MUCH = 0.97
+_STANDARD_ERRORS = 5
+_MOST_LOST = 0.02
 _PROBE_WAVES = 24
 """A trial of fewer calls loses part of a wave of them, so it comes only after this many full waves."""
 _PROBE_SHARE = 0.7
@@ -41,11 +43,14 @@ class Knee:
         self._trial: int | None = None
         self._trial_left = 0
 
-    def add(self, calls: int, own_s: float, backlog: bool) -> None:
-        """A call has ended. `backlog` says that others wait, so the count would not fall by itself."""
+    def add(self, calls: int, mean_calls: float, own_s: float, backlog: bool) -> None:
+        """A call has ended. `calls` ran when it began, and `mean_calls` over its life.
+
+        `backlog` says that others wait, so the count will not fall by itself.
+        """
         self._ended += 1
         level = self._levels.setdefault(round(math.log(calls, _STEP)), _Level())
-        level.calls.add(calls)
+        level.calls.add(mean_calls)
         level.own_s.add(max(own_s, 1e-6))
         level.seen = self._ended
         if self._trial is not None:
@@ -86,12 +91,16 @@ class Knee:
         if len(levels) < 2:
             return None
         top = levels[-1]
-        slow_s = (top.own_s.value - top.own_s.margin) / _CLEARLY_SLOWER
-        best = max(level.calls.value / (level.own_s.value + level.own_s.margin) for level in levels)
+        # Calls differ for other reasons too, and this is asked often, so the evidence must be strong.
+        spread = statistics.fmean(
+            [level.own_s.deviation / level.own_s.value for level in levels],
+            [level.own_s.weight for level in levels],
+        )
         for level in levels[:-1]:
-            if level.own_s.value + level.own_s.margin < slow_s and level.rate >= _AS_MUCH * max(
-                best, top.rate
-            ):
+            error = spread * math.sqrt(1 / level.own_s.weight + 1 / top.own_s.weight)
+            clearly = max(_CLEARLY_SLOWER, math.exp(_STANDARD_ERRORS * error))
+            as_much = level.rate >= (1 - _MOST_LOST - min(error, _MOST_LOST)) * top.rate
+            if as_much and clearly * level.own_s.value < top.own_s.value:
                 calls = math.ceil(level.calls.value)
                 # Hysteresis: a limit that stands is lowered by a whole step or not at all.
                 return self._found if self._found and calls < self._found < _STEP * calls else calls

@@ -71,13 +71,18 @@ class Ranking:
             del self._waiting[name]
             self._earned.pop(name, None)
 
-    def candidates(self, now_s: float) -> list[Call]:
-        """The first call of each line, best first."""
+    def candidates(self, now_s: float, evenly: bool = False) -> list[Call]:
+        """The first call of each line, best first.
+
+        `evenly` goes by the waiting call alone, and then favours the request that has had the fewest turns.
+        """
         firsts = [line.first() for line in self._lines.values()]
         if len(firsts) < 2:
             return firsts
         if not self._by_work:
             return sorted(firsts, key=lambda call: call.id)
+        if evenly:
+            return sorted(firsts, key=lambda call: (self._work(call), self._forecast.turns(call), call.id))
         firsts.sort(key=lambda call: (self._score(now_s, call), call.request.id, call.id))
         if len(self._waiting) > 1:
             best = {call.request.name: call for call in reversed(firsts)}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 from itertools import islice
 
 from agentsched.core.feedback import Cost, Learner, LlmLoad
-from agentsched.core.policy import Dispatch, Usage
+from agentsched.core.policy import Dispatch, Setting, Usage
 from agentsched.core.work import Call, Request, Status
 from agentsched.policies.auto.account import Account
 from agentsched.policies.auto.cores import Cores
@@ -16,10 +16,14 @@ from agentsched.policies.auto.window import Window
 _TOKEN_S = 0.02
 """Only the speed of ageing depends on this."""
 _ASK_SERVERS_S = 0.25
+_LAST_WAVES = 4
+"""Once a batch is down to this many requests a core, long ones that are held back would end it late."""
 
 
 class Stages(Dispatch, Learner):
-    def __init__(self, cores: int, on: Collection[str], forecast: Forecast, intake: Intake) -> None:
+    def __init__(self, setting: Setting, on: Collection[str], forecast: Forecast, intake: Intake) -> None:
+        cores = setting.cores
+        self._last_requests = _LAST_WAVES * cores if setting.batch else 0
         self._forecast = forecast
         self._intake = intake
         self._coalescing = "coalescing" in on
@@ -127,8 +131,8 @@ class Stages(Dispatch, Learner):
     def request_left(self, request: Request, status: Status) -> None:
         self._places.pop(request, None)
         self._forecast.ended(request, status == "completed")
-        if request.admitted_s is not None:
-            self._intake.ended(self._now_s, request)
+        if status == "completed":
+            self._intake.completed(self._now_s, request)
 
     def server_reported(self, now_s: float, load: LlmLoad) -> None:
         self._heard_s = now_s
@@ -150,13 +154,15 @@ class Stages(Dispatch, Learner):
 
     def _next_tool(self, now_s: float) -> Call | None:
         """The best call that can start. Once a better one is waiting for cores, only a short one may."""
-        cores, obstacles = self._cores, []
-        for call in self._tools.candidates(now_s):
+        cores, obstacles = self._cores, list[str]()
+        ending = self._intake.present <= self._last_requests
+        last = len(self._tools) + self._intake.waiting if ending else None
+        for call in self._tools.candidates(now_s, evenly=ending):
             obstacle = cores.obstacle(call)
             if obstacle is None and "cores" not in obstacles:
                 self._overtaker = None
                 return call
-            if obstacle in (None, "cores") and cores.may_overtake(now_s, call):
+            if obstacle in (None, "cores") and cores.may_overtake(now_s, call, last):
                 self._overtaker = call
                 return call
             obstacles.append(obstacle or "cores")

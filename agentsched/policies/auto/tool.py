@@ -8,8 +8,8 @@ from agentsched.core.work import Call
 from agentsched.policies.auto.estimates import Mean
 from agentsched.policies.auto.knee import Knee
 
-_SHORTEST_WAIT_S = 0.03
-"""Less is the cost of reaching a worker, and no reason to start more of them."""
+_SHORTEST_WAIT_S = 0.01
+"""Less is no reason to start more workers."""
 _BUSY_ABOVE = 0.85
 _LEAST_SHARE = 0.001
 _HYSTERESIS = 1.15
@@ -18,10 +18,10 @@ _HYSTERESIS = 1.15
 class Wave:
     """The calls that began at one instant all met the same number of running calls."""
 
-    __slots__ = ("at_s", "calls", "crowded")
+    __slots__ = ("at_s", "call_s", "calls", "crowded")
 
-    def __init__(self, at_s: float) -> None:
-        self.at_s, self.calls, self.crowded = at_s, 0, False
+    def __init__(self, at_s: float, call_s: float) -> None:
+        self.at_s, self.call_s, self.calls, self.crowded = at_s, call_s, 0, False
 
 
 class Tool:
@@ -37,7 +37,8 @@ class Tool:
         self.recalled: set[Call] = set()
         self.company: dict[Hashable, dict[Call, None]] = {}
         """The waiting calls that can run as one."""
-        self._wave = Wave(-math.inf)
+        self._wave = Wave(-math.inf, 0.0)
+        self._call_s = self._counted_s = 0.0
         self._together_s: dict[int, tuple[Mean, Mean]] = {}
 
     @property
@@ -49,8 +50,9 @@ class Tool:
         return next(iter(self.running.values())).at_s
 
     def began(self, now_s: float, call: Call, crowded: bool) -> None:
+        self._count_to(now_s)
         if self._wave.at_s != now_s:
-            self._wave = Wave(now_s)
+            self._wave = Wave(now_s, self._call_s)
         self.running[call] = self._wave
         self._wave.calls, self._wave.crowded = len(self.running), crowded
         self.threads += call.threads
@@ -58,6 +60,7 @@ class Tool:
 
     def ended(self, now_s: float, call: Call, cost: Cost | None, crowded: bool) -> None:
         """`crowded` says that there are more threads than cores."""
+        self._count_to(now_s)
         wave = self.running.pop(call)
         self.threads -= call.threads
         if cost is None or cost.cpu_s is None:
@@ -65,14 +68,15 @@ class Tool:
         # Time in the run queue would pass for waiting, which would let in more calls, and so on.
         if cost.runqueue_s is None and (crowded or wave.crowded) and self.cpu_s.count:
             return
-        own_s = now_s - wave.at_s - (cost.runqueue_s or 0.0)
+        own_s = (cost.worked_s or now_s - wave.at_s) - (cost.runqueue_s or 0.0)
         busy_s = cost.cpu_s * cost.together / call.threads
         self.cpu_s.add(busy_s)
         self.wait_s.add(max(0.0, own_s - busy_s))
         waits = self.wait_s.value > _SHORTEST_WAIT_S
         self.revise(self.cpu_s.value / (self.cpu_s.value + self.wait_s.value) if waits else 1.0)
-        if cost.together == 1:
-            self.knee.add(wave.calls, own_s, self.waiting > 0)
+        if cost.together == 1 and now_s > wave.at_s:
+            mean_calls = (self._call_s - wave.call_s) / (now_s - wave.at_s)
+            self.knee.add(wave.calls, mean_calls, own_s, self.waiting > 0)
         if call.most_together > 1:
             sizes, times_s = self._together_s.setdefault(cost.together.bit_length(), (Mean(), Mean()))
             sizes.add(cost.together)
@@ -98,3 +102,8 @@ class Tool:
             return even
         fixed_s = max(0.0, few_s.value - each_s * few.value)
         return max(1, min(even, round(math.sqrt(2 * even * fixed_s / each_s))))
+
+    def _count_to(self, now_s: float) -> None:
+        """Integrate the number of running calls over time."""
+        self._call_s += len(self.running) * (now_s - self._counted_s)
+        self._counted_s = now_s
