@@ -2,7 +2,7 @@
 
 Under "auto":
 
-1. The engine would give a first token after the prompts that were sent to it earlier, and then this one.
+1. The engine would give a first token after the prompts that reach it earlier, and then this one.
 2. The CPU would give one after computing the prompt and handing its KV cache to the engine.
 3. The CPU path opens when a queue makes the first `ADVANTAGE` times as long as the second. It closes when
    that queue has halved.
@@ -72,6 +72,7 @@ class Outlook(NamedTuple):
 
     It would spend `prefill_s` on it, while `replicas` prompts are worked on at once. Handed a cache instead,
     it would give the first token `handover_s` later, the transfer included, if it has `room` for it.
+    The call takes `delay_s` to reach the engine, so a shorter one that is sent later may get there first.
     """
 
     tokens: int
@@ -79,11 +80,18 @@ class Outlook(NamedTuple):
     handover_s: float
     room: bool
     replicas: int = 1
+    delay_s: float = 0.0
 
 
 class Answering(Protocol):
     @property
     def first_token_s(self) -> float | None: ...
+
+
+class _Sent(NamedTuple):
+    answering: Answering
+    reaches_s: float
+    work_s: float
 
 
 class Router:
@@ -92,9 +100,9 @@ class Router:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._open_above_s: float | None = None
-        self._at_engine: dict[Hashable, tuple[Answering, float]] = {}
+        self._at_engine: dict[Hashable, _Sent] = {}
         self._progress_s = 0.0
-        """When the engine last finished a prompt, or got one while it had none."""
+        """When the engine last finished a prompt."""
         self._on_cpu: dict[Hashable, bool] = {}
         """Whether each has its cores yet."""
         self._calls = self._taken = self._openings = 0
@@ -114,9 +122,7 @@ class Router:
             self._taken += 1
             self._on_cpu[key] = False
             return True
-        if not self._at_engine:
-            self._progress_s = now_s
-        self._at_engine[key] = answering, outlook.prefill_s / outlook.replicas
+        self._at_engine[key] = _Sent(answering, now_s + outlook.delay_s, outlook.prefill_s / outlook.replicas)
         return False
 
     def began(self, key: Hashable) -> None:
@@ -126,14 +132,16 @@ class Router:
     def left(self, key: Hashable) -> None:
         """Its CPU job has stopped, or its call to the engine has ended."""
         self._on_cpu.pop(key, None)
-        if entry := self._at_engine.pop(key, None):
-            self._progress_s = max(self._progress_s, entry[0].first_token_s or 0.0)
+        if sent := self._at_engine.pop(key, None):
+            self._progress_s = max(self._progress_s, sent.answering.first_token_s or 0.0)
 
-    def queue_s(self, now_s: float) -> float:
-        """For how long the engine will be busy with the prompts that it has been sent."""
-        for key in [key for key, entry in self._at_engine.items() if entry[0].first_token_s is not None]:
+    def queue_s(self, at_s: float) -> float:
+        """How long a prompt that reaches the engine at this time would wait for those before it."""
+        for key in [key for key, sent in self._at_engine.items() if sent.answering.first_token_s is not None]:
             self.left(key)
-        return max(0.0, sum(seconds for _, seconds in self._at_engine.values()) - (now_s - self._progress_s))
+        ahead = [sent for sent in self._at_engine.values() if sent.reaches_s <= at_s]
+        since_s = max(self._progress_s, min((sent.reaches_s for sent in ahead), default=0.0))
+        return max(0.0, sum(sent.work_s for sent in ahead) - max(0.0, at_s - since_s))
 
     def figures(self) -> dict[str, Any]:
         counts = {"calls": self._calls, "on_cpu": self._taken, "openings": self._openings}
@@ -144,7 +152,7 @@ class Router:
         return f"The CPU was sent {self._taken:,} of {self._calls:,} prefills{marked}."
 
     def _pays(self, now_s: float, outlook: Outlook, cpu_s: float, idle_cores: int) -> bool:
-        queue_s = self.queue_s(now_s)
+        queue_s = self.queue_s(now_s + outlook.delay_s)
         by_engine_s, by_cpu_s = queue_s + outlook.prefill_s, cpu_s + outlook.handover_s
         if self._open_above_s is not None and queue_s <= self._open_above_s:
             self._open_above_s = None

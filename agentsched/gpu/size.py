@@ -7,7 +7,7 @@ from agentsched.gpu.shape import ModelShape
 
 GFLOPS = 50.0
 """What one core is assumed to do in a prefill. `agentsched bench prefill` measures it."""
-TRANSFER_GBS = 2.0
+TRANSFER_GBS = 1.0
 """The assumed speed of a cache's way into the object store and from there into the engine."""
 
 _READING_TOKENS = 16

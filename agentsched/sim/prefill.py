@@ -62,6 +62,7 @@ class PrefillSimulation(Simulation):
         self._forecast = Forecast(self.fleet, system.transfer_gbs or TRANSFER_GBS)
         self._core_flops = 1e9 * (system.prefill_gflops or GFLOPS)
         self._pace = Pace(self._core_flops * system.cpu_speed * placement.threads, 1.0)
+        self._tokenize_s = server.profile.tokenize_s / system.cpu_speed
         self._tickets: dict[Work, _Ticket] = {}
         self._scheduler.resize(CPU_PREFILL, placement.cap)
 
@@ -73,6 +74,7 @@ class PrefillSimulation(Simulation):
         assert self.fleet is not None
         now_s, ticket, usage = self._clock.now_s, _Ticket(), self._scheduler.usage
         outlook = self._forecast.outlook(now_s, demand)
+        outlook = outlook._replace(delay_s=outlook.tokens * self._tokenize_s)
         self._gpu_alarm.set(self.fleet.next_s())
         cpu_s = self._pace.of(self._forecast.size.cpu_flops(outlook.tokens))
         if self.router.route(now_s, ticket, ticket, outlook, cpu_s, usage.cores - usage.threads):

@@ -50,6 +50,13 @@ def test_a_prompt_leaves_the_queue_with_its_first_token():
     assert router.queue_s(2.0) == 0.0
 
 
+def test_a_prompt_that_is_still_being_tokenised_is_in_nobodys_way():
+    router = behind(0)
+    route(router, 0.0, 1e9, "long", SECOND._replace(prefill_s=50.0, delay_s=2.0))
+    assert not route(router, 1.0, cpu_s=1.0)
+    assert route(router, 1.0, cpu_s=1.0, outlook=SECOND._replace(delay_s=2.0))
+
+
 def test_the_cap_frees_up_when_a_job_has_stopped():
     router = behind(9)
     assert [route(router, 0.0, 1.0, key) for key in "abc"] == [True, True, False]

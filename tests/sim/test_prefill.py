@@ -63,7 +63,7 @@ def test_comb_does_not_take_a_job_for_a_tool(scenario):
     assert result.requests[1].admitted_s >= tool.end_s
 
 
-@pytest.mark.parametrize("policy", ["fcfs", "per-core", "mas"])
+@pytest.mark.parametrize("policy", ["fcfs", "per-core", "mas", "auto"])
 def test_auto_sends_a_call_that_gains_and_no_more_than_its_cap(scenario, policy):
     plain, auto = (
         ags.simulate(scenario(prefill=mode), requests=8, policy=policy) for mode in ("gpu", "auto")
