@@ -87,7 +87,8 @@ class Rules:
 
     `limits` are the options with their defaults filled in, for the result. `requests` and
     `tool_threads` say how much it expects to run at once, so that a driver can warm enough workers.
-    A `learner` is told how calls and requests end, and how loaded the LLM servers are.
+    A `learner` is told how calls and requests end, and how loaded the LLM servers are. With `sticky`, a
+    request returns to the replica that holds its KV cache, unless that one is overloaded.
     """
 
     admission: Admission
@@ -97,6 +98,7 @@ class Rules:
     limits: Mapping[str, object] = field(default_factory=dict)
     notes: Sequence[str] = ()
     learner: Learner | None = None
+    sticky: bool = False
 
     def tool_calls(self, requests: int, threads: int = 1) -> int:
         """How many calls of one tool to have workers for, when this many requests may be present."""
