@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agentsched.cli import agent_file, flags
 from agentsched.core.errors import InputError, unknown
-from agentsched.core.governors import MODES, Slack
+from agentsched.core.governors import MODES, Governor, Slack
 from agentsched.core.power import PowerModel
 
 
@@ -36,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser, *, real: bool) -> None:
     )
 
 
-def governor(spec: str | None) -> object:
+def governor(spec: str | None) -> str | Governor | None:
     """What `--dvfs` names. A class in a file is called with no arguments."""
     file, _, name = (spec or "").rpartition(":")
     if spec is None or spec in MODES:
@@ -50,9 +50,10 @@ def governor(spec: str | None) -> object:
         known = [key for key, value in members.items() if hasattr(value, "choose")]
         raise InputError(f"{file}: {unknown('governor', name, known or ['(nothing has a method choose)'])}")
     try:
-        return members[name]() if isinstance(members[name], type) else members[name]
+        found: Governor = members[name]() if isinstance(members[name], type) else members[name]
     except Exception as error:
         raise InputError(f"{file}: {name}() raised {type(error).__name__}: {error}") from error
+    return found
 
 
 def _settings(text: str) -> dict[str, float]:

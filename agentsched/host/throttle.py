@@ -13,6 +13,7 @@ import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from agentsched.core.errors import InputError
 from agentsched.host import cgroups, cpufreq
@@ -151,7 +152,8 @@ def _replay(root: Path) -> bool:
         if path.lstat().st_uid != os.geteuid() or path.is_symlink():
             raise ValueError("it is not this user's own file")
         # An empty one is of a run that ended before it changed anything.
-        journal = json.loads(text) if (text := path.read_bytes()) else {"format": FORMAT, "caps_khz": {}}
+        text = path.read_bytes()
+        journal: Any = json.loads(text) if text else {"format": FORMAT, "caps_khz": {}}
         if journal["format"] != FORMAT:
             raise ValueError(f"its format is not {FORMAT}")
         caps_khz = dict(journal["caps_khz"]) if journal.get("boot") == _boot(root) else {}
