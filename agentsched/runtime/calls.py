@@ -28,6 +28,8 @@ from agentsched.runtime.tools import Tool
 
 _ATTEMPTS = 2
 """How often an idempotent call may be the suspect in a worker's death."""
+_TURNS = 32
+"""A framework takes several turns of the event loop to get from one call to the next."""
 
 _log = logging.getLogger("agentsched")
 
@@ -234,12 +236,22 @@ class Calls:
         """A job has stopped. It was one call's, or that of several which ran as one."""
         end_s = self._clock.now_s()
         statuses = [self._answer(*ended, end_s) for ended in zip(batch, outcomes, strict=True)]
-        self._act()
+        if len(batch) == 1:
+            self._act()
+        else:
+            self._act_once_heard([pending.call.request for pending in batch], _TURNS)
         for pending, outcome, status in zip(batch, outcomes, statuses, strict=True):
             if outcome.recorded:
                 pending.last_span = self.write_spans(
                     pending.call, pending.after, outcome.stretches, status, end_s
                 )
+
+    def _act_once_heard(self, requests: Sequence[Request], turns: int) -> None:
+        """A batch's agents go on at the instant that it ends, so their next calls compete for its core."""
+        if turns and any(request.state == "admitted" and not request.calls for request in requests):
+            asyncio.get_running_loop().call_soon(self._act_once_heard, requests, turns - 1)
+        else:
+            self._act()
 
     def _answer(self, pending: _Pending, outcome: Outcome, end_s: float) -> Status:
         self._scheduler.done(end_s, pending.call, outcome.cost() if self._scheduler.learns else None)

@@ -7,6 +7,7 @@ thread pool of its own, which is a second queue.
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+import numpy as np
 from haystack import Document, component
 
 from .passages import Passage
@@ -20,13 +21,14 @@ class QuestionEmbedder:
     def __init__(self, embed: Callable[[str], Awaitable[list[float]]]) -> None:
         self._embed = embed
 
-    @component.output_types(embedding=list[float])
+    @component.output_types(embedding=np.ndarray)
     def run(self, question: str) -> dict[str, Any]:
         raise RuntimeError(_ASYNC_ONLY)
 
-    @component.output_types(embedding=list[float])
+    @component.output_types(embedding=np.ndarray)
     async def run_async(self, question: str) -> dict[str, Any]:
-        return {"embedding": await self._embed(question)}
+        # Haystack copies a list between components one item at a time, which would take 10 ms.
+        return {"embedding": np.array(await self._embed(question))}
 
 
 @component
@@ -38,13 +40,13 @@ class Retriever:
         self._passages = passages
 
     @component.output_types(documents=list[Document])
-    def run(self, embedding: list[float]) -> dict[str, Any]:
+    def run(self, embedding: Any) -> dict[str, Any]:
         raise RuntimeError(_ASYNC_ONLY)
 
     @component.output_types(documents=list[Document])
-    async def run_async(self, embedding: list[float]) -> dict[str, Any]:
+    async def run_async(self, embedding: Any) -> dict[str, Any]:
         documents = []
-        for row, score in await self._search(embedding):
+        for row, score in await self._search(embedding.tolist()):
             found = self._passages[row]
             documents.append(
                 Document(id=str(row), content=found.text, meta={"source": found.source}, score=score)
