@@ -10,7 +10,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 # NOMINSIZE, or nanobind would compile the kernel with -Os.
-nanobind_add_module(_kernel NOMINSIZE module.cpp schedule.cpp isa/portable.cpp)
+nanobind_add_module(_kernel NOMINSIZE module.cpp batch.cpp plan.cpp schedule.cpp isa/portable.cpp)
 target_include_directories(_kernel PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_options(_kernel PRIVATE -Wall -Wextra -ffp-contract=fast -fno-strict-aliasing)
 
@@ -18,10 +18,13 @@ target_compile_options(_kernel PRIVATE -Wall -Wextra -ffp-contract=fast -fno-str
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(_kernel PRIVATE isa/avx2.cpp isa/avx512.cpp)
   target_compile_definitions(_kernel PRIVATE AGENTSCHED_X86)
-  set_source_files_properties(isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.
   set_source_files_properties(isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
-                              "-mavx512f;-mavx512dq;-mfma;-Wno-uninitialized")
+                              "-mavx512f;-mavx512dq;-mfma;-Wno-uninitialized;-Wno-maybe-uninitialized")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  target_sources(_kernel PRIVATE isa/neon.cpp)
+  target_compile_definitions(_kernel PRIVATE AGENTSCHED_ARM64)
 endif()
 
 # Torch's Linux wheels load libgomp.so.1, and the loader gives us that same copy: one pool of threads.

@@ -1,11 +1,16 @@
 // The Python binding. agentsched.attention explains mistakes to users; the checks here keep memory safe.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <string>
 
+#include "batch.h"
+#include "memory.h"
 #include "schedule.h"
 
 namespace nb = nanobind;
@@ -15,18 +20,30 @@ namespace agentsched {
 namespace {
 
 // (batch, heads, length, dim)
-template <class T>
-using Array = nb::ndarray<T, nb::ndim<4>, nb::device::cpu>;
+using Input = nb::ndarray<nb::ro, nb::ndim<4>, nb::device::cpu>;
+using Output = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
+// (batch, queries, 2): the first key that a query sees, and one past its last
+using Bounds = nb::ndarray<const std::int64_t, nb::shape<-1, -1, 2>, nb::device::cpu>;
 
 constexpr std::size_t kMaxSize = 1 << 30;  // masks compare positions in 32-bit lanes
+constexpr int kMaxThreads = 1024;
+
+constexpr std::pair<const char*, bool Techniques::*> kTechniques[] = {
+    {"register_blocking", &Techniques::register_blocking},
+    {"l2_blocking", &Techniques::l2_blocking},
+    {"l3_blocking", &Techniques::l3_blocking},
+    {"query_grouping", &Techniques::query_grouping},
+    {"shared_packing", &Techniques::shared_packing},
+    {"mask_skipping", &Techniques::mask_skipping},
+    {"fast_exponential", &Techniques::fast_exponential},
+    {"lazy_rescaling", &Techniques::lazy_rescaling},
+    {"costliest_first", &Techniques::costliest_first},
+    {"shared_queue", &Techniques::shared_queue},
+    {"huge_pages", &Techniques::huge_pages},
+};
 
 void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
-}
-
-template <class T>
-View<T> view(const Array<T>& array, Index batch) {
-  return {array.data() + batch * array.stride(0), array.stride(1), array.stride(2), array.stride(3)};
 }
 
 const Kernel& find_kernel(const std::string& isa) {
@@ -42,9 +59,61 @@ std::vector<std::string> supported_isas() {
   return names;
 }
 
-void attend_arrays(const Array<const float>& q, const Array<const float>& k, const Array<const float>& v,
-                   const Array<float>& out, bool causal, float scale, Index window, int threads,
-                   const std::string& isa) {
+std::vector<std::string> technique_names() {
+  std::vector<std::string> names;
+  for (const auto& technique : kTechniques) names.emplace_back(technique.first);
+  return names;
+}
+
+Techniques all_but(const std::vector<std::string>& names) {
+  Techniques techniques;
+  for (const std::string& name : names) {
+    const auto* const found = std::find_if(std::begin(kTechniques), std::end(kTechniques),
+                                           [&](const auto& technique) { return name == technique.first; });
+    require(found != std::end(kTechniques), "there is no such technique");
+    techniques.*found->second = false;
+  }
+  return techniques;
+}
+
+Element element_of(nb::dlpack::dtype type) {
+  const auto is = [&](nb::dlpack::dtype_code code, int bits) {
+    return type.code == static_cast<std::uint8_t>(code) && type.bits == bits && type.lanes == 1;
+  };
+  if (is(nb::dlpack::dtype_code::Float, 32)) return Element::kFloat32;
+  if (is(nb::dlpack::dtype_code::Float, 16)) return Element::kFloat16;
+  if (is(nb::dlpack::dtype_code::Bfloat, 16)) return Element::kBfloat16;
+  throw nb::type_error("the type must be float32, bfloat16 or float16");
+}
+
+template <class Array>
+Tensor tensor(const Array& array) {
+  require(array.data() != nullptr, "a tensor has no memory");
+  const auto bytes = [&](int axis) { return array.stride(axis) * static_cast<Index>(array.itemsize()); };
+  return {{static_cast<char*>(const_cast<void*>(array.data())), bytes(1), bytes(2), bytes(3)}, bytes(0)};
+}
+
+// A copy, so that no other thread can change them once they are checked.
+std::vector<Range> checked_bounds(const Bounds& given, const Batch& batch) {
+  require(static_cast<Index>(given.shape(0)) == batch.size && static_cast<Index>(given.shape(1)) == batch.queries,
+          "bounds do not match q");
+  std::vector<Range> bounds;
+  bounds.reserve(batch.size * batch.queries);
+  for (Index member = 0; member < batch.size; ++member) {
+    for (Index query = 0; query < batch.queries; ++query) {
+      const Range keys{given(member, query, 0), given(member, query, 1)};
+      require(0 <= keys.begin && keys.begin <= keys.end && keys.end <= batch.keys, "bounds lie outside k");
+      bounds.push_back(keys);
+    }
+  }
+  return bounds;
+}
+
+void attend_arrays(const Input& q, const Input& k, const Input& v, const Output& out, bool causal, float scale,
+                   Index window, int threads, const std::string& isa, const std::optional<Bounds>& given_bounds,
+                   std::array<Index, 3> caches, const std::vector<std::string>& without) {
+  const Element element = element_of(q.dtype());
+  require(q.dtype() == k.dtype() && q.dtype() == v.dtype() && q.dtype() == out.dtype(), "the types differ");
   for (int axis = 0; axis < 4; ++axis) {
     for (const std::size_t size : {q.shape(axis), k.shape(axis), v.shape(axis)}) {
       require(size > 0 && size <= kMaxSize, "every size must be from 1 to 2^30");
@@ -54,26 +123,46 @@ void attend_arrays(const Array<const float>& q, const Array<const float>& k, con
   }
   require(q.shape(0) == k.shape(0) && q.shape(1) % k.shape(1) == 0 && q.shape(3) == k.shape(3),
           "k does not match q");
-  require(window >= 0 && threads >= 1, "window or threads is out of range");
-  require(q.shape(2) <= k.shape(2) || (!causal && window == 0), "a mask needs a key for every query");
-
-  const auto size = [](const auto& array, int axis) { return static_cast<Index>(array.shape(axis)); };
-  const Kernel& kernel = find_kernel(isa);
-  const Problem problem{size(k, 1), size(q, 1) / size(k, 1), size(k, 3), size(v, 3), scale, causal, window};
-  std::vector<Sequence> sequences;
-  for (Index b = 0; b < size(q, 0); ++b) {
-    sequences.push_back({view(q, b), view(k, b), view(v, b), view(out, b), size(q, 2), size(k, 2)});
+  require(window >= 0 && window <= Index{kMaxSize}, "window is out of range");
+  require(threads >= 1 && threads <= kMaxThreads, "threads is out of range");
+  for (const Index bytes : caches) require(bytes > 0 && bytes < Index{1} << 48, "a cache's size is out of range");
+  if (causal || window > 0) {
+    require(!given_bounds, "bounds replace causal and window");
+    require(q.shape(2) <= k.shape(2), "a mask needs a key for every query");
   }
+
+  const auto size = [](const Input& array, int axis) { return static_cast<Index>(array.shape(axis)); };
+  const Kernel& kernel = find_kernel(isa);
+  const Problem problem{element, size(k, 1), size(q, 1) / size(k, 1), size(k, 3), size(v, 3), scale, all_but(without)};
+  const Batch batch{tensor(q), tensor(k), tensor(v), tensor(out), size(q, 0), size(q, 2), size(k, 2)};
+  const std::vector<Range> bounds =
+      given_bounds ? checked_bounds(*given_bounds, batch) : aligned_bounds(batch, causal, window);
+
   const nb::gil_scoped_release unlocked;
-  attend(kernel, problem, sequences, threads);
+  if (problem.techniques.huge_pages) ask_for_huge_pages(out.data(), out.nbytes());
+  attend(kernel, problem, given_bounds ? split_sequences(problem, batch, bounds) : whole_sequences(batch, bounds),
+         {caches[0], caches[1], caches[2]}, threads);
+}
+
+double multiply_add_widest(Index rounds, int threads) {
+  require(rounds >= 1 && rounds < Index{1} << 36, "rounds is out of range");
+  require(threads >= 1 && threads <= kMaxThreads, "threads is out of range");
+  const nb::gil_scoped_release unlocked;
+  return multiply_add(*supported_kernels().front(), rounds, threads);
 }
 
 }  // namespace
 }  // namespace agentsched
 
 NB_MODULE(_kernel, module) {
-  module.def("supported_isas", agentsched::supported_isas, "What this CPU can run, widest first.");
-  module.def("attend", agentsched::attend_arrays, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert(),
+  using namespace agentsched;
+  module.def("supported_isas", supported_isas, "What this CPU can run, widest first.");
+  module.def("techniques", technique_names, "What `attend` can go without.");
+  module.def("attend", attend_arrays, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert(),
              "out"_a.noconvert(), nb::kw_only(), "causal"_a, "scale"_a, "window"_a, "threads"_a, "isa"_a,
-             "Writes attention into `out`. A window of 0 is no limit.");
+             "bounds"_a.noconvert() = nb::none(), "caches"_a = std::array<Index, 3>{32 << 10, 512 << 10, 8 << 20},
+             "without"_a = std::vector<std::string>{},
+             "Writes attention into `out`. A window of 0 is no limit. `caches` are the bytes of L1, L2 and L3.");
+  module.def("multiply_add", multiply_add_widest, "rounds"_a, "threads"_a,
+             "Runs nothing but the CPU's widest multiply-adds, and returns the floating-point operations done.");
 }

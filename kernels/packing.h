@@ -1,36 +1,15 @@
-// Moves numbers between the caller's tensors and the layouts of tile.h. Nothing else reads or writes the
-// tensors, so strides and element types stop here.
+// Moves numbers between the caller's tensors and the layouts of layer.h. Strides and element types stop here.
 #pragma once
 
-#include "tile.h"
+#include "elements.h"
 
 namespace agentsched {
 namespace {
 
-constexpr Index kLineFloats = 16;
-static_assert(kLineFloats % kLanes == 0 && kLineFloats % kStrip == 0);
-
-inline Index smaller(Index a, Index b) { return a < b ? a : b; }
-inline Index larger(Index a, Index b) { return a > b ? a : b; }
-
-// Up to kLanes numbers, followed by zeros.
-inline Vec read(const float* from, Index stride, Index count) {
-  if (stride == 1 && count >= kLanes) return load(from);
-  float lanes[kLanes] = {};
-  for (Index i = 0; i < smaller(count, kLanes); ++i) lanes[i] = from[i * stride];
-  return load(lanes);
-}
-
-inline void write(float* to, Index stride, Index count, Vec x) {
-  if (stride == 1 && count >= kLanes) return store(to, x);
-  float lanes[kLanes];
-  store(lanes, x);
-  for (Index i = 0; i < smaller(count, kLanes); ++i) to[i * stride] = lanes[i];
-}
+static_assert(kLineFloats % kLanes == 0 && kLanes % kStrip == 0 && kStrip % kSteps == 0);
 
 // Where each of kLanes rows starts. Lanes past the tile's end repeat its last row.
-template <class T>
-void locate(T* (&starts)[kLanes], const View<T>& view, Index group, Index kv_head, Range rows) {
+inline void locate(char* (&starts)[kLanes], const View& view, Index group, Index kv_head, Range rows) {
   Index position = rows.begin / group, head = rows.begin % group;
   for (int lane = 0; lane < kLanes; ++lane) {
     starts[lane] = view.data + (kv_head * group + head) * view.head_stride + position * view.position_stride;
@@ -38,61 +17,101 @@ void locate(T* (&starts)[kLanes], const View<T>& view, Index group, Index kv_hea
   }
 }
 
+inline void prefetch_row(Element element, const char* start, Index stride, Index dims) {
+  if (stride != bytes_of(element)) return;
+  for (Index byte = 0; byte < dims * stride; byte += 4 * kLineFloats) __builtin_prefetch(start + byte, 0, 2);
+}
+
+// Asks for the lines of q or out that these rows will soon want, so that they arrive during the arithmetic.
+[[gnu::noinline]] void prefetch_rows(const Problem& problem, const View& view, Index kv_head, Range rows,
+                                     Index dims) {
+  for (Index row = rows.begin; row < rows.end; row += kLanes) {
+    char* starts[kLanes];
+    locate(starts, view, problem.group, kv_head, {row, rows.end});
+    for (const char* start : starts) prefetch_row(problem.element, start, view.dim_stride, dims);
+  }
+  asm volatile("");  // or the compiler takes this for a function that does nothing
+}
+
 void pack_queries(const Problem& problem, const Task& task, const Tile& tile) {
-  const View<const float> q = task.sequence->q;
+  const View q = task.sequence->q;
+  const Element element = problem.element;
+  const Index dims = problem.key_dim;
   const Vec scale = splat(static_cast<float>(problem.scale * 1.4426950408889634));  // log2(e)
   for (Index row = tile.rows.begin; row < tile.rows.end; row += kLanes) {
-    const float* starts[kLanes];
+    char* starts[kLanes];
     locate(starts, q, problem.group, task.kv_head, {row, tile.rows.end});
-    for (Index dim = 0; dim < problem.key_dim; dim += kLanes) {
+    float* to = tile.q + (row - tile.rows.begin);
+    for (Index dim = 0; dim < dims; dim += kLanes, to += kLanes * kTileRows) {
       Vec square[kLanes];
       UNROLL for (int i = 0; i < kLanes; ++i) {
-        square[i] = read(starts[i] + dim * q.dim_stride, q.dim_stride, problem.key_dim - dim);
+        square[i] = read(element, starts[i] + dim * q.dim_stride, q.dim_stride, dims - dim);
       }
       transpose(square);
-      float* const to = tile.q + dim * kTileRows + (row - tile.rows.begin);
       UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kTileRows, square[i] * scale);
     }
   }
 }
 
 void unpack_output(const Problem& problem, const Task& task, const Tile& tile) {
-  const View<float> out = task.sequence->out;
+  const View out = task.sequence->out;
+  const Element element = problem.element;
+  const Index dims = problem.value_dim;
   for (Index row = tile.rows.begin; row < tile.rows.end; row += kLanes) {
-    float* starts[kLanes];
+    char* starts[kLanes];
     locate(starts, out, problem.group, task.kv_head, {row, tile.rows.end});
     const Index lane = row - tile.rows.begin;
     const Vec share = splat(1.0f) / load(tile.total + lane);
-    for (Index dim = 0; dim < problem.value_dim; dim += kLanes) {
+    const float* from = tile.out + lane;
+    for (Index dim = 0; dim < dims; dim += kLanes, from += kLanes * kTileRows) {
       Vec square[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i) {
-        square[i] = load(tile.out + (dim + i) * kTileRows + lane) * share;
-      }
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * kTileRows) * share;
       transpose(square);
       UNROLL for (int i = 0; i < kLanes; ++i) {
-        write(starts[i] + dim * out.dim_stride, out.dim_stride, problem.value_dim - dim, square[i]);
+        write(element, starts[i] + dim * out.dim_stride, out.dim_stride, dims - dim, square[i]);
       }
     }
   }
 }
 
-// Copies keys or values to `to`, (keys, stride).
-void pack_keys(const View<const float> view, Index head, Range keys, Index dims, float* to, Index stride) {
-  for (Index key = keys.begin; key < keys.end; ++key, to += stride) {
-    const float* const from = view.data + head * view.head_stride + key * view.position_stride;
-    for (Index dim = 0; dim < dims; dim += kLanes) {
-      store(to + dim, read(from + dim * view.dim_stride, view.dim_stride, dims - dim));
+// Copies a key or a value in pieces of kPiece numbers, `step` apart. Zeros if `from` is null.
+template <int kPiece>
+[[gnu::always_inline]] inline void pack_row(Element element, const char* from, Index stride, Index dims,
+                                            float* to, Index step) {
+  for (Index dim = 0; dim < dims; dim += kLanes) {
+    const Vec x = from ? read(element, from + dim * stride, stride, dims - dim) : splat(0.0f);
+    UNROLL for (int i = 0; i < kLanes; i += kPiece, to += step) {
+      __builtin_memcpy(to, reinterpret_cast<const float*>(&x) + i, kPiece * sizeof(float));
     }
   }
 }
 
-// Asks for keys or values that pack_keys will soon want, so that they arrive during the arithmetic.
-[[gnu::always_inline]] inline void prefetch_keys(const View<const float>& view, Index head, Range keys,
-                                                 Index dims) {
-  if (view.dim_stride != 1) return;
+inline const char* row_of(const View& view, Index head, Index position) {
+  return view.data + head * view.head_stride + position * view.position_stride;
+}
+
+// Fills a block as `Block` describes it, with zeros up to a whole strip of keys.
+void pack_block(const Problem& problem, Blocking blocking, const Sequence& sequence, Index kv_head, Range keys,
+                float* block) {
+  const Element element = problem.element;
+  const View k = sequence.k, v = sequence.v;
+  const Index key_dim = problem.key_dim, value_dim = problem.value_dim;
+  const Index key_floats = round_up(key_dim, kLanes), count = keys.end - keys.begin;
+  float* const values = block + blocking.block_keys * key_floats;
+  for (Index i = 0; i < round_up(count, kStrip); ++i) {
+    pack_row<kSteps>(element, i < count ? row_of(k, kv_head, keys.begin + i) : nullptr, k.dim_stride, key_dim,
+                     block + i / kStrip * kStrip * key_floats + i % kStrip * kSteps, kStrip * kSteps);
+    pack_row<kStrip>(element, i < count ? row_of(v, kv_head, keys.begin + i) : nullptr, v.dim_stride, value_dim,
+                     values + i * kStrip, value_step(blocking.block_keys));
+  }
+}
+
+// Asks for keys and values that pack_block will soon want.
+[[gnu::always_inline]] inline void prefetch_keys(const Problem& problem, const Sequence& sequence, Index kv_head,
+                                                 Range keys) {
   for (Index key = keys.begin; key < keys.end; ++key) {
-    const float* const from = view.data + head * view.head_stride + key * view.position_stride;
-    for (Index dim = 0; dim < dims; dim += kLineFloats) __builtin_prefetch(from + dim, 0, 2);
+    prefetch_row(problem.element, row_of(sequence.k, kv_head, key), sequence.k.dim_stride, problem.key_dim);
+    prefetch_row(problem.element, row_of(sequence.v, kv_head, key), sequence.v.dim_stride, problem.value_dim);
   }
 }
 

@@ -8,70 +8,94 @@ namespace agentsched {
 
 using Index = std::int64_t;
 
-// One sequence of a tensor, (heads, length, dim). Strides count elements.
-template <class T>
-struct View {
-  T* data;
-  Index head_stride, position_stride, dim_stride;
-};
-
-// The last query stands at the last key.
-struct Sequence {
-  View<const float> q, k, v;
-  View<float> out;
-  Index queries, keys;
-};
-
-// What the sequences of a call share.
-struct Problem {
-  Index kv_heads;
-  Index group;  // query heads for each KV head
-  Index key_dim, value_dim;
-  float scale;
-  bool causal;
-  Index window;  // a query sees keys less than this far away; 0 for no limit
-};
+enum class Element { kFloat32, kBfloat16, kFloat16 };
 
 struct Range {
   Index begin, end;
 };
 
+// One sequence of a tensor, (heads, length, dim). Strides count bytes.
+struct View {
+  char* data;
+  Index head_stride, position_stride, dim_stride;
+};
+
+// Queries that share keys. Each sees at least one key, and neither end of what they see ever moves back
+// from one query to the next.
+struct Sequence {
+  View q, k, v, out;
+  Index queries;
+  const Range* seen;  // (queries) positions in k and v
+};
+
+// Every technique is on, except in the benchmark that measures what each one gains.
+struct Techniques {
+  bool register_blocking = true;  // off: a tile is one vector wide
+  bool l2_blocking = true;        // off: a task is one tile
+  bool l3_blocking = true;        // off: a call is one pass
+  bool query_grouping = true;     // off: each query head walks the keys alone
+  bool shared_packing = true;     // off: each task packs the keys for itself
+  bool mask_skipping = true;      // off: hidden keys are multiplied too
+  bool fast_exponential = true;   // off: the C library's
+  bool lazy_rescaling = true;     // off: every block looks for its highest scores first
+  bool costliest_first = true;    // off: tasks in the order of their rows
+  bool shared_queue = true;       // off: each thread gets an equal run of the tasks, in the order of their rows
+  bool huge_pages = true;         // off: fresh memory arrives in the system's ordinary pages
+};
+
+// What the sequences of a call share.
+struct Problem {
+  Element element;
+  Index kv_heads;
+  Index group;  // query heads for each KV head
+  Index key_dim, value_dim;
+  float scale;
+  Techniques techniques;
+};
+
+// The sizes of the innermost pieces: a tile of rows meets a block of keys.
+struct Blocking {
+  Index tile_rows, block_keys;
+};
+
+// In floats, each a whole number of cache lines.
+struct Footprint {
+  Index block;    // its keys and values, packed
+  Index tile;     // its queries, mask and state
+  Index state;    // what a tile carries from one pass to the next
+  Index scratch;  // what a thread needs besides its tiles
+};
+
 // A row is one query of one head. The heads of a KV group take turns (row = position * group + head), so
 // that a tile of rows spans few positions, and little of it lies beyond the causal diagonal.
+// Tiles count from a sequence's first row and blocks from its first key, however the work is cut.
 struct Task {
   const Sequence* sequence;
   Index kv_head;
-  Range rows;
+  Range rows, keys;
+  const float* packed;  // the blocks of `keys`; null if the task packs them itself
+  float* states;        // of all the head's tiles; null unless its keys are spread over several passes
 };
 
 constexpr Index kMaxTaskTiles = 64;
+constexpr Index kLineFloats = 16;
 
-// The algorithm, compiled for one instruction set.
+// The algorithm, compiled for one instruction set. Memory for it is aligned to a cache line.
 struct Kernel {
   const char* isa;
-  Index tile_rows;
-  Index (*scratch_floats)(const Problem&, Index tiles);
-  void (*run)(const Problem&, const Task&, float* scratch);  // scratch is aligned to a cache line
+  Index lanes, tile_rows;
+  Footprint (*footprint)(const Problem&, Blocking);
+  void (*pack)(const Problem&, Blocking, const Sequence&, Index kv_head, Range keys, float* block);
+  void (*run)(const Problem&, Blocking, const Task&, float* scratch);
+  double (*multiply_add)(Index rounds);  // in registers alone; returns the operations done
 };
 
-extern const Kernel kAvx512, kAvx2, kPortable;
+extern const Kernel kAvx512, kAvx2, kNeon, kPortable;
 
-// The keys that a row may see. Neither end ever moves back from one row to the next.
-static inline Range visible_keys(const Problem& problem, const Sequence& sequence, Index row) {
-  const Index own = row / problem.group + sequence.keys - sequence.queries;
-  Range keys{0, sequence.keys};
-  if (problem.window > 0) {
-    if (own >= problem.window) keys.begin = own - problem.window + 1;
-    if (problem.window < keys.end - own) keys.end = own + problem.window;
-  }
-  if (problem.causal) keys.end = own + 1;
-  return keys;
-}
-
-// The keys that any of these rows may see.
-static inline Range visible_keys(const Problem& problem, const Sequence& sequence, Range rows) {
-  return {visible_keys(problem, sequence, rows.begin).begin,
-          visible_keys(problem, sequence, rows.end - 1).end};
+// The keys that a tile of these rows visits.
+static inline Range visited_keys(const Problem& problem, const Sequence& sequence, Range rows) {
+  if (!problem.techniques.mask_skipping) rows = {0, sequence.queries * problem.group};
+  return {sequence.seen[rows.begin / problem.group].begin, sequence.seen[(rows.end - 1) / problem.group].end};
 }
 
 }  // namespace agentsched

@@ -1,84 +1,28 @@
 #include "schedule.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
-#include <memory>
 
 #ifdef _OPENMP
 #include <omp.h>
 #else
 #include <future>
 #endif
-#ifdef AGENTSCHED_X86
-#include <xmmintrin.h>
+#ifdef __x86_64__
+#include <pmmintrin.h>
 #endif
+
+#include "memory.h"
 
 namespace agentsched {
 namespace {
 
-constexpr std::size_t kLineBytes = 64;
-constexpr double kL2Share = 0.5;       // for a task's tiles; the rest is for the keys that pass through
-constexpr Index kTasksPerThread = 6;  // enough for the short ones to even out the threads' finish
-
-Index l2_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const Index reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return reported;
-#endif
-  return 512 * 1024;
-}
-
-Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
-
-// As many as fit in L2, since they share the cost of fetching the keys, unless threads would go idle.
-Index tiles_per_task(const Kernel& kernel, const Problem& problem, const std::vector<Sequence>& sequences,
-                     int threads) {
-  Index tiles = 0;
-  for (const Sequence& sequence : sequences) {
-    tiles += problem.kv_heads * divide_up(sequence.queries * problem.group, kernel.tile_rows);
-  }
-  const Index tile_bytes = kernel.tile_rows * (problem.key_dim + problem.value_dim) * sizeof(float);
-  const auto fitting = static_cast<Index>(kL2Share * l2_bytes() / tile_bytes);
-  return std::clamp<Index>(std::min(fitting, divide_up(tiles, kTasksPerThread * threads)), 1, kMaxTaskTiles);
-}
-
-// Costliest first: under a causal mask the last rows cost far more than the first.
-std::vector<Task> plan(const Problem& problem, const std::vector<Sequence>& sequences, Index task_rows) {
-  std::vector<Task> tasks;
-  for (const Sequence& sequence : sequences) {
-    const Index rows = sequence.queries * problem.group;
-    for (Index head = 0; head < problem.kv_heads; ++head) {
-      for (Index row = 0; row < rows; row += task_rows) {
-        tasks.push_back({&sequence, head, {row, std::min(row + task_rows, rows)}});
-      }
-    }
-  }
-  const auto cost = [&](const Task& task) {
-    const Range keys = visible_keys(problem, *task.sequence, task.rows);
-    return (task.rows.end - task.rows.begin) * (keys.end - keys.begin);
-  };
-  std::stable_sort(tasks.begin(), tasks.end(),
-                   [&](const Task& a, const Task& b) { return cost(a) > cost(b); });
-  return tasks;
-}
-
-// Kept between calls by each calling thread: fresh pages would cost a short prompt more than its attention.
-float* scratch_memory(std::size_t floats) {
-  thread_local std::vector<float> memory;
-  memory.resize(std::max(memory.size(), floats + kLineBytes / sizeof(float)));
-  void* start = memory.data();
-  std::size_t bytes = memory.size() * sizeof(float);
-  return static_cast<float*>(std::align(kLineBytes, floats * sizeof(float), start, bytes));
-}
-
 // A sharp softmax makes subnormal weights, which x86 multiplies many times slower. They count as 0 while
 // this lives; the threads are torch's too, so their setting is put back.
 class FlushSubnormals {
-#ifdef AGENTSCHED_X86
+#ifdef __x86_64__
  public:
-  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
   ~FlushSubnormals() { _mm_setcsr(saved_); }
 
  private:
@@ -86,18 +30,67 @@ class FlushSubnormals {
 #endif
 };
 
+// Calls work(thread, team size) on each thread. It must not throw.
 template <class Work>
 void on_threads(int threads, const Work& work) {
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
-  work(omp_get_thread_num());
+  work(omp_get_thread_num(), omp_get_num_threads());
 #else
   std::vector<std::future<void>> others;  // each waits for its thread when it is destroyed
   for (int thread = 1; thread < threads; ++thread) {
-    others.push_back(std::async(std::launch::async, work, thread));
+    others.push_back(std::async(std::launch::async, work, thread, threads));
   }
-  work(0);
+  work(0, threads);
 #endif
+}
+
+// Calls work(item, thread) for items 0 to count - 1.
+template <class Work>
+void for_each(Index count, int threads, bool shared_queue, const Work& work) {
+  if (count == 0) return;
+  std::atomic<Index> next{0};
+  on_threads(threads, [&](int thread, int team) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    if (shared_queue) {
+      for (Index i = next++; i < count; i = next++) work(i, thread);
+    } else {
+      for (Index i = count * thread / team; i < count * (thread + 1) / team; ++i) work(i, thread);
+    }
+  });
+}
+
+// The same work with one query head for each KV head: a sequence for each member of the groups.
+void ungroup(Problem& problem, std::vector<Sequence>& sequences) {
+  std::vector<Sequence> members;
+  for (const Sequence& sequence : sequences) {
+    for (Index head = 0; head < problem.group; ++head) {
+      Sequence& member = members.emplace_back(sequence);
+      for (View* view : {&member.q, &member.out}) {
+        view->data += head * view->head_stride;
+        view->head_stride *= problem.group;
+      }
+    }
+  }
+  problem.group = 1;
+  sequences = std::move(members);
+}
+
+void pack_pass(const Kernel& kernel, const Problem& problem, const Plan& plan, const Pass& pass, int threads,
+               float* packed) {
+  const Index block_keys = plan.blocking.block_keys;
+  std::vector<std::pair<const Slab*, Index>> blocks;
+  for (const Slab& slab : pass) {
+    if (slab.packed_at < 0) continue;
+    for (Index i = 0; slab.keys.begin + i * block_keys < slab.keys.end; ++i) blocks.emplace_back(&slab, i);
+  }
+  for_each(blocks.size(), threads, true, [&](Index i, int) {
+    const auto [slab, block] = blocks[i];
+    const Index key = slab->keys.begin + block * block_keys;
+    kernel.pack(problem, plan.blocking, *slab->sequence, slab->kv_head,
+                {key, std::min(key + block_keys, slab->keys.end)},
+                packed + (slab->packed_at + block) * plan.footprint.block);
+  });
 }
 
 }  // namespace
@@ -107,7 +100,11 @@ const std::vector<const Kernel*>& supported_kernels() {
     std::vector<const Kernel*> found;
 #ifdef AGENTSCHED_X86
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) found.push_back(&kAvx512);
+    // Every CPU with these two has F16C, for which older compilers cannot ask.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
+#endif
+#ifdef AGENTSCHED_ARM64
+    found.push_back(&kNeon);
 #endif
     found.push_back(&kPortable);
     return found;
@@ -115,21 +112,35 @@ const std::vector<const Kernel*>& supported_kernels() {
   return kernels;
 }
 
-void attend(const Kernel& kernel, const Problem& problem, const std::vector<Sequence>& sequences,
+void attend(const Kernel& kernel, const Problem& given, std::vector<Sequence> sequences, Caches caches,
             int threads) {
-  // Everything is allocated here, because an exception cannot leave a parallel region.
-  const Index tiles = tiles_per_task(kernel, problem, sequences, threads);
-  const std::vector<Task> tasks = plan(problem, sequences, tiles * kernel.tile_rows);
-  const Index floats = kernel.scratch_floats(problem, tiles);
-  float* const scratch = scratch_memory(floats * threads);
+  Problem problem = given;
+  const Techniques& use = problem.techniques;
+  if (!use.query_grouping) ungroup(problem, sequences);
+  const Plan plan = make_plan(kernel, problem, sequences, caches, threads);
+  const Footprint& floats = plan.footprint;
 
-  std::atomic<std::size_t> next{0};
-  on_threads(threads, [&](int thread) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    for (std::size_t i = next++; i < tasks.size(); i = next++) {
-      kernel.run(problem, tasks[i], scratch + thread * floats);
-    }
-  });
+  thread_local Buffer scratch_buffer, packed_buffer, state_buffer;
+  const Index thread_floats = floats.scratch + plan.task_tiles * floats.tile;
+  float* const scratch = scratch_buffer.reserve(threads * thread_floats, use.huge_pages);
+  float* const packed = packed_buffer.reserve(plan.packed_blocks * floats.block, use.huge_pages);
+  float* const states = state_buffer.reserve(plan.carried_tiles * floats.state, use.huge_pages);
+
+  for (const Pass& pass : plan.passes) {
+    const std::vector<Task> tasks = make_tasks(problem, plan, pass, threads, packed, states);
+    pack_pass(kernel, problem, plan, pass, threads, packed);
+    for_each(tasks.size(), threads, use.shared_queue, [&](Index i, int thread) {
+      kernel.run(problem, plan.blocking, tasks[i], scratch + thread * thread_floats);
+    });
+  }
+  for (Buffer* buffer : {&scratch_buffer, &packed_buffer, &state_buffer}) buffer->release_if_large();
+}
+
+double multiply_add(const Kernel& kernel, Index rounds, int threads) {
+  constexpr Index kPiece = 1 << 14;  // small, so that a slow thread does not hold the others up
+  std::vector<double> done((rounds + kPiece - 1) / kPiece);
+  for_each(done.size(), threads, true, [&](Index i, int) { done[i] = kernel.multiply_add(kPiece); });
+  return done.empty() ? 0 : done[0] * done.size();
 }
 
 }  // namespace agentsched

@@ -1,106 +1,130 @@
-// One task: its tiles stay in L2 while the keys go past, and each block of keys serves them all from L1.
+// One task: its tiles stay in L2 while the blocks go past, and each block serves them all.
 // Include this after a vector layer, and export `make_kernel`'s result.
 #pragma once
 
 #include <cfloat>
 
 #include "packing.h"
+#include "tile.h"
 
 namespace agentsched {
 namespace {
 
-inline Index whole_lines(Index floats) { return (floats + kLineFloats - 1) / kLineFloats * kLineFloats; }
-
-// An odd number of cache lines, so that the rows of a block spread over all of L1's sets.
-inline Index block_stride(Index dims) { return whole_lines(dims) | kLineFloats; }
-
-// Where things lie in a thread's scratch memory, counted in floats. Scores come first.
-struct Layout {
-  Index key_stride, value_stride;
-  Index k, v, first_tile, tile_floats;
-
-  explicit Layout(const Problem& problem)
-      : key_stride(block_stride(problem.key_dim)),
-        value_stride(block_stride(problem.value_dim)),
-        k(kBlockKeys * kTileRows),
-        v(k + (kBlockKeys + kStrip) * key_stride),
-        first_tile(v + kBlockKeys * value_stride),
-        tile_floats(whole_lines((whole_lines(problem.key_dim) + whole_lines(problem.value_dim) + 4) *
-                                kTileRows)) {}
-};
-
-Index scratch_floats(const Problem& problem, Index tiles) {
-  const Layout layout(problem);
-  return layout.first_tile + tiles * layout.tile_floats;
+// A thread's scratch memory holds a block's scores, a block, and then the tiles.
+// A tile holds its state (out, total, base), its queries, and its mask (begin, end).
+Footprint footprint(const Problem& problem, Blocking blocking) {
+  const Index key_floats = round_up(problem.key_dim, kLanes), value_floats = round_up(problem.value_dim, kLanes);
+  Footprint floats;
+  floats.block = blocking.block_keys * key_floats + value_floats / kStrip * value_step(blocking.block_keys);
+  floats.state = round_up((value_floats + 2) * kTileRows, kLineFloats);
+  floats.tile = floats.state + round_up((key_floats + 2) * kTileRows, kLineFloats);
+  floats.scratch = blocking.block_keys * kTileRows + floats.block;
+  return floats;
 }
 
-// Gives a tile its memory, its queries and its mask.
-Tile open_tile(const Problem& problem, const Task& task, Range rows, float* memory) {
+// Gives a tile its queries and its mask, and a fresh state unless an earlier pass has left one.
+Tile open_tile(const Problem& problem, const Task& task, Range rows, float* state, float* memory) {
   const Sequence& sequence = *task.sequence;
   Tile tile;
   tile.rows = rows;
+  tile.outgrown = false;
+  tile.visited = visited_keys(problem, sequence, rows);
+  tile.out = state;
+  tile.total = tile.out + round_up(problem.value_dim, kLanes) * kTileRows;
+  tile.base = tile.total + kTileRows;
   tile.q = memory;
-  tile.out = tile.q + whole_lines(problem.key_dim) * kTileRows;
-  tile.total = tile.out + whole_lines(problem.value_dim) * kTileRows;
-  tile.peak = tile.total + kTileRows;
-  tile.begin = reinterpret_cast<std::int32_t*>(tile.peak + kTileRows);
+  tile.begin = reinterpret_cast<std::int32_t*>(tile.q + round_up(problem.key_dim, kLanes) * kTileRows);
   tile.end = tile.begin + kTileRows;
 
-  for (float* at = tile.out; at < tile.peak; at += kLanes) store(at, splat(0.0f));  // out and total
-  for (Index lane = 0; lane < kTileRows; ++lane) {
-    const Range keys = visible_keys(problem, sequence, smaller(rows.begin + lane, rows.end - 1));
-    tile.begin[lane] = static_cast<std::int32_t>(keys.begin);
-    tile.end[lane] = static_cast<std::int32_t>(keys.end);
+  if (tile.visited.begin >= task.keys.begin) {
+    for (float* at = tile.out; at < tile.base; at += kLanes) store(at, splat(0.0f));  // out and total
     // Finite, because a window can hide a whole block from a row, and -inf minus -inf is NaN.
-    tile.peak[lane] = -FLT_MAX;
+    for (Index lane = 0; lane < kTileRows; lane += kLanes) store(tile.base + lane, splat(-FLT_MAX));
   }
-  tile.seen_by_any = {tile.begin[0], tile.end[kTileRows - 1]};
+  Index position = rows.begin / problem.group, head = rows.begin % problem.group;
+  for (Index lane = 0; lane < kTileRows; ++lane) {
+    tile.begin[lane] = static_cast<std::int32_t>(sequence.seen[position].begin);
+    tile.end[lane] = static_cast<std::int32_t>(sequence.seen[position].end);
+    if (rows.begin + lane + 1 < rows.end && ++head == problem.group) head = 0, ++position;
+  }
   tile.seen_by_all = {tile.begin[kTileRows - 1], tile.end[0]};
   pack_queries(problem, task, tile);
   return tile;
 }
 
-// The part of a block that a tile sees, which may be nothing. It starts on a strip of the block.
-inline Block clip(Block block, Range seen) {
-  const Index skipped = smaller(larger(seen.begin - block.keys.begin, 0), kBlockKeys) / kStrip * kStrip;
-  block.k += skipped * block.key_stride;
-  block.v += skipped * block.value_stride;
-  block.keys = {block.keys.begin + skipped, smaller(block.keys.end, seen.end)};
+// The whole strips of a block that a tile visits.
+inline Block clip(Block block, Range visited) {
+  const Index skipped = larger(visited.begin - block.keys.begin, 0) / kStrip * kStrip;
+  const Index kept = round_up(smaller(block.keys.end, visited.end) - block.keys.begin, kStrip);
+  block.k += skipped * block.key_floats;
+  block.v += skipped * kStrip;
+  block.keys = {block.keys.begin + skipped, block.keys.begin + kept};
   return block;
 }
 
-void run_task(const Problem& problem, const Task& task, float* scratch) {
+void run_task(const Problem& problem, Blocking blocking, const Task& task, float* scratch) {
   const Sequence& sequence = *task.sequence;
-  const Layout layout(problem);
-  float* const k = scratch + layout.k;
-  float* const v = scratch + layout.v;
+  const auto [tile_rows, block_keys] = blocking;
+  const Footprint floats = footprint(problem, blocking);
+  float* const own_block = scratch + block_keys * kTileRows;
 
   Tile tiles[kMaxTaskTiles];
-  Index count = 0;
-  for (Index row = task.rows.begin; row < task.rows.end; row += kTileRows, ++count) {
-    tiles[count] = open_tile(problem, task, {row, smaller(row + kTileRows, task.rows.end)},
-                             scratch + layout.first_tile + count * layout.tile_floats);
-  }
+  const Index count = (task.rows.end - task.rows.begin + tile_rows - 1) / tile_rows;
+  const auto rows_of = [&, step = tile_rows](Index t) {
+    return Range{task.rows.begin + t * step, smaller(task.rows.begin + (t + 1) * step, task.rows.end)};
+  };
 
-  const Range seen = visible_keys(problem, sequence, task.rows);
-  const Index share = (kBlockKeys + count - 1) / count;  // of the next block, prefetched by each tile
-  for (Index key = seen.begin; key < seen.end; key += kBlockKeys) {
-    const Range keys{key, smaller(key + kBlockKeys, seen.end)};
-    pack_keys(sequence.k, task.kv_head, keys, problem.key_dim, k, layout.key_stride);
-    pack_keys(sequence.v, task.kv_head, keys, problem.value_dim, v, layout.value_stride);
+  const Range visited = visited_keys(problem, sequence, task.rows);
+  const Index first = larger(visited.begin - task.keys.begin, 0) / block_keys;
+  const Index stop = smaller(visited.end, task.keys.end);
+  const Index key_floats = round_up(problem.key_dim, kLanes);
+  const Index share = (block_keys + count - 1) / count;  // of the next block, prefetched by each tile
+  for (Index b = first, key = task.keys.begin + b * block_keys; key < stop; ++b, key += block_keys) {
+    const Range keys{key, smaller(key + block_keys, stop)};
+    if (!task.packed) pack_block(problem, blocking, sequence, task.kv_head, keys, own_block);
+    const float* const k = task.packed ? task.packed + b * floats.block : own_block;
+    const Block block{k, k + block_keys * key_floats, key_floats, value_step(block_keys), keys};
+
     for (Index t = 0; t < count; ++t) {
-      const Range next{keys.end + t * share, smaller(keys.end + (t + 1) * share, seen.end)};
-      prefetch_keys(sequence.k, task.kv_head, next, problem.key_dim);
-      prefetch_keys(sequence.v, task.kv_head, next, problem.value_dim);
-      const Block block = clip({k, v, layout.key_stride, layout.value_stride, keys}, tiles[t].seen_by_any);
-      if (block.keys.begin < block.keys.end) absorb(problem, tiles[t], block, scratch);
+      // Tiles open and close between products, so that their rows travel from and to memory meanwhile.
+      Tile& tile = tiles[t];
+      if (b == first) {
+        float* const memory = scratch + floats.scratch + t * floats.tile;
+        float* const state = task.states ? task.states + rows_of(t).begin / tile_rows * floats.state : memory;
+        tile = open_tile(problem, task, rows_of(t), state, memory + floats.state);
+        prefetch_rows(problem, sequence.q, task.kv_head, rows_of(t + 1), problem.key_dim);
+      }
+      if (!task.packed) {
+        prefetch_keys(problem, sequence, task.kv_head,
+                      {keys.end + t * share, smaller(keys.end + (t + 1) * share, stop)});
+      }
+      if (tile.visited.begin >= keys.end || tile.visited.end <= keys.begin) continue;
+      const bool last = tile.visited.end <= keys.end;
+      if (last) prefetch_rows(problem, sequence.out, task.kv_head, tile.rows, problem.value_dim);
+      absorb(problem, tile, clip(block, tile.visited), scratch);
+      if (last) unpack_output(problem, task, tile);
     }
   }
-
-  for (Index t = 0; t < count; ++t) unpack_output(problem, task, tiles[t]);
 }
 
-constexpr Kernel make_kernel(const char* isa) { return {isa, kTileRows, scratch_floats, run_task}; }
+// As many independent multiply-adds as a tile has accumulators, with nothing to load.
+double multiply_add_only(Index rounds) {
+  constexpr int kSums = kTileVectors * kStrip;
+  volatile float opaque = 1e-6f;
+  const Vec factor = splat(opaque);
+  Vec sums[kSums];
+  UNROLL for (int i = 0; i < kSums; ++i) sums[i] = splat(opaque);
+  for (Index round = 0; round < rounds; ++round) {
+    UNROLL for (int i = 0; i < kSums; ++i) sums[i] = fma(sums[i], factor, sums[i]);
+  }
+  UNROLL for (int i = 1; i < kSums; ++i) sums[0] = sums[0] + sums[i];
+  opaque = sums[0][0];
+  return 2.0 * kLanes * kSums * rounds;
+}
+
+constexpr Kernel make_kernel(const char* isa) {
+  return {isa, kLanes, kTileRows, footprint, pack_block, run_task, multiply_add_only};
+}
 
 }  // namespace
 }  // namespace agentsched

@@ -2,13 +2,21 @@
 
 import functools
 import importlib
+import logging
 import os
 from dataclasses import dataclass
 from types import ModuleType
 
 from agentsched.core.errors import InputError
+from agentsched.host import processor
+from agentsched.host.root import host_root
 
 ISA_VARIABLE = "AGENTSCHED_ISA"
+# Stand-ins for the caches that the system does not describe.
+_USUAL_CACHE_BYTES = {"L1d": 32 << 10, "L2": 512 << 10, "L3": 8 << 20}
+_BFLOAT16_UNITS = ("amx_bf16", "avx512_bf16", "bf16", "sme")
+
+_log = logging.getLogger("agentsched")
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,8 @@ class Backend:
     name: str
     extension: ModuleType | None = None
     isa: str = ""
+    cache_bytes: tuple[int, ...] = ()  # L1, L2 and L3
+    bfloat16_units: str | None = None  # which SDPA may use and the kernel does not; None under AGENTSCHED_ISA
 
 
 @functools.cache
@@ -31,12 +41,28 @@ def backend() -> Backend:
     try:
         extension = importlib.import_module("agentsched.attention._kernel")
     except ModuleNotFoundError:
-        return Backend("sdpa (the kernel is not built)")
+        return _without_kernel("the kernel is not built")
     except ImportError as error:
-        return Backend(f"sdpa (the kernel does not load: {error})")
+        return _without_kernel(f"the kernel does not load: {error}")
     supported = extension.supported_isas()
     isa = wanted or supported[0]
     if isa not in supported:
         choices = ", ".join([*supported, "sdpa"])
         raise InputError(f"{ISA_VARIABLE}={wanted} cannot run on this CPU; choose from {choices}")
-    return Backend(f"agentsched-{isa}", extension, isa)
+    flags = [] if wanted else processor.vector_flags(host_root()) or []
+    units = next((flag for flag in _BFLOAT16_UNITS if flag in flags), None)
+    return Backend(f"agentsched-{isa}", extension, isa, _cache_bytes(), units)
+
+
+def _without_kernel(reason: str) -> Backend:
+    _log.warning(
+        "agentsched uses torch's SDPA, which is slower, because %s. Reinstall it with a C++ compiler.",
+        reason,
+    )
+    return Backend(f"sdpa ({reason})")
+
+
+def _cache_bytes() -> tuple[int, ...]:
+    cpu = min(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    found = {cache.name: cache.size_bytes for cache in processor.caches(host_root(), cpu)}
+    return tuple(found.get(name) or usual for name, usual in _USUAL_CACHE_BYTES.items())

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from agentsched.attention._backend import backend
+from agentsched.attention._backend import Backend, backend
 from agentsched.attention._checks import check_mask, check_scale, check_tensors, check_threads
+from agentsched.attention._ragged import find_pieces, piece_bounds
 from agentsched.attention._sdpa import sdpa
 
 if TYPE_CHECKING:
@@ -14,7 +18,10 @@ if TYPE_CHECKING:
 
 def kernel_name() -> str:
     """What computes attention on the CPU: "agentsched-avx512", say, or "sdpa (the reason)"."""
-    return backend().name
+    chosen = backend()
+    if _sdpa_wins_bfloat16(chosen):
+        return f"{chosen.name}, and sdpa for bfloat16 (it measured faster with {chosen.bfloat16_units})"
+    return chosen.name
 
 
 def attention(
@@ -25,6 +32,8 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     *,
+    lengths: Sequence[int] | Tensor | None = None,
+    key_lengths: Sequence[int] | Tensor | None = None,
     threads: int | None = None,
 ) -> Tensor:
     """softmax(scale * q k^T) v, on (batch, heads, length, dim) tensors with any strides.
@@ -34,6 +43,10 @@ def attention(
     than `window` positions away, and with `causal` none after its own. `scale` defaults to
     1 / sqrt(dim) and `threads` to `torch.get_num_threads()`.
 
+    `lengths` makes it a batch of sequences of those lengths: end to end if the batch size is 1, and otherwise
+    one at the start of each member. What follows them is padding, which is not read and comes out as zeros.
+    `key_lengths` does the same for `k` and `v`, where it differs.
+
     Tensors that are not on the CPU, or that need a gradient, go through torch's SDPA.
     Raises `InputError` for a wrong shape, type or option.
     """
@@ -41,7 +54,9 @@ def attention(
 
     check_tensors(q, k, v)
     queries, keys = q.shape[2], k.shape[2]
-    check_mask(queries, keys, causal, window)
+    ragged = lengths is not None or key_lengths is not None
+    check_mask(0 if ragged else queries, keys, causal, window)
+    pieces = find_pieces(q, k, lengths, key_lengths, causal, window) if ragged else None
     check_scale(scale)
     check_threads(threads)
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
@@ -51,20 +66,88 @@ def attention(
     shape = (*q.shape[:3], v.shape[3])
     if 0 in shape:
         return q.new_empty(shape)
-    chosen = backend()
-    needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if chosen.extension is None or not q.is_cpu or needs_gradient:
+    own = suits_kernel(q, k, v)
+    if pieces is not None:
+        if own:
+            return compiled(q, k, v, scale, threads, bounds=piece_bounds(q, pieces, causal, window))
+        out = q.new_zeros(shape)
+        for piece in pieces:
+            member = slice(piece.member, piece.member + 1)
+            operands = q[member, :, piece.queries], k[member, :, piece.keys], v[member, :, piece.keys]
+            out[member, :, piece.queries] = sdpa(*operands, causal, scale, window, threads)
+        return out
+    # Otherwise SDPA would need memory quadratic in the length: for a mask, or on its slow path.
+    sdpa_at_its_best = (
+        window is None
+        and (queries == keys or not causal)
+        and q.shape == shape
+        and q.stride(3) == k.stride(3) == v.stride(3) == 1
+    )
+    if not own or (q.dtype == torch.bfloat16 and sdpa_at_its_best and _sdpa_wins_bfloat16(backend())):
         return sdpa(q, k, v, causal, scale, window, threads)
+    return compiled(q, k, v, scale, threads, causal=causal, window=window)
 
-    operands = [tensor.float().resolve_neg() for tensor in (q, k, v)]
+
+def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Not if torch has to follow the computation: for a gradient, a trace or a compiled graph."""
+    import torch
+
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return backend().extension is not None and q.is_cpu and not needs_gradient
+
+
+def compiled(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    threads: int,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    bounds: object = None,
+    without: Sequence[str] = (),
+) -> Tensor:
+    """The extension itself. `without` names techniques to switch off, for the benchmark."""
+    import torch
+
+    chosen = backend()
+    assert chosen.extension is not None
     # Like SDPA, keep q's memory order: a model's transpose back to (batch, length, heads, dim) is then free.
-    out = torch.empty_like(operands[0]) if shape == q.shape else operands[0].new_empty(shape)
+    out = torch.empty_like(q) if q.shape[3] == v.shape[3] else q.new_empty((*q.shape[:3], v.shape[3]))
     chosen.extension.attend(
-        *map(torch.utils.dlpack.to_dlpack, (*operands, out)),
+        *(torch.utils.dlpack.to_dlpack(tensor.resolve_neg()) for tensor in (q, k, v, out)),
         causal=causal,
         scale=scale,
         window=window or 0,
         threads=threads,
         isa=chosen.isa,
+        bounds=bounds,
+        caches=chosen.cache_bytes,
+        without=without,
     )
-    return out.to(q.dtype)
+    return out
+
+
+@functools.cache
+def _sdpa_wins_bfloat16(chosen: Backend) -> bool:
+    """A short race on one thread, if the CPU has bfloat16 units, which the kernel leaves idle."""
+    import torch
+
+    if chosen.bfloat16_units is None:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (
+        torch.randn(1, heads, 1024, 128, generator=generator, dtype=torch.bfloat16, device="cpu")
+        for heads in (4, 1, 1)
+    )
+    sides = (lambda: sdpa(q, k, v, True, 0.1, None, 1), lambda: compiled(q, k, v, 0.1, 1, causal=True))
+    best_s = [float("inf")] * 2
+    for _ in range(3):
+        for index, side in enumerate(sides):
+            start_s = time.thread_time()
+            side()
+            best_s[index] = min(best_s[index], time.thread_time() - start_s)
+    return best_s[0] < best_s[1]

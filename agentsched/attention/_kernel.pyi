@@ -1,4 +1,8 @@
+from collections.abc import Sequence
+
 def supported_isas() -> list[str]: ...
+def techniques() -> list[str]: ...
+def multiply_add(rounds: int, threads: int) -> float: ...
 def attend(
     q: object,
     k: object,
@@ -10,4 +14,7 @@ def attend(
     window: int,
     threads: int,
     isa: str,
+    bounds: object = None,
+    caches: Sequence[int] = ...,
+    without: Sequence[str] = ...,
 ) -> None: ...

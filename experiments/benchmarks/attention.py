@@ -1,123 +1,120 @@
-"""Causal prefill attention in float32: our kernel against torch's SDPA."""
+"""Causal prefill attention: our kernel against SDPA, FlexAttention and the FMA peak.
+
+All of it takes about 20 minutes on two cores, a third of them compiling FlexAttention for the first time.
+"""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
-from agentsched.analysis.table import table
-from agentsched.attention import attention, kernel_name
-from agentsched.core.errors import InputError, check_count
+from agentsched.attention import kernel_name
+from agentsched.attention._backend import backend
+from agentsched.attention._checks import MAX_THREADS
+from agentsched.core.errors import InputError, check_count, unknown
+from agentsched.experiments.benchmarks import _attention_gains as gains
+from agentsched.experiments.benchmarks import _attention_model as model
+from agentsched.experiments.benchmarks import _attention_speed as speed
+from agentsched.experiments.benchmarks._attention_timing import Case, torch_threads
+from agentsched.llm.hub import DEFAULT_MODEL
 
-DEFAULT_SHAPES = "9/3/64"  # SmolLM2-135M
-DEFAULT_LENGTHS = "256,512,1024,2048,4096"
-# A call at 256 tokens takes under a millisecond, so a sample repeats it for about this long.
-SAMPLE_S = 0.02
+PARTS = ("speed", "threads", "techniques", "model")
+DTYPES = ("float32", "bfloat16", "float16")
+# Threads and techniques are measured at the length nearest to this.
+GAINS_LENGTH = 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(flag: str, default: object, meaning: str, kind: type = str) -> None:
+        parser.add_argument(flag, default=default, type=kind, help=f"{meaning} (default: %(default)s)")
+
+    add("--parts", ",".join(PARTS), "what to measure, separated by commas")
+    add("--shapes", "32/8/128,9/3/64,12/12/64", "HEADS/KV_HEADS/DIM")
+    add("--lengths", "512,1024,2048,4096,8192,16384", "in tokens")
+    add("--dtypes", "float32,bfloat16", f"any of {', '.join(DTYPES)}")
     parser.add_argument(
-        "--shapes",
-        default=DEFAULT_SHAPES,
-        help="HEADS/KV_HEADS/DIM, separated by commas (default: %(default)s)",
+        "--no-flex", action="store_true", help="leave FlexAttention out; it is slow to compile"
     )
-    parser.add_argument("--lengths", default=DEFAULT_LENGTHS, help="in tokens (default: %(default)s)")
-    parser.add_argument("--threads", type=int, help="for both sides (default: torch's count)")
-    parser.add_argument("--rounds", type=int, default=11, help="interleaved rounds (default: %(default)s)")
+    parser.add_argument("--threads", type=int, help="for all sides (default: torch's count)")
+    add("--rounds", 9, "interleaved rounds, at most", int)
+    add("--budget-s", 6.0, "a comparison starts no round that would end later than this", float)
+    add("--model", DEFAULT_MODEL, "for the time to first token")
+    add("--tokens", 8000, "of the model's prompt", int)
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
+    parts, dtypes = _names("--parts", args.parts, PARTS), _names("--dtypes", args.dtypes, DTYPES)
     shapes = [_shape(text) for text in args.shapes.split(",")]
     lengths = _counts("--lengths", args.lengths, ",")
-    check_count("--threads", args.threads)
-    check_count("--rounds", args.rounds)
+    for flag, count in (("--threads", args.threads), ("--rounds", args.rounds), ("--tokens", args.tokens)):
+        check_count(flag, count)
+    if (args.threads or 1) > MAX_THREADS:
+        raise InputError(f"--threads must be at most {MAX_THREADS}, not {args.threads}")
+    if not args.budget_s >= 0:
+        raise InputError(f"--budget-s must be 0 or more, not {args.budget_s}")
 
     import torch
 
-    threads_before = torch.get_num_threads()
-    threads = args.threads or threads_before
-    torch.set_num_threads(threads)
-    try:
-        cases = [_compare(*shape, length, args.rounds) for shape in shapes for length in lengths]
-    finally:
-        torch.set_num_threads(threads_before)
-    return {
+    threads = args.threads or torch.get_num_threads()
+    effort = (threads, args.rounds, args.budget_s)
+    extension = backend().extension
+    report: dict[str, Any] = {
         "format": 1,
         "basis": "measured",
         "kernel": kernel_name(),
+        "cache_bytes": backend().cache_bytes,
         "torch": str(torch.__version__),
         "torch_isa": torch.backends.cpu.get_cpu_capability(),
         "threads": threads,
-        "rounds": args.rounds,
-        "cases": cases,
-        "geomean_speedup": statistics.geometric_mean(case["speedup"] for case in cases),
+        **dict.fromkeys(("speed", "scaling", "techniques", "first_token")),
     }
+    middle = [Case(*shape, min(lengths, key=lambda length: abs(length - GAINS_LENGTH))) for shape in shapes]
+    with torch_threads(threads):
+        if "speed" in parts:
+            cases = [
+                Case(*shape, length, dtype) for dtype in dtypes for shape in shapes for length in lengths
+            ]
+            report["speed"] = speed.measure(cases, not args.no_flex, *effort)
+        if "threads" in parts and extension and threads > 1:
+            report["scaling"] = gains.measure_scaling(middle, *effort)
+        if "techniques" in parts and extension:
+            names = [*extension.techniques(), gains.NATIVE_HALVES]
+            columns = [
+                gains.measure_techniques(case, names, threads, args.rounds, args.budget_s / 2)
+                for case in middle
+            ]
+            if max(lengths) > middle[0].length:
+                # The caches matter most when a head has many keys, and one KV head is enough to show it.
+                heads, kv_heads, dim = shapes[0]
+                longest = Case(heads // kv_heads, 1, dim, max(lengths))
+                columns.append(
+                    gains.measure_techniques(
+                        longest, gains.CACHE_TECHNIQUES, threads, args.rounds, 2 * args.budget_s
+                    )
+                )
+            report["techniques"] = columns
+        if "model" in parts:
+            report["first_token"] = model.measure(args.model, args.tokens, min(args.rounds, 2))
+    return report
 
 
 def render(report: dict[str, Any]) -> str:
-    header = ["heads/KV/dim", "length", "kernel ms", "SDPA ms", "kernel GFLOP/s", "speed-up", "difference"]
-    rows = [
-        [
-            f"{case['heads']}/{case['kv_heads']}/{case['dim']}",
-            str(case["length"]),
-            f"{case['kernel_s'] * 1e3:.2f}",
-            f"{case['sdpa_s'] * 1e3:.2f}",
-            f"{case['kernel_gflops']:.0f}",
-            f"{case['speedup']:.2f}x",
-            f"{case['max_difference']:.0e}",
-        ]
-        for case in report["cases"]
+    sections = [
+        f"{report['kernel']}; torch {report['torch']} ({report['torch_isa']}); causal; "
+        f"threads: {report['threads']}; {report['basis']}, as medians of interleaved rounds",
+        report["speed"] and speed.render(report["speed"]),
+        report["scaling"] and gains.render_scaling(report["scaling"], report["threads"]),
+        report["techniques"] and gains.render_techniques(report["techniques"]),
+        report["first_token"] and model.render(report["first_token"]),
     ]
-    return (
-        f"{report['kernel']} against SDPA (torch {report['torch']}, {report['torch_isa']}), "
-        f"causal, float32, threads: {report['threads']}\n\n{table(header, rows)}\n\n"
-        f"Geometric mean {report['geomean_speedup']:.2f}x "
-        f"({report['basis']}; medians of {report['rounds']} interleaved rounds)"
-    )
+    return "\n\n".join(filter(None, sections))
 
 
-def _compare(heads: int, kv_heads: int, dim: int, length: int, rounds: int) -> dict[str, Any]:
-    import torch
-
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(1, n, length, dim, generator=generator) for n in (heads, kv_heads, kv_heads))
-
-    def kernel() -> Any:
-        return attention(q, k, v)
-
-    def sdpa() -> Any:
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-
-    difference = (kernel() - sdpa()).abs().max().item()  # warms both, too
-    calls = max(1, round(SAMPLE_S / _time_s(sdpa, 1)))
-    kernel_s: list[float] = []
-    sdpa_s: list[float] = []
-    sides = [(kernel, kernel_s), (sdpa, sdpa_s)]
-    for _ in range(rounds):
-        for call, samples in sides:
-            samples.append(_time_s(call, calls))
-        sides.reverse()
-    useful_gflop = 2 * heads * dim * length * (length + 1) / 1e9
-    return {
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "dim": dim,
-        "length": length,
-        "kernel_s": statistics.median(kernel_s),
-        "sdpa_s": statistics.median(sdpa_s),
-        "kernel_gflops": useful_gflop / statistics.median(kernel_s),
-        "sdpa_gflops": useful_gflop / statistics.median(sdpa_s),
-        "speedup": statistics.median(theirs / ours for ours, theirs in zip(kernel_s, sdpa_s, strict=True)),
-        "max_difference": difference,
-    }
-
-
-def _time_s(call: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    return (time.perf_counter() - start) / calls
+def _names(flag: str, text: str, known: Collection[str]) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in known:
+            raise unknown(f"{flag} value", name, known)
+    return names
 
 
 def _shape(text: str) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 F and DQ. tile.h says what a layer provides.
+// The vector layer for AVX-512 F and DQ. layer.h says what a layer provides.
 #include <immintrin.h>
 
 #include <cstdint>
@@ -15,6 +15,13 @@ inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
+inline Vec load_float16(const void* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+}
+inline void store_float16(void* to, Vec x) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline Vec keep_within(Vec x, const std::int32_t* begin, const std::int32_t* end, std::int32_t key) {
   const __m512i keys = _mm512_set1_epi32(key);
   const __mmask16 started = _mm512_cmpge_epi32_mask(keys, _mm512_loadu_si512(begin));
@@ -22,9 +29,9 @@ inline Vec keep_within(Vec x, const std::int32_t* begin, const std::int32_t* end
   return _mm512_mask_mov_ps(splat(-__builtin_inff()), visible, x);
 }
 
-inline Vec split(Vec x, Vec& fraction) {
+inline Vec split(Vec x, Vec base, Vec& fraction) {
   fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);  // 0 for -inf
-  return x - fraction;
+  return x - fraction - base;
 }
 
 inline Vec times_power(Vec y, Vec whole) { return _mm512_scalef_ps(y, whole); }
