@@ -24,6 +24,10 @@ class Dial(Protocol):
     def clocks(self) -> Sequence[float]:
         """Lowest first. The last is 1."""
 
+    @property
+    def applied(self) -> bool:
+        """False in a dry run, where `turn` changes nothing."""
+
     def turn(self, now_s: float, clock: float) -> None: ...
 
     def busy_s(self, now_s: float) -> float | None:
@@ -67,6 +71,8 @@ class GovernedScheduler(Scheduler):
         self._cpu_s = 0.0
         self._booked_s = self._booked_busy_s = 0.0
         self._llm_ran = False
+        self._turned_s = self._lost_s = 0.0
+        self._lost_at_start_s: dict[int, float] = {}
         self._alarm_s: float | None = None
         if begin := getattr(governor, "begin", None):
             begin(tuple(dial.clocks))
@@ -81,6 +87,7 @@ class GovernedScheduler(Scheduler):
         return {
             "governor": self._name,
             "target_s": self._slack.target_s if self._slack else None,
+            "applied": self._dial.applied,
             "changes": self._changes,
             "mean_clock": sum(clock * s for clock, s in seconds.items()) / total_s if total_s else None,
             "clock_s": {f"{clock:.4g}": s for clock, s in seconds.items() if s},
@@ -113,7 +120,8 @@ class GovernedScheduler(Scheduler):
         self._queued_tools.discard(call.id)
 
     def done(self, now_s: float, call: Call, cost: Cost | None = None) -> None:
-        super().done(now_s, call, cost)
+        lost_s = self._lost_by(now_s) - self._lost_at_start_s.pop(call.id, 0.0)
+        super().done(now_s, call, cost and _at_full_clock(now_s, call, cost, lost_s))
         if call.kind == "llm":
             self._llm_calls -= 1
         elif cost is not None:
@@ -127,6 +135,7 @@ class GovernedScheduler(Scheduler):
                 for call in (decision.call, *decision.riders):
                     self._llm_calls += call.kind == "llm"
                     self._queued_tools.discard(call.id)
+                    self._lost_at_start_s[call.id] = self._lost_by(now_s)
         self._llm_ran, self._empty = self._llm_calls > 0, not self._arrivals_s
         wakes_s = [self._wake_s]
         # Not before the first request, since a driver starts its time anew once it has warmed up.
@@ -134,7 +143,8 @@ class GovernedScheduler(Scheduler):
             try:
                 wakes_s.append(self._govern(self._governor, now_s))
             except Exception as error:
-                self._governor, self.clock = None, 1.0
+                self._governor = None
+                self._turned(now_s, 1.0)
                 self._dial.failed(error)
         self._completed_s.clear()
         alarm_s = min((at_s for at_s in wakes_s if at_s is not None), default=None)
@@ -165,7 +175,7 @@ class GovernedScheduler(Scheduler):
         clock = clocks[bisect_left(clocks, float(wanted) - 1e-9)]
         if clock != self.clock:
             self._dial.turn(now_s, clock)
-            self.clock = clock
+            self._turned(now_s, clock)
             self._changes += 1
         wake_s: float | None = governor.wake_s() if hasattr(governor, "wake_s") else None
         if wake_s is None or not now_s < wake_s < math.inf:
@@ -173,6 +183,13 @@ class GovernedScheduler(Scheduler):
         # A governor that always asks again would keep an empty machine awake, and a simulation from ending.
         woken = self._alarm_s is not None and self._alarm_s <= now_s
         return None if woken and not self._arrivals_s else wake_s
+
+    def _turned(self, now_s: float, clock: float) -> None:
+        self._lost_s, self._turned_s, self.clock = self._lost_by(now_s), now_s, clock
+
+    def _lost_by(self, now_s: float) -> float:
+        """How far a busy core has fallen behind one at the full clock."""
+        return self._lost_s + (now_s - self._turned_s) * (1 - self.clock) * self._dial.applied
 
     def _book(self, now_s: float) -> None:
         busy_s = self._dial.busy_s(now_s)
@@ -182,6 +199,15 @@ class GovernedScheduler(Scheduler):
             stay = Stay(elapsed_s, busy_s - self._booked_busy_s, elapsed_s * self._llm_ran)
             _add(self._since_last if self._empty else self.stays, self.clock, stay)
         self._booked_s, self._booked_busy_s = now_s, busy_s
+
+
+def _at_full_clock(now_s: float, call: Call, cost: Cost, lost_s: float) -> Cost:
+    """A policy that learns would take a lowered clock for calls that slow each other, and hold them back."""
+    if lost_s <= 0 or not cost.cpu_s or call.start_s is None or now_s <= call.start_s:
+        return cost
+    excess_s = cost.cpu_s * min(1.0, lost_s / (now_s - call.start_s))
+    worked_s = (cost.worked_s or now_s - call.start_s) - excess_s * cost.together / max(1, call.threads)
+    return cost._replace(cpu_s=cost.cpu_s - excess_s, worked_s=max(worked_s, 1e-6 + (cost.runqueue_s or 0.0)))
 
 
 def _add(stays: dict[float, Stay], clock: float, stay: Stay) -> None:

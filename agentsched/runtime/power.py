@@ -67,6 +67,7 @@ class Power:
         if options.dvfs_write:
             self._throttle = throttle.Throttle(host_root(), options.cpus())
             stack.callback(self._throttle.close)
+        self.applied = options.dvfs_write
         self.clocks: Sequence[float] = clocks_from(
             self._throttle.lowest if self._throttle else self._model.min_clock
         )
@@ -137,7 +138,7 @@ class Power:
             used["cpu"] = self._model.cpu(cores, spent, stays)
         if "gpu" not in used and summary["utilization"]["gpu"] is not None:
             used["gpu"] = self._model.gpu(settings.get("gpus") or 1, wall_s, power.worked_s(summary, "gpu"))
-        dvfs = self._governed and self._governed.figures() | {"applied": self._throttle is not None}
+        dvfs = self._governed.figures() if self._governed else None
         return power.figures(summary, used["cpu"], used.get("gpu")) | {"dvfs": dvfs}, notes
 
     def _gpu_may_be_here(self) -> bool:

@@ -19,6 +19,8 @@ T = TypeVar("T")
 class ClockedCpu(Cpu[T]):
     """Cores with one clock between them. It is the scheduler's `Dial`."""
 
+    applied = True
+
     def __init__(self, scenario: Scenario, held: float, workers: int) -> None:
         super().__init__(scenario.system, held, workers)
         self.clocks = clocks_from(scenario.power.min_clock)
@@ -66,7 +68,7 @@ def figures(
     spent = power.Stay(wall_s, system.cores * power.worked_s(summary, "cpu"), held_s)
     cpu = model.cpu(system.cores, spent, governed.stays if governed else {}, system.background_cores)
     gpu = model.gpu(server.replicas * server.profile.gpus, wall_s, gpu_s) if server else None
-    dvfs = governed.figures() | {"applied": True} if governed else None
+    dvfs = governed.figures() if governed else None
     return power.figures(summary, cpu, gpu) | {"dvfs": dvfs}
 
 

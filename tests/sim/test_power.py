@@ -152,6 +152,18 @@ def test_slack_does_not_take_the_quick_start_of_an_overload_for_slack():
     assert p90_s(run(document, dvfs="slack", dvfs_target_s=target_s)) <= target_s
 
 
+def test_auto_does_not_take_a_lowered_clock_for_calls_that_slow_each_other():
+    load = {"requests": 500, "rate": 12.8}
+    document = scenario([{"tool": "work", "cpu_s": {"mean": 1, "cv": 0.2}}], load, cores=32)
+
+    class Drop(ags.Governor):
+        def choose(self, activity):
+            return 1 if activity.now_s < 15 else 0.5
+
+    summary = ags.simulate(document, policy="auto", dvfs=Drop()).summary
+    assert "slowdown" not in summary["learned"]["held_s"]
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
