@@ -26,6 +26,7 @@ def main(argv: Sequence[str]) -> int:
     group.add_argument("--cpu-speed", type=flags.amount(), metavar="X", help="2 is a CPU twice as fast")
     group.add_argument("--contention", type=flags.amount(zero=True), metavar="X", help="0 is ideal sharing")
     flags.add_gpu(group)
+    group.add_argument("--gpu-speed", type=flags.amount(), metavar="X", help="2 is a GPU twice as fast")
     group.add_argument("--max-batch-tokens", type=flags.whole(), metavar="N", help="token budget of a step")
     group = flags.add_prefill(parser)
     group.add_argument("--prefill-gflops", type=flags.amount(), metavar="X", help=f"of a core ({GFLOPS:g})")

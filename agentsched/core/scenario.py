@@ -26,6 +26,7 @@ class System:
 
     gpu: str | None = None
     gpus: int | None = None
+    gpu_speed: float = 1.0
     remote_llm: bool = False
     max_seqs: int | None = None
     max_batch_tokens: int | None = None

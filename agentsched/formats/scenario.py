@@ -40,6 +40,7 @@ _SYSTEM: dict[str, _Reader] = {
     "idle_worker_cores": partial(Fields.number, most=1),
     "gpu": Fields.text,
     "gpus": partial(Fields.whole, most=10_000),
+    "gpu_speed": _POSITIVE,
     "remote_llm": Fields.flag,
     "max_seqs": Fields.whole,
     "max_batch_tokens": Fields.whole,

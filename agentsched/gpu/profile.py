@@ -57,6 +57,11 @@ class StepTime:
             seconds -= self.moe_s * math.expm1(-(seqs + prefill_tokens) / self.moe_tokens)
         return seconds
 
+    def faster(self, speed: float) -> "StepTime":
+        """Every step takes 1 / `speed` of its time."""
+        times_s = {name: value / speed for name, value in vars(self).items() if name.endswith("_s")}
+        return dataclasses.replace(self, **times_s)
+
 
 @dataclass(frozen=True)
 class FittedRange:

@@ -14,10 +14,12 @@ class Server:
     replicas: int
 
     @classmethod
-    def of(cls, gpu: str | None, gpus: int | None, **limits: Any) -> "Server":
+    def of(cls, gpu: str | None, gpus: int | None, speed: float = 1.0, **limits: Any) -> "Server":
         """`gpus` counts GPUs, not replicas. A limit that is None stays as the profile has it."""
         changes = {name: value for name, value in limits.items() if value is not None}
         profile = dataclasses.replace(load_profile(gpu or DEFAULT), **changes)
+        if speed != 1:
+            profile = dataclasses.replace(profile, step=profile.step.faster(speed))
         replicas, spare = divmod(gpus or profile.gpus, profile.gpus)
         if spare:
             raise InputError(

@@ -99,7 +99,7 @@ def _server(scenario: Scenario) -> Server | None:
     }
     if system.remote_llm:
         limits |= {"host_cores": 0.0, "tokenize_s": 0.0, "detokenize_s": 0.0}
-    return Server.of(system.gpu, system.gpus, **limits)
+    return Server.of(system.gpu, system.gpus, system.gpu_speed, **limits)
 
 
 def _simulation(
