@@ -12,14 +12,14 @@ Run = Mapping[str, Any]
 def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     notes = dict.fromkeys(note for run in runs for note in run["notes"])
     findings = [
-        *_changes(runs),
-        _bottleneck(runs, environment),
+        *changes(runs),
+        bottleneck(runs, environment),
         *(line for run in runs for line in learned.lines(run)),
         _costs(runs[-1]),
         *map(printable, notes),
     ]
     sections = [
-        f"Latency in seconds ({runs[0]['basis']}, {_machine(environment)})\n{_latency(runs)}",
+        f"Latency in seconds ({runs[0]['basis']}, {machine(environment)})\n{_latency(runs)}",
         _seeds(runs),
         _classes(runs),
         _stages(runs),
@@ -29,7 +29,7 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _machine(environment: Mapping[str, Any]) -> str:
+def machine(environment: Mapping[str, Any]) -> str:
     cores = f"{environment['cores']} core" + "s" * (environment["cores"] > 1)
     return (
         f"{cores}, {environment['gpus']} x {printable(environment['gpu'])}"
@@ -62,7 +62,7 @@ def figure(value: float | None) -> str:
     return f"{value:.3f}" if 0 < value < 0.1 else f"{value:.2f}" if value < 100 else f"{value:.0f}"
 
 
-def _percent(share: float | None) -> str:
+def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
@@ -84,7 +84,7 @@ def _latency(runs: Sequence[Run]) -> str:
             run["policy"],
             *_outcome(run),
             figure(run["throughput_rps"]),
-            *(_percent(run["utilization"][device]) for device in ("cpu", "gpu")),
+            *(percent(run["utilization"][device]) for device in ("cpu", "gpu")),
         ]
         for run in runs
     )
@@ -104,12 +104,12 @@ def _classes(runs: Sequence[Run]) -> str:
     return "By class\n" + table(("class", "policy", *_OUTCOME[:4], "P99", *_OUTCOME[4:]), rows, labels=2)
 
 
-def _label(stage: Run) -> str:
+def stage_label(stage: Run) -> str:
     return str(stage["name"] if stage["kind"] == "tool" else stage["kind"])
 
 
 def _stages(runs: Sequence[Run]) -> str:
-    stages = [{(stage["kind"], _label(stage)): stage for stage in run["stages"]} for run in runs]
+    stages = [{(stage["kind"], stage_label(stage)): stage for stage in run["stages"]} for run in runs]
     columns = sorted(
         dict.fromkeys(key for found in stages for key in found), key=lambda key: key[0] != "tool"
     )
@@ -134,7 +134,7 @@ def _costs(run: Run) -> str:
     return printable(f"CPU time a call under {run['policy']}: {', '.join(costs)}.") if tools else ""
 
 
-def _changes(runs: Sequence[Run]) -> list[str]:
+def changes(runs: Sequence[Run]) -> list[str]:
     """Each policy against the first, gain or loss."""
     base = runs[0]["latency_s"]["total"]
     lines = []
@@ -153,7 +153,7 @@ def _change(before: float, after: float) -> str:
     return "the same" if ratio == "1.00x" else f"{ratio} {'lower' if after < before else 'higher'}"
 
 
-def _bottleneck(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
+def bottleneck(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     run = runs[0]
     if run["bottleneck"] is None:
         return ""

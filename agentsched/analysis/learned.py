@@ -6,7 +6,7 @@ from typing import Any
 from agentsched.analysis.table import printable
 
 _MOST_TOOLS = 6
-_CAUSES = {
+CAUSES = {
     "cores": "the cores",
     "slowdown": "tools that slow each other",
     "workers": "the workers",
@@ -49,7 +49,7 @@ def _held(policy: str, learned: Mapping[str, Any]) -> str:
     if not held_s:
         return f"{policy} held no call back."
     parts = (
-        f"{_CAUSES.get(cause, cause)} ({held_s[cause]:,.{2 if held_s[cause] < 10 else 0}f} s)"
+        f"{CAUSES.get(cause, cause)} ({held_s[cause]:,.{2 if held_s[cause] < 10 else 0}f} s)"
         for cause in sorted(held_s, key=lambda cause: (cause != learned.get("bottleneck"), -held_s[cause]))
     )
     return f"{policy} held calls back for {', '.join(parts)}."

@@ -5,32 +5,32 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentsched.core.records import Span
+from agentsched.analysis.colors import ACTIVITIES
+from agentsched.core.records import RequestRecord, Span
 from agentsched.core.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _COLOURS = {
-    "waiting for admission": "#e3e3e3",
-    "call queued": "#a9a9a9",
-    "CPU tool": "#e69f00",
-    "LLM prefill": "#0072b2",
-    "LLM decode": "#56b4e9",
+    "waiting for admission": ACTIVITIES["waiting for admission"],
+    "tool queued": ACTIVITIES["tool queued"],
+    "tool running": ACTIVITIES["tool computing"],
+    **{label: ACTIVITIES[label] for label in ("LLM queued", "LLM prefill", "LLM decode")},
 }
-_ACTIVITY = {"tool": "CPU tool", "prefill": "LLM prefill", "decode": "LLM decode", "llm": "LLM decode"}
+_ACTIVITY = {"tool": "tool running", "prefill": "LLM prefill", "decode": "LLM decode", "llm": "LLM decode"}
 _MAX_ROWS = 300
 
 
 def draw_timeline(results: Sequence[Result], path: Path) -> None:
     """A column for each policy, all on one time scale."""
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
     figure = Figure(figsize=(max(8.0, 4.2 * len(results)), 6), layout="constrained")
     grid = figure.subplots(2, len(results), sharex=True, sharey="row", squeeze=False, height_ratios=(3, 1.2))
     for result, rows, load in zip(results, grid[0], grid[1], strict=True):
-        _draw_requests(rows, result)
+        draw_requests(rows, result.requests, result.spans)
         _draw_load(load, result.spans)
         rows.set_title(f"{result.summary['policy']} ({result.summary['basis']})", parse_math=False)
         load.set_xlabel("seconds")
@@ -40,29 +40,43 @@ def draw_timeline(results: Sequence[Result], path: Path) -> None:
     grid[1][0].set_xlim(left=0)
     grid[1][0].set_ylim(bottom=0)
     grid[1][-1].legend(fontsize="small")
-    patches = [Patch(color=colour, label=label) for label, colour in _COLOURS.items()]
-    figure.legend(handles=patches, loc="outside upper center", ncols=len(patches), frameon=False)
+    add_legend(figure)
     figure.savefig(path, dpi=120)
 
 
-def _draw_requests(axes: "Axes", result: Result) -> None:
+def add_legend(figure: "Figure") -> None:
+    from matplotlib.patches import Patch
+
+    patches = [Patch(color=colour, label=label) for label, colour in _COLOURS.items()]
+    figure.legend(
+        handles=patches, loc="outside upper center", ncols=len(patches), frameon=False, fontsize="small"
+    )
+
+
+def draw_requests(axes: "Axes", requests: Sequence[RequestRecord], spans: Sequence[Span]) -> None:
     from matplotlib.collections import PolyCollection
 
-    stride = max(1, -(-len(result.requests) // _MAX_ROWS))
-    shown = {request.id: request for request in result.requests[::stride]}
+    stride = max(1, -(-len(requests) // _MAX_ROWS))
+    shown = {request.id: request for request in requests[::stride]}
     bars: dict[str, list[list[tuple[float, float]]]] = {label: [] for label in _COLOURS}
 
     def bar(label: str, row: int, start_s: float, end_s: float) -> None:
         low, high = row - 0.4 * stride, row + 0.4 * stride
-        bars[label].append([(start_s, low), (end_s, low), (end_s, high), (start_s, high)])
+        if end_s > start_s:
+            bars[label].append([(start_s, low), (end_s, low), (end_s, high), (start_s, high)])
 
     for id, request in shown.items():
         admitted_s = request.finished_s if request.admitted_s is None else request.admitted_s
         bar("waiting for admission", id, request.arrival_s, admitted_s)
-    for span in result.spans:
+    for span in spans:
         if span.request in shown:
             split_s = span.start_s if span.first_token_s is None else span.first_token_s
-            bar("call queued", span.request, span.ready_s, span.start_s)
+            bar(
+                "tool queued" if span.kind == "tool" else "LLM queued",
+                span.request,
+                span.ready_s,
+                span.start_s,
+            )
             bar("LLM prefill", span.request, span.start_s, split_s)
             bar(_ACTIVITY[span.kind], span.request, split_s, span.end_s)
     for label, boxes in bars.items():
@@ -72,7 +86,7 @@ def _draw_requests(axes: "Axes", result: Result) -> None:
 
 
 def _draw_load(axes: "Axes", spans: Sequence[Span]) -> None:
-    for label, colour, tools in (("CPU tools", "CPU tool", True), ("LLM", "LLM prefill", False)):
+    for label, colour, tools in (("CPU tools", "tool running", True), ("LLM", "LLM decode", False)):
         changes: dict[float, int] = {0.0: 0}
         for span in spans:
             if (span.kind == "tool") == tools:

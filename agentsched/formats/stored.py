@@ -1,19 +1,30 @@
 """Reads a result folder back."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from agentsched.core.errors import InputError
 from agentsched.core.records import RequestRecord, Span
-from agentsched.formats.fields import LARGEST, is_number
+from agentsched.core.work import STATUSES
+from agentsched.formats.fields import LARGEST
 from agentsched.formats.results import FORMAT
-from agentsched.formats.text import read_text
+from agentsched.formats.text import read_json_lines, read_text
 
 T = TypeVar("T")
 _SPAN_KINDS = ("tool", "prefill", "decode", "llm")
+_REQUEST_KEYS, _SPAN_KEYS = frozenset(RequestRecord._fields), frozenset(Span._fields)
+_SPAN_FIGURES = (
+    "threads",
+    "cpu_s",
+    "runqueue_s",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "first_token_s",
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +37,16 @@ class Stored:
     policies: list[str]
 
     def requests(self, policy: str) -> list[RequestRecord]:
-        return sorted(_rows(self.path / policy / "requests.jsonl", _request), key=lambda record: record.id)
+        return sorted(self.each_request(policy), key=lambda record: record.id)
 
     def spans(self, policy: str) -> list[Span]:
+        return list(self.each_span(policy))
+
+    def each_request(self, policy: str) -> Iterator[RequestRecord]:
+        """In the order in which they ended, one at a time."""
+        return _rows(self.path / policy / "requests.jsonl", _request)
+
+    def each_span(self, policy: str) -> Iterator[Span]:
         return _rows(self.path / policy / "spans.jsonl", _span)
 
 
@@ -53,43 +71,45 @@ def read_folder(path: Path) -> Stored:
     )
 
 
-def _rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> list[T]:
-    *lines, unfinished = read_text(path).split("\n")
-    rows = []
-    for number, line in enumerate([*lines, unfinished], 1):
+def _rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    for number, line in enumerate(read_json_lines(path), 1):
         try:
-            if line.strip():
-                rows.append(parse(json.loads(line)))
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            if not line.isspace():
+                yield parse(json.loads(line))
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             # A run that was killed may have written half of its last line.
-            if number <= len(lines):
+            if line.endswith("\n"):
                 raise InputError(f"{path}, line {number}: {_cause(error)}") from None
-    return rows
 
 
 def _request(row: dict[str, Any]) -> RequestRecord:
     row["name"] = str(row.pop("class"))
-    return RequestRecord(**_checked(row, RequestRecord._fields, ("id", "arrival_s", "finished_s")))
+    row["marks"] = tuple(map(str, row.get("marks") or ()))
+    if row["status"] not in STATUSES:
+        raise ValueError(f"status is {row['status']!r:.40}")
+    _check(row, ("id", "arrival_s", "finished_s"), ("admitted_s",))
+    return RequestRecord(**_known(row, _REQUEST_KEYS))
 
 
 def _span(row: dict[str, Any]) -> Span:
-    row["after"] = tuple(map(int, row["after"]))
+    row["after"], row["name"] = tuple(map(int, row["after"])), str(row["name"])
     if row["kind"] not in _SPAN_KINDS:
         raise ValueError(f"kind is {row['kind']!r:.40}")
     if type(together := row.get("together", 1)) is not int or not 1 <= together <= LARGEST:
         raise ValueError(f"together must be a whole number of at least 1, not {together!r:.40}")
-    return Span(**_checked(row, Span._fields, ("id", "request", "ready_s", "start_s", "end_s")))
+    _check(row, ("id", "request", "ready_s", "start_s", "end_s"), _SPAN_FIGURES)
+    return Span(**_known(row, _SPAN_KEYS))
 
 
-def _checked(row: dict[str, Any], fields: tuple[str, ...], needed: tuple[str, ...]) -> dict[str, Any]:
+def _check(row: dict[str, Any], needed: tuple[str, ...], optional: tuple[str, ...]) -> None:
+    for key in (*needed, *[key for key in optional if row.get(key) is not None]):
+        if type(value := row[key]) not in (float, int) or not 0 <= value <= LARGEST:
+            raise ValueError(f"{key} must be a finite number of at least 0, not {value!r:.40}")
+
+
+def _known(row: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
     """Without the keys that a later version may add."""
-    for key in fields:
-        numeric = key.endswith(("_s", "_tokens")) or key == "threads"
-        if (key in needed or (numeric and row.get(key) is not None)) and not (
-            is_number(row[key]) and 0 <= row[key] <= LARGEST
-        ):
-            raise ValueError(f"{key} must be a finite number of at least 0, not {row[key]!r:.40}")
-    return {key: row[key] for key in fields if key in row}
+    return row if row.keys() <= keys else {key: row[key] for key in row.keys() & keys}
 
 
 def _cause(error: Exception) -> str:

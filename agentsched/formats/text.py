@@ -2,8 +2,10 @@
 
 import codecs
 import gzip
+import io
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from agentsched.core.errors import InputError
@@ -33,6 +35,27 @@ def read_text(path: str | os.PathLike[str]) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not text: it holds NUL bytes")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_lines(path: Path) -> Iterator[str]:
+    """Each line with its "\\n", if it has one. A file as we write it is streamed, and may have any size."""
+    try:
+        with path.open(encoding="latin-1") as file:
+            if file.read(2) != '{"':
+                yield from io.StringIO(read_text(path))
+                return
+            file.seek(0)
+            for line in file:
+                yield line if line.isascii() else _decode_line(line.encode("latin-1"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _decode_line(data: bytes) -> str:
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
 
 
 def _read_bytes(path: Path) -> bytes:
