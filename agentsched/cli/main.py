@@ -16,6 +16,7 @@ COMMANDS = {
     "profile": "measure a workload, recommend caps and write a scenario",
     "calibrate": "fit a GPU profile to measurements",
     "roofline": "estimate a GPU profile from a data sheet",
+    "figures": "regenerate the paper's figures, and score them",
     "bench": "measure agentsched itself",
     "doctor": "print what this machine offers",
 }
