@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from agentsched.experiments.benchmarks._prefill_prompts import ANSWER_TOKENS, Prompts
 from agentsched.llm.engine.kv import KvPool, PromptCache
 from agentsched.llm.engine.model import Model
 from agentsched.llm.engine.packed import Chunk
 from agentsched.llm.engine.prefilling import Prefiller
 from agentsched.llm.handover import Recipe
+
+from ._prefill_prompts import ANSWER_TOKENS, Prompts
 
 _PROMPTS = 4
 _STEPS = 4 * ANSWER_TOKENS

@@ -12,7 +12,6 @@ import torch
 import agentsched as ags
 from agentsched.core.errors import InputError
 from agentsched.core.prefill import CPU_PREFILL
-from agentsched.experiments.benchmarks._prefill_prompts import Prompts
 from agentsched.host.cores import usable_cores
 from agentsched.llm.engine.kv import Extent, KvPool
 from agentsched.llm.engine.model import Model
@@ -22,6 +21,8 @@ from agentsched.llm.messages import Prompt
 from agentsched.runtime import context
 from agentsched.runtime.baseline import through_the_store
 from agentsched.runtime.cluster import keep_up
+
+from ._prefill_prompts import Prompts
 
 _TRANSFERS = 7
 
@@ -71,7 +72,8 @@ async def _ask_both(
 ) -> tuple[dict[str, Any], dict[int, list[dict[str, tuple[float, str]]]]]:
     machine: dict[str, Any] = {"model": name, "reserve_cores": usable_cores() - threads}
     paths: dict[str, dict[str, Any]] = {"engine": {}, "job": {"prefill": "cpu", "prefill_threads": threads}}
-    runtimes, cold = {}, {}
+    runtimes: dict[str, ags.Runtime] = {}
+    cold = {}
 
     async def ask(path: str, prompt: Prompt) -> tuple[float, str]:
         seconds, text, by_job = await runtimes[path].submit(_first_token, prompt)

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from agentsched.experiments.benchmarks._prefill_prompts import Prompts
 from agentsched.host import cores
 from agentsched.llm.engine.model import Model
 from agentsched.llm.engine.prefilling import Prefiller
 from agentsched.llm.handover import Recipe
+
+from ._prefill_prompts import Prompts
 
 
 def measure(model: Model, length: int, threads: int, rounds: int) -> dict[str, Any] | None:

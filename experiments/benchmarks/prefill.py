@@ -41,8 +41,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
     import torch
 
-    from agentsched.experiments.benchmarks import _prefill_bfloat16, _prefill_latency, _prefill_pinning
     from agentsched.llm.engine.model import Model
+
+    from . import _prefill_bfloat16, _prefill_latency, _prefill_pinning
 
     figures: dict[str, Any] = dict.fromkeys(_PARTS)
     threads_before = torch.get_num_threads()

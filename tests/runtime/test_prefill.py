@@ -6,11 +6,13 @@ import select
 import socket
 import time
 
+import psutil
 import pytest
 
 import agentsched as ags
 from agentsched.cli.main import main
 from agentsched.host.cores import usable_cores
+from agentsched.runtime.processes import mentions
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -59,6 +61,21 @@ def test_a_job_holds_the_cores_of_the_tools_until_it_has_stopped(slow_gpu):
             assert runtime.stats()["tool_threads"] == 0
 
     asyncio.run(serve())
+
+
+def test_the_engine_stands_in_for_a_worker_that_dies_until_it_is_replaced(slow_gpu):
+    async def agent(kills):
+        if kills:
+            (worker,) = (
+                each for each in psutil.Process().children(True) if mentions(each, "ray::_Prefiller")
+            )
+            worker.suspend()
+            asyncio.get_running_loop().call_later(0.1, worker.kill)  # It has the job by then.
+        return await asks(SHORT)
+
+    result = ags.run(agent, [True, False], concurrency=1, llm=slow_gpu, prefill="cpu", prefill_cap=1)
+    assert all(result.outputs) and [request.marks for request in result.requests] == [(), ("cpu-prefill",)]
+    assert "its process died" in " ".join(result.summary["notes"])
 
 
 def test_auto_uses_the_cpu_behind_a_queue_and_the_simulator_picks_the_same_call(slow_gpu):

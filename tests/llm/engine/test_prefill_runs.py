@@ -28,27 +28,14 @@ async def gives_up(text):
     await asyncio.wait([call])
 
 
-def kill_the_worker():
-    (worker,) = (
-        process
-        for process in psutil.Process().children(recursive=True)
-        if mentions(process, "ray::_Prefiller") and process.status() != psutil.STATUS_ZOMBIE
-    )
-    worker.kill()
-
-
-async def loses_the_worker(text):
-    asyncio.get_running_loop().call_soon(kill_the_worker)  # By then the job has been sent to it.
-    return await asks(text)
-
-
 async def loses_the_cache(text):
     from agentsched.runtime.local_llm import LocalLlm
 
     complete = LocalLlm.complete
 
     async def too_late(*arguments):
-        kill_the_worker()
+        (worker,) = (each for each in psutil.Process().children(True) if mentions(each, "ray::_Prefiller"))
+        worker.kill()
         await asyncio.sleep(1)
         return await complete(*arguments)
 
@@ -72,8 +59,6 @@ STEPS = [
     (misspells, words(5)),
     (asks, words(3500)),
     (sends_two, words(2500)),
-    (loses_the_worker, words(2500)),
-    (asks, words(700)),
     (loses_the_cache, words(700)),
 ]
 
@@ -85,12 +70,12 @@ def folder(tiny):
 
 @pytest.fixture(scope="module")
 def result(folder):
-    import ray
+    from agentsched.runtime import prefill
 
     with pytest.MonkeyPatch.context() as patch:
         # Room for 3,000 tokens of this model.
-        share = 3000 * 1024 / ray.cluster_resources()["object_store_memory"]
-        patch.setattr("agentsched.runtime.prefill._STORE_SHARE", share)
+        share = 3000 * 1024 / prefill.ray.cluster_resources()["object_store_memory"]
+        patch.setattr(prefill, "_STORE_SHARE", share)
         options = {"model": str(folder), "prefill": "cpu", "prefill_cap": 1, "prefill_threads": 1}
         return ags.run(lambda step: step[0](step[1]), STEPS, concurrency=1, policy="per-core", **options)
 
@@ -134,13 +119,12 @@ def test_a_bad_prompt_gets_the_engines_own_error(result):
     assert "LlmError" in result.requests[3].error and "temprature" in result.requests[3].error
 
 
-def test_the_engine_does_what_the_cpu_cannot_and_a_lost_worker_is_replaced(result):
-    assert [bool(request.marks) for request in result.requests[4:8]] == [False, True, False, True]
-    assert [span.name for span in spans_of(result, 6)] == ["llm", "llm"]
+def test_the_engine_does_what_the_cpu_cannot(result):
+    assert not result.requests[4].marks
+    assert [span.name for request in (4, 6) for span in spans_of(result, request)] == ["llm"] * 4
     notes = " ".join(result.summary["notes"])
-    assert "over the 3 MB" in notes and "its process died" in notes and "Workers limited" not in notes
-    assert "lost with its worker" in notes and spans_of(result, 8)[0].name == "llm"
-    assert result.summary["prefill"]["left_to_engine"] == 4
+    assert "over the 3 MB" in notes and "lost with its worker" in notes and "Workers limited" not in notes
+    assert result.summary["prefill"]["left_to_engine"] == 3
 
 
 def test_a_replay_has_one_llm_call_for_each(result):
