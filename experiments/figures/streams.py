@@ -70,13 +70,11 @@ def latencies_s(requests: Sequence[RequestRecord]) -> dict[str, dict[str, float 
 
 
 def _steady(model: Model, job: Job) -> Steady:
-    requests = model.run(*job).requests
-    count = len(requests) * given.MEASURED // given.REQUESTS
-    first = (len(requests) - count) // 2
-    ends_s = sorted(request.finished_s for request in requests)
-    return Steady(
-        count / (ends_s[first + count] - ends_s[first]), latencies_s(requests[first : first + count])
-    )
+    result = model.run(*job)
+    count = len(result.requests) * given.MEASURED // given.REQUESTS
+    first = (len(result.requests) - count) // 2
+    # Throughput is the whole run's: requests end in waves, and a window holds too few of those to count.
+    return Steady(result.summary["throughput_rps"], latencies_s(result.requests[first : first + count]))
 
 
 def run_all(model: Model, jobs: Mapping[K, Job], cores: int, label: str) -> dict[K, Steady]:
