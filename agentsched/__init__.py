@@ -7,6 +7,7 @@ All else is private.
 import sys
 from types import ModuleType
 
+from agentsched.analysis.colors import policy_color
 from agentsched.api.batch import run
 from agentsched.api.llm import chat, emit, generate
 from agentsched.api.service import Runtime
@@ -44,6 +45,7 @@ __all__ = [
     "chat",
     "emit",
     "generate",
+    "policy_color",
     "run",
     "simulate",
     "tool",

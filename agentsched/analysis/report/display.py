@@ -1,0 +1,18 @@
+"""One run in a notebook. It reads the summary alone, since a simulation makes its records only on demand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from agentsched.analysis import learned
+from agentsched.analysis.comparison import Run
+from agentsched.analysis.report import conclusion, html, tables
+
+
+def card(run: Run, environment: Mapping[str, Any]) -> str:
+    return html.render(
+        "card.html",
+        setting=conclusion.setting([run], environment),
+        conclusion=[*conclusion.sentences([run], environment), *learned.lines(run)],
+        tables=[make([run]) for make in (tables.latency, tables.seeds, tables.classes, tables.stages)],
+        notes=run["notes"],
+    )

@@ -1,0 +1,91 @@
+"""What a result folder holds, however its run ended."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentsched.analysis.report.recording import Recording
+from agentsched.core.errors import InputError, unknown
+from agentsched.core.summary import Tally
+from agentsched.formats.fields import LARGEST, is_number
+from agentsched.formats.stored import Stored, read_folder
+from agentsched.formats.summary_shape import checked_run
+
+
+@dataclass(frozen=True)
+class Case:
+    """One policy's run. One that was `interrupted` has a summary made from the records that it left."""
+
+    name: str
+    summary: Mapping[str, Any]
+    recording: Recording
+    interrupted: bool
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    environment: Mapping[str, Any]
+    cores: float | None
+    cases: Sequence[Case]
+
+
+def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -> Folder:
+    """`path` is a result folder, its summary.json, or one policy's folder in it."""
+    if path.name == "summary.json":
+        path = path.parent
+    elif (path / "requests.jsonl").is_file() and (path.resolve().parent / "summary.json").is_file():
+        path, policies = path.resolve().parent, policies or [path.resolve().name]
+    if not (path / "summary.json").is_file():
+        cause = "it holds no summary.json" if path.is_dir() else "there is no such folder"
+        raise InputError(f"{path} is not a result: {cause}. Give the --out folder of run or simulate")
+    stored = read_folder(path)
+    names = list(dict.fromkeys([*stored.runs, *stored.policies]))
+    if not names:
+        raise InputError(f"{path} holds no run: it was stopped before its first request")
+    for name in policies or ():
+        if name not in names:
+            raise unknown(f"policy in {path}:", name, names)
+    cores: Any = stored.environment.get("cores")
+    if cores is not None and not (is_number(cores) and 0 < cores <= LARGEST):
+        raise InputError(f"{path / 'summary.json'}: cores must be a number above 0, not {cores!r:.40}")
+    cases = [_case(stored, name, cores, Recording(keep, text)) for name in dict.fromkeys(policies or names)]
+    return Folder(path, stored.environment, cores, cases)
+
+
+def _case(stored: Stored, name: str, cores: float | None, recording: Recording) -> Case:
+    tally, warnings = Tally(), []
+    if name in stored.policies:
+        for record in stored.each_request(name):
+            tally.add_request(record)
+            recording.add_request(record)
+        if (stored.path / name / "spans.jsonl").exists():
+            for span in stored.each_span(name):
+                tally.add_span(span)
+                recording.add_span(span)
+        else:
+            warnings.append(f"{name}/spans.jsonl is missing, so its calls are in no chart.")
+
+    counted = tally.summary(name, "measured", cores or 1, None)
+    # The policies of one folder share a basis, and only a finished run states it.
+    counted["basis"] = next((run.get("basis") for run in stored.runs.values()), None)
+    if cores is None:
+        counted["utilization"]["cpu"] = None
+    summary = checked_run(
+        {"notes": [], **counted, **stored.runs.get(name, {})}, f"{stored.path / 'summary.json'}: {name}"
+    )
+    found, offered = counted["counts"]["offered"], summary["counts"]["offered"]
+    if name not in stored.runs:
+        warnings.append(
+            f"{name} was interrupted, or is still running. Its figures cover only the {found:,} requests "
+            f"that had ended. At least {recording.unfinished():,} more were under way, and slow ones are "
+            "the likeliest to be missing, so it is left out of the comparison."
+        )
+    elif found != offered:
+        warnings.append(
+            f"{name} has records of {found:,} requests, and its summary counts {offered:,}. "
+            "The tables show the summary, and the charts the records."
+        )
+    return Case(name, summary, recording, name not in stored.runs, warnings)

@@ -1,0 +1,30 @@
+"""What `run` and `simulate` return: the core's result, which can also show itself."""
+
+from typing import TYPE_CHECKING, Literal, Self
+
+from agentsched.core import result
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Result(result.Result):
+    """One policy's run: its `summary`, `environment`, `requests` in input order, `spans` and `outputs`."""
+
+    @classmethod
+    def _of(cls, plain: result.Result) -> Self:
+        return cls(plain.summary, plain.environment, plain.requests, plain.spans)
+
+    def to_frame(self, rows: Literal["requests", "spans", "classes", "summary"] = "requests") -> "DataFrame":
+        """A pandas data frame with a row for each request, span or class, or one row for the whole run.
+
+        Each has the columns `policy` and `basis`, so frames of several runs can be concatenated.
+        """
+        from agentsched.analysis.frames import to_frame
+
+        return to_frame(self, rows)
+
+    def _repr_html_(self) -> str:
+        from agentsched.analysis.report.display import card
+
+        return card(self.summary, self.environment)
