@@ -16,6 +16,8 @@ from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
 from agentsched.core.governors import Activity, Governor
 from agentsched.core.result import Result
 from agentsched.llm.messages import Reply, ToolCall
+from agentsched.planning import plan
+from agentsched.planning.result import Plan
 from agentsched.policies.auto import Auto
 from agentsched.policies.comb import Comb
 from agentsched.policies.fcfs import Fcfs
@@ -35,6 +37,7 @@ __all__ = [
     "Mas",
     "Microbatch",
     "PerCore",
+    "Plan",
     "Rejected",
     "Reply",
     "Result",
@@ -46,6 +49,7 @@ __all__ = [
     "emit",
     "generate",
     "policy_color",
+    "plan",
     "run",
     "simulate",
     "tool",

@@ -13,6 +13,7 @@ from agentsched.core.errors import InputError, unknown
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
     "simulate": "compare policies on a modelled machine",
+    "plan": "find the cheapest system that meets a latency target",
     "report": "write a result as an HTML page and a Perfetto trace",
     "profile": "measure a workload, recommend caps and write a scenario",
     "calibrate": "fit a GPU profile to measurements",

@@ -1,4 +1,4 @@
-"""The only place that starts Ray.
+"""The only place that starts Ray, or joins a cluster.
 
 Left to its defaults, Ray asks cloud metadata addresses what machine it is on, even with usage statistics
 off, and listens on the routable address. A cluster started here does neither.
@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import shutil
+import socket
 import sys
 import tempfile
 import time
@@ -21,6 +22,7 @@ from typing import Any
 
 import psutil
 
+from agentsched.core.errors import InputError
 from agentsched.host import memory
 from agentsched.runtime import processes
 
@@ -96,6 +98,39 @@ def keep_up() -> Iterator[Cluster]:
         yield _shared.thread.submit(_shared.acquire).result()
     finally:
         _shared.thread.submit(_shared.release).result()
+
+
+@contextmanager
+def join(address: str) -> Iterator[None]:
+    """Be a driver of the cluster whose head is at HOST:PORT. Its token is the user's to supply, as for Ray.
+
+    This starts none of the processes that probe for metadata, and loopback would cut it off from the nodes.
+    """
+    host, _, port = str(address).rpartition(":")
+    # Ray takes some other words as an order to start a cluster, or to join any that it finds.
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65_536):
+        raise InputError(f"the address of a Ray cluster is HOST:PORT, not {address!r}")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if (current := sys.modules["ray"].get_runtime_context().gcs_address) != address:
+            raise InputError(f"this process already uses the Ray cluster at {current}, so not {address}")
+        yield
+        return
+    try:  # Ray itself would keep trying for minutes.
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
+    with _environment({"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
+        import ray
+
+        _reread_settings()
+        try:
+            try:
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+                raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager

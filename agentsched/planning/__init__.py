@@ -1,0 +1,50 @@
+"""The capacity planner: the cheapest system that meets a latency target, or the highest rate that one can.
+
+question   what is asked, checked
+traffic    what a request needs, and how long a run must be to show its load
+search     which systems to try
+  choices    the policies and caps to try on one
+  judge      whether one meets the target: on as many seeds as that takes, then on fresh ones
+  trial      one simulation, run by the `workers`; `estimate` turns several into a P90
+answer     the report, shown by `text` and `chart`
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentsched.core.policy import Policy
+from agentsched.core.result import Result
+from agentsched.planning.result import Plan
+
+
+def plan(
+    source: str | os.PathLike[str] | Mapping[str, Any] | Result,
+    *,
+    p90: float | Mapping[str, float],
+    policy: Policy | str | Sequence[Policy | str] | None = None,
+    cores: int | None = None,
+    gpus: int | None = None,
+    max_cores: int | None = None,
+    max_gpus: int | None = None,
+    core_price: float | None = None,
+    gpu_price: float | None = None,
+    jobs: int | None = None,
+    address: str | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Plan:
+    """Find the cheapest cores, GPUs, policy and caps at which the P90 latency is at most `p90` seconds.
+
+    `source` is what `simulate` takes. `p90` may map classes to targets, with "*" for all requests together.
+    `policy`, `gpus` and caps such as `b_cap` fix those choices; a policy object is taken as it is. With
+    `cores` and neither `rate` nor `concurrency`, it finds the highest rate for that hardware instead.
+    Other `settings` are those of `simulate`. Simulations run in `jobs` processes, or on the Ray cluster at
+    `address`, or on the one that this process already uses. The answer is the same wherever they run.
+    """
+    from agentsched.planning import answer, question, workers
+
+    limits = question.Limits(cores, gpus, max_cores, max_gpus, core_price, gpu_price)
+    asked = question.ask(source, p90, policy, limits, settings)
+    with workers.runner(asked, jobs, address, progress) as run:
+        return Plan(answer.answer(asked, run))

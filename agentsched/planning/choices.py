@@ -1,0 +1,49 @@
+"""The settings of a policy that are worth trying on given hardware."""
+
+from agentsched import policies
+from agentsched.core.policy import N_MAX, Policy
+from agentsched.planning.question import Point
+from agentsched.planning.traffic import Traffic
+
+
+def settings(policy: Policy | str, point: Point, traffic: Traffic) -> list[Policy]:
+    """The one nearest to the defaults comes first. A cap that the user gave stays as it is."""
+    if not isinstance(policy, str):
+        return [policy]
+    fixed, present = traffic.question.caps, traffic.present(point.rate)
+    # Chance and bursts bring more requests than the mean rate does.
+    most = present if point.rate is None else (2 if traffic.steady else 8) * present
+    ladder: list[dict[str, int]] = [{}]
+    if policy in ("fcfs", "per-core"):
+        ladder = [{"n_max": cap} for cap in _rungs(N_MAX, 4, _slots(point, traffic), most)]
+    elif policy in ("comb", "microbatch", "mas"):
+        # MAS has half as many slots again in its shared pool.
+        least = _slots(point, traffic, "cpu") / 1.5 if policy == "mas" else _slots(point, traffic)
+        for cap in sorted(_rungs(point.cores, 2, least, most), key=lambda cap: cap != 2 * point.cores):
+            needed = cap + cap // 2 + present
+            ladder.append({"b_cap": cap} | ({"n_max": needed} if needed > N_MAX else {}))
+        del ladder[0]
+    made = (policies.resolve(policy, **{**caps, **fixed}) for caps in ladder)
+    return list({repr(each): each for each in made}.values())
+
+
+def _rungs(first: int, factor: int, least: float, most: int) -> list[int]:
+    """From the first cap that could carry the load, to the first that would hardly ever bind."""
+    while first < min(least, most):
+        first *= factor
+    rungs = [first]
+    while rungs[-1] < most:
+        rungs.append(rungs[-1] * factor)
+    return rungs
+
+
+def _slots(point: Point, traffic: Traffic, kind: str | None = None) -> float:
+    """By Little's law, fewer requests in service than this cannot keep up, even at their unloaded speed."""
+    if point.rate is None or not traffic.lasts():
+        return 0.0
+    names = {entry.name for entry in traffic.question.scenario.classes if kind in (None, entry.kind)}
+    return point.rate * sum(
+        traffic.shares.get(name, 0.0) * float(figures["latency_s"]["total"]["mean"] or 0.0)
+        for name, figures in traffic.alone.summary["classes"].items()
+        if name in names
+    )

@@ -1,0 +1,155 @@
+"""The load to plan for: what its requests need, and the runs that show how a system bears it."""
+
+import dataclasses
+import math
+from collections import Counter
+from statistics import fmean
+from typing import Literal
+
+from agentsched.core.demand import Pause, ToolDemand
+from agentsched.core.errors import InputError
+from agentsched.core.policy import Policy
+from agentsched.planning.estimate import Estimate, estimate, groups
+from agentsched.planning.question import ALL, Point, Question
+from agentsched.planning.trial import Runner, Trial, programs
+from agentsched.policies.fcfs import Fcfs
+from agentsched.sim.cpu import Cpu
+from agentsched.sim.offering import offer
+
+Shape = Literal["poisson", "closed", "batch", "recorded", "phases"]
+
+SURGE = 1.05
+FEWEST_ARRIVALS = 40
+"""Fewer recorded arrivals than this say nothing about a rate."""
+MOST_PRESENT = 5000
+_CALLS_A_RUN = 3000
+_SURVEYED = 20_000
+
+
+class Traffic:
+    """`rate` is the mean rate of an open loop. `unloaded_s` is the latency of requests that run alone."""
+
+    def __init__(self, question: Question, run: Runner) -> None:
+        self.question = question
+        self._scenario = scenario = question.scenario
+        self.shape, self.rate, self.requests = self._shape()
+        self.steady = self.shape in ("poisson", "closed")
+        self.random = scenario.order is None or self.shape == "poisson"
+        self._survey()
+
+        rarest = min(self.shares[name] for name in question.targets_s)
+        enough = max(500, _CALLS_A_RUN / self.calls, min(_SURVEYED, 100 / rarest))
+        # Recorded requests differ along their order, so a run has to hold them all.
+        self._counted = math.ceil(max(enough, scenario.requests if scenario.order is not None else 0))
+        count = math.ceil(enough) if scenario.order is None else scenario.requests
+        largest = Point(question.cores[-1], question.gpus[0], None)
+        (self.alone,) = run([Trial(largest, Fcfs(), scenario.load.seed, "alone", count, range(count))])
+        self.unloaded_s: dict[str, Estimate] = {}
+        for name in self.shares:
+            if found := estimate(groups([self.alone], name, by_block=scenario.order is None)):
+                self.unloaded_s[name] = found
+        for name in question.targets_s.keys() - self.unloaded_s.keys():
+            raise InputError(f"the class {name} is too rare to have a P90: give it a larger share")
+        self.unloaded_mean_s: float = self.alone.summary["latency_s"]["total"]["mean"] or 0.0
+        # How long a request may stay sets how long a system takes to fill.
+        usual_s = max(found.p90_s for found in self.unloaded_s.values())
+        usual_s = usual_s if math.isfinite(usual_s) else self.unloaded_mean_s
+        self.stay_s = max(usual_s, min(max(question.targets_s.values()), 10 * usual_s))
+
+    @property
+    def seeds(self) -> int:
+        """How many runs make one look at a candidate."""
+        if self.steady or not self.random:
+            return 1
+        return max(2, min(8, round(_CALLS_A_RUN / self.calls / self.requests)))
+
+    def lasts(self) -> bool:
+        """Whether arrivals go on for long enough that a system can be overloaded."""
+        return self.shape in ("poisson", "phases") or (
+            self.shape == "recorded" and self.requests >= FEWEST_ARRIVALS
+        )
+
+    def present(self, rate: float | None) -> int:
+        """About the most requests that a system which meets the target holds at once."""
+        if rate is None:
+            return self._scenario.load.concurrency or self.requests
+        return math.ceil(min(MOST_PRESENT, rate * self.stay_s))
+
+    def trial(self, point: Point, policy: Policy, number: int) -> Trial:
+        seed = self._scenario.load.seed + number
+        if not self.steady:
+            speed = point.rate / self.rate if point.rate and self.rate else 1.0
+            return Trial(point, policy, seed, "own", self.requests, speed=speed)
+        present = self.present(point.rate)
+        pace = point.rate or present / (self.unloaded_mean_s or math.inf)
+        counted = self.question.requests or max(self._counted, 5 * present)
+        own = max(self._scenario.warmup_requests, min(self._scenario.warmup_s * pace, _SURVEYED))
+        warmup = math.ceil(max(2 * present, counted / 10, own))
+        arrivals: Literal["own", "poisson"] = "own" if self.shape == "closed" else "poisson"
+        return Trial(
+            point, policy, seed, arrivals, warmup + counted + present, range(warmup, warmup + counted)
+        )
+
+    def surge(self, point: Point, policy: Policy, number: int) -> Trial:
+        """A little more than the mean rate, evenly spaced, so that a backlog is no matter of chance."""
+        assert point.rate is not None
+        warmup = max(3 * self.present(point.rate), self._counted // 4)
+        requests = warmup + max(self._counted, 2 * warmup)
+        point, seed = point._replace(rate=point.rate * SURGE), self._scenario.load.seed + number
+        return Trial(point, policy, seed, "even", requests, range(warmup, requests))
+
+    def most_rate(self, cores: int, gpus: int) -> float:
+        """The rate at which the tools would need all of these cores, whatever the policy."""
+        if (held := self.question.held_cores(gpus)) > cores:
+            return 0.0
+        if not self.cpu_s:
+            return math.inf
+        system = dataclasses.replace(self._scenario.system, cores=cores)
+        return Cpu[None](system, held).peak_rate() / self.cpu_s
+
+    def least_cores(self, gpus: int) -> int | None:
+        """The fewest allowed cores that the servers and the tools' work alone do not rule out."""
+        rate = self.rate if self.rate and self.lasts() else 0.0
+        # The rounding of a mean must not let a load of exactly 100% through.
+        return next((n for n in self.question.cores if self.most_rate(n, gpus) > rate * (1 + 1e-9)), None)
+
+    def _shape(self) -> tuple[Shape, float | None, int]:
+        scenario, requests = self._scenario, self._scenario.requests
+        if scenario.phases:
+            cycle = sum(phase.rate * phase.duration_s for phase in scenario.phases)
+            rate = cycle / sum(phase.duration_s for phase in scenario.phases)
+            return "phases", rate, self.question.requests or max(requests, math.ceil(cycle))
+        times_s = () if scenario.arrivals_s is None else scenario.arrivals_s[:requests]
+        if times_s and times_s[-1] > 0 and (requests >= FEWEST_ARRIVALS or not self.question.seeks_rate):
+            return "recorded", (requests - 1) / times_s[-1], requests
+        if scenario.load.rate or self.question.seeks_rate:
+            return "poisson", scenario.load.rate, requests
+        return ("closed" if scenario.load.concurrency else "batch"), None, requests
+
+    def _survey(self) -> None:
+        """Sets the classes' shares, a request's mean calls and least CPU time, and a tool's most threads."""
+        scenario = self._scenario
+        count = _SURVEYED if scenario.order is None else scenario.requests
+        scenario = dataclasses.replace(scenario, requests=count)
+        counts = Counter(scenario.classes[number].name for number in offer(scenario).classes)
+        self.shares = {ALL: 1.0} | {name: some / count for name, some in counts.items()}
+        for name in self.question.targets_s.keys() - self.shares.keys():
+            raise InputError(f"the class {name} has a target, but no requests")
+        calls, work_s, steps, self.threads = [], [], 0, 1
+        for program in programs(scenario):
+            calls.append(sum(type(step) is not Pause for step in program.steps))
+            tools = [step for step in program.steps if type(step) is ToolDemand]
+            work_s.append(sum(map(_least_cpu_s, tools)))
+            self.threads = max([self.threads, *(step.threads for step in tools)])
+            steps += len(program.steps)
+            if scenario.order is None and not scenario.phases and steps > _SURVEYED and len(calls) >= 1000:
+                break
+        self.calls, self.cpu_s = max(1.0, fmean(calls)), fmean(work_s)
+
+
+def _least_cpu_s(step: ToolDemand) -> float:
+    """Calls that run as one may each cost less."""
+    if step.batch is None:
+        return step.cpu_s
+    size, further = step.batch
+    return step.cpu_s * min(1.0, (1 + further * (size - 1)) / size)

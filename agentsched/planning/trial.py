@@ -1,0 +1,144 @@
+"""One simulation of one candidate, reduced to what the planner needs. This is all that a worker runs."""
+
+import dataclasses
+import math
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from agentsched.core.arrivals import Load
+from agentsched.core.demand import LlmDemand, Program, ToolDemand
+from agentsched.core.policy import Policy
+from agentsched.core.records import RequestRecord, Span
+from agentsched.core.scenario import Scenario
+from agentsched.planning.question import Point
+from agentsched.sim import runs, sources
+from agentsched.sim.offering import offer
+
+BLOCKS = 4
+"""Stretches of a steady run, whose differences show its noise before a second seed has."""
+
+
+class Subject(NamedTuple):
+    """What all trials share. A profile's file travels as text, since another node may not have it."""
+
+    scenario: Scenario
+    profile_text: str | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`arrivals` are the scenario's `own`, `speed` times as fast; or at the point's rate; or one at a time.
+
+    Latencies are kept for the `counted` requests. Those before them warm the machine up, and those after
+    them keep it loaded.
+    """
+
+    point: Point
+    policy: Policy
+    seed: int
+    arrivals: Literal["own", "poisson", "even", "alone"]
+    requests: int
+    counted: range | None = None
+    speed: float = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`latencies_s` holds `BLOCKS` lists for each class, with infinity for a request that was rejected.
+
+    `kept_up` is, for even arrivals, the work that ended while they lasted over the work that came.
+    """
+
+    latencies_s: dict[str, list["array[float]"]]
+    summary: dict[str, Any]
+    kept_up: float | None
+
+
+Runner = Callable[[Sequence[Trial]], list[Outcome]]
+
+
+class _Endings:
+    def __init__(self) -> None:
+        self.records: list[RequestRecord] = []
+        self.add_request: Callable[[RequestRecord], None] = self.records.append
+
+    def add_span(self, span: Span) -> None:
+        pass
+
+
+def run_trial(subject: Subject, trial: Trial) -> Outcome:
+    endings: Any = _Endings()
+    scenario = sources.adjust(subject.scenario, cores=trial.point.cores, gpus=trial.point.gpus or None)
+    scenario = _loaded(scenario, trial)
+    with ExitStack() as stack:
+        if subject.profile_text is not None:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "gpu.toml")
+            path.write_text(subject.profile_text, encoding="utf-8")
+            system = dataclasses.replace(scenario.system, gpu=str(path))
+            scenario = dataclasses.replace(scenario, system=system)
+        summary = runs.simulate(scenario, trial.policy, 1, [endings]).summary
+
+    counted = trial.counted or range(trial.requests)
+    latencies_s: dict[str, list[array[float]]] = defaultdict(lambda: [array("d") for _ in range(BLOCKS)])
+    for record in endings.records:
+        if record.id in counted:
+            took_s = record.finished_s - record.arrival_s if record.status == "completed" else math.inf
+            latencies_s[record.name][(record.id - counted.start) * BLOCKS // len(counted)].append(took_s)
+    kept_up = _kept_up(scenario, endings.records, counted.start) if trial.arrivals == "even" else None
+    return Outcome(dict(latencies_s), summary, kept_up)
+
+
+def programs(scenario: Scenario) -> Iterator[Program]:
+    """What each request will ask for, in order of arrival."""
+    supplies = [entry.programs(scenario.load.seed) for entry in scenario.classes]
+    return (next(supplies[number]) for number in offer(scenario).classes)
+
+
+def _loaded(scenario: Scenario, trial: Trial) -> Scenario:
+    load = dataclasses.replace(scenario.load, seed=trial.seed)
+    scenario = dataclasses.replace(scenario, requests=trial.requests, load=load, notes=())
+    if trial.counted is not None:
+        warmup_requests = 0 if trial.arrivals == "even" else trial.counted.start
+        scenario = dataclasses.replace(scenario, warmup_s=0.0, warmup_requests=warmup_requests)
+    if trial.arrivals == "own" and trial.speed == 1:
+        return scenario
+
+    # Arrivals that are spelled out also keep the simulator from checking for overload on a second run.
+    offering, rate = offer(scenario), trial.point.rate
+    times_s: Sequence[float] | None = None
+    if trial.arrivals == "own":
+        times_s = [time_s / trial.speed for time_s in offering.times_s]
+    elif trial.arrivals == "poisson":
+        times_s = Load(rate, None, trial.seed).times_s(trial.requests)
+    elif trial.arrivals == "even":
+        assert rate is not None
+        times_s = [index / rate for index in range(trial.requests)]
+    return dataclasses.replace(
+        scenario,
+        load=Load(None, 1 if times_s is None else None, trial.seed),
+        arrivals_s=times_s,
+        phases=(),
+        order=offering.classes,
+        warmup_s=scenario.warmup_s / trial.speed,
+    )
+
+
+def _kept_up(scenario: Scenario, records: Sequence[RequestRecord], first: int) -> float:
+    """Weighed by work, since a policy that runs short work first can fall behind on few requests."""
+    assert scenario.arrivals_s is not None
+    from_s, until_s = scenario.arrivals_s[first], scenario.arrivals_s[-1]
+    ended = {record.id for record in records if from_s <= record.finished_s < until_s}
+    came, went = [0.0] * 3, [0.0] * 3
+    for id, program in enumerate(programs(scenario)):
+        cpu_s = sum(step.cpu_s for step in program.steps if type(step) is ToolDemand)
+        tokens = sum(step.output_tokens for step in program.steps if type(step) is LlmDemand)
+        for index, work in enumerate((1, cpu_s, tokens)):
+            came[index] += work * (first <= id < scenario.requests - 1)
+            went[index] += work * (id in ended)
+    return min((done / offered for done, offered in zip(went, came, strict=True) if offered), default=1.0)

@@ -1,0 +1,121 @@
+"""Where trials run: in this process, in processes of our own, or on Ray.
+
+`multiprocessing` would run a user's script again in each worker, or fork a notebook's threads. These
+workers import only this module, and end when their pipe closes, however the parent has ended.
+"""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+from agentsched.core.errors import check_count
+from agentsched.gpu.profile import dump_profile, load_profile, preset_names
+from agentsched.host.cores import usable_cores
+from agentsched.planning.question import Question
+from agentsched.planning.trial import Outcome, Runner, Subject, Trial, run_trial
+from agentsched.runtime import sweeps
+
+_Mapper = Callable[[Sequence[Trial]], Iterator[Outcome]]
+_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+
+
+@contextmanager
+def runner(question: Question, jobs: int | None, address: str | None, progress: bool) -> Iterator[Runner]:
+    from tqdm import tqdm
+
+    check_count("jobs", jobs)
+    gpu = question.scenario.system.gpu if question.profile else None
+    text = None if gpu is None or gpu.lower() in preset_names() else dump_profile(load_profile(gpu))
+    subject = Subject(question.scenario, text)
+    with ExitStack() as stack:
+        each: _Mapper
+        if address is not None or (jobs != 1 and sweeps.ray_is_up()):
+            each = stack.enter_context(sweeps.on_ray(run_trial, subject, address, jobs))
+        elif (jobs := jobs or usable_cores()) > 1 and _portable((subject, question.policies)):
+            each = stack.enter_context(_processes(subject, jobs))
+        else:
+
+            def each(trials: Sequence[Trial]) -> Iterator[Outcome]:
+                return (run_trial(subject, trial) for trial in trials)
+
+        layout = "planning: {n} simulations in {elapsed}"
+        bar = stack.enter_context(tqdm(bar_format=layout, leave=False, disable=not progress))
+
+        def run(trials: Sequence[Trial]) -> list[Outcome]:
+            outcomes = []
+            for outcome in each(trials):
+                outcomes.append(outcome)
+                bar.update()
+            return outcomes
+
+        yield run
+
+
+def _portable(value: object) -> bool:
+    """A policy or a governor that a script or a notebook defines cannot be loaded in another process."""
+    try:
+        return b"__main__" not in pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+
+
+@contextmanager
+def _processes(subject: Subject, jobs: int) -> Iterator[_Mapper]:
+    started: list[subprocess.Popen[bytes]] = []
+    idle = queue.SimpleQueue[subprocess.Popen[bytes]]()
+
+    def run(trial: Trial) -> Outcome:
+        messages: list[object] = [trial]
+        try:
+            worker = idle.get_nowait()
+        except queue.Empty:
+            # In a session of its own it hears no Ctrl-C, which is ours to handle.
+            command = [sys.executable, "-c", _WORKER, *map(str, sys.path)]
+            pipe = subprocess.PIPE
+            started.append(
+                worker := subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+            )
+            messages.insert(0, subject)
+        assert worker.stdin is not None and worker.stdout is not None
+        try:
+            worker.stdin.writelines(map(pickle.dumps, messages))
+            worker.stdin.flush()
+            outcome: Outcome | Exception = pickle.load(worker.stdout)
+        except (EOFError, BrokenPipeError):
+            raise RuntimeError(f"a process of the planner ended with status {worker.wait()}") from None
+        idle.put(worker)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    threads = ThreadPoolExecutor(jobs, thread_name_prefix="agentsched-plan")
+    try:
+        yield lambda trials: threads.map(run, trials)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in started:
+            worker.kill()
+        threads.shutdown()
+        for worker in started:
+            with suppress(OSError), worker:
+                worker.kill()
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # What a user's policy prints must not get among the replies.
+    with suppress(EOFError, BrokenPipeError):
+        subject = pickle.load(sys.stdin.buffer)
+        while True:
+            trial = pickle.load(sys.stdin.buffer)
+            try:
+                reply = pickle.dumps(run_trial(subject, trial))
+            except Exception as error:
+                reply = pickle.dumps(error)
+            while reply:
+                reply = reply[replies.write(reply) :]
