@@ -23,8 +23,8 @@ def simulate(
     """Simulate a scenario (a file, a preset's name or a dict), a trace, a run folder or a `Result`.
 
     `settings` replace the source's own: `requests`, `rate`, `concurrency`, `seed`, `warmup_s`, `dvfs`,
-    `dvfs_target_s`, `power`, and any key of a scenario's [system] table, such as `cores` or `gpus`.
-    `seeds` above 1 adds confidence intervals.
+    `dvfs_target_s`, `power`, `trim_share`, `trim_every`, `trim_cost`, and any key of a scenario's [system]
+    table, such as `cores` or `gpus`. `seeds` above 1 adds confidence intervals.
     """
     from agentsched.sim import runs, sources
 

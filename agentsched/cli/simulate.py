@@ -8,6 +8,7 @@ from agentsched.analysis import comparison
 from agentsched.analysis.timeline import draw_timeline
 from agentsched.cli import flags, power
 from agentsched.core.scenario import System
+from agentsched.core.trimming import Trim
 from agentsched.formats.results import ResultFolder, summary_json
 from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
 from agentsched.sim import runs, sources
@@ -43,6 +44,12 @@ def main(argv: Sequence[str]) -> int:
     group.add_argument(
         "--cpu-share", type=flags.amount(zero=True), metavar="X", help="of a traced tool's time"
     )
+    group = parser.add_argument_group("context trimming (an estimate)")
+    group.add_argument("--trim-share", type=flags.amount(), metavar="X", help="of stale tool output to drop")
+    group.add_argument("--trim-every", type=flags.whole(), metavar="K", help=f"turns ({Trim.every})")
+    group.add_argument(
+        "--trim-cost", type=flags.whole(0), metavar="N", help=f"output tokens each time ({Trim.cost_tokens})"
+    )
     flags.add_output(parser, "folder for the result (default: none)")
     args = parser.parse_args(argv)
 
@@ -53,6 +60,9 @@ def main(argv: Sequence[str]) -> int:
         dvfs=power.governor(args.dvfs),
         dvfs_target_s=args.dvfs_target_s,
         power=args.power,
+        trim_share=args.trim_share,
+        trim_every=args.trim_every,
+        trim_cost=args.trim_cost,
         **{name: getattr(args, name, None) for name in names},
     )
     chosen = flags.chosen_policies(args, ",".join(sources.default_policies(scenario)), scenario.caps)

@@ -103,6 +103,8 @@ class EmulatedLlm:
         return Reply(_filler(0, tokens), "length", demand.input_tokens, tokens)
 
     def pressure(self) -> LlmLoad:
+        self._fleet.next_replica(time.monotonic())  # It brings them all up to date.
+        self._set_timer()
         return self._fleet.pressure()
 
     def gpu_busy_s(self) -> float | None:

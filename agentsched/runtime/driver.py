@@ -108,6 +108,8 @@ class Driver:
         kind = order.kind if order.declared else self._history.begin(id, order.name, order.kind)
         request = Request(id, order.name, kind, arrival_s, deadline_s)
         self._flights[id] = flight = Flight(order, request, self.calls)
+        if self._watch is not None and len(self._flights) == 1:
+            self.scheduler.report(self.clock.now_s(), self._backend.pressure())
         self.scheduler.arrive(request)
         return flight
 

@@ -143,6 +143,7 @@ class LocalLlm:
                     raise InputError(f"cannot load the model {self._model}: {_cause(error)}") from error
                 raise
             self._actor, self._info = actor, info
+            self._load = LlmLoad(0, 0.0, info.kv_tokens)
 
     async def recipe(self) -> Recipe:
         await self.open()

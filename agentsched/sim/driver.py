@@ -113,7 +113,11 @@ class Simulation:
 
     def _woken(self) -> None:
         if self._learns:
-            load = LlmLoad() if self.fleet is None else self.fleet.pressure()
+            load = LlmLoad()
+            if self.fleet is not None:
+                self.fleet.next_replica(self._clock.now_s)  # It brings them all up to date.
+                self._gpu_alarm.set(self.fleet.next_s())
+                load = self.fleet.pressure()
             self._scheduler.report(self._clock.now_s, load, self.cpu.busy_cores())
         self._act()
 

@@ -20,6 +20,7 @@ from agentsched.core.records import RequestRecord, Span
 from agentsched.core.result import Result
 from agentsched.core.sampling import RecordedClass, SampledClass
 from agentsched.core.scenario import Scenario, System
+from agentsched.core.trimming import Trim, TrimmedClass
 from agentsched.formats.scenario import CAPS, check_system, parse_scenario, read_scenario
 from agentsched.formats.stored import read_folder
 from agentsched.formats.text import read_text
@@ -186,6 +187,9 @@ def adjust(
     dvfs: str | Governor | None = None,
     dvfs_target_s: float | None = None,
     power: Mapping[str, float] | None = None,
+    trim_share: float | None = None,
+    trim_every: int | None = None,
+    trim_cost: int | None = None,
     **system: Any,
 ) -> Scenario:
     """The scenario with these settings in place of its own. None changes nothing."""
@@ -207,6 +211,15 @@ def adjust(
     if "gpu" in changes and scenario.order is not None:
         # A recorded run lists the limits of its own GPU, which another does not have.
         changes = dict.fromkeys(("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")) | changes
+
+    trimming = {"every": trim_every, "cost_tokens": trim_cost}
+    if trim_share:
+        trim = Trim(trim_share, **{name: value for name, value in trimming.items() if value is not None})
+        classes = [TrimmedClass(entry, trim, number) for number, entry in enumerate(scenario.classes)]
+        scenario = dataclasses.replace(scenario, classes=classes)
+        notes.append(trim.note())
+    elif trim_share is None and any(value is not None for value in trimming.values()):
+        raise InputError("--trim-every and --trim-cost need --trim-share, the share of tool output to drop")
 
     load = scenario.load if seed is None else dataclasses.replace(scenario.load, seed=seed)
     if rate is not None or concurrency is not None:

@@ -7,10 +7,10 @@ from typing import Any
 from agentsched.cli.flags import whole
 
 from . import _commands as commands
-from . import _policy_real, _policy_simulated
+from . import _policy_real, _policy_simulated, energy
 from ._policy_scenarios import cases
 
-_PARTS = ("simulated", "real")
+_PARTS = ("simulated", "real", "energy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +33,11 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             )
         if "real" in args.parts:
             report["real"] = _policy_real.measure(folder, args)
+    if "energy" in args.parts:
+        report["energy"] = energy.measure()
     return report
 
 
 def render(report: dict[str, Any]) -> str:
-    renderers = {"simulated": _policy_simulated.render, "real": _policy_real.render}
+    renderers = {"simulated": _policy_simulated.render, "real": _policy_real.render, "energy": energy.render}
     return "\n\n".join(renderers[part](figures) for part, figures in report.items())

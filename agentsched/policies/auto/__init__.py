@@ -1,11 +1,12 @@
 """`auto`: no caps to choose. It learns what calls cost, limits each stage, and runs short work first.
 
-intake     admits a class's requests until many of its calls wait
-stages     the two lines of ready calls, and all that is learned from those that end
+intake       admits a class's requests until many of its calls wait
+stages       the two lines of ready calls, and all that is learned from those that end
   ranking    which call goes next, by the `forecast` of its request's remaining work
   cores      whether a `tool` call fits, and whether the tool is past its `knee`
   window     how many LLM calls may be at the servers
-account    what it chose, for the result
+  residency  which conversations the KV cache has room for
+account      what it chose, for the result
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from agentsched.policies.auto.forecast import Forecast
 from agentsched.policies.auto.intake import Intake
 from agentsched.policies.auto.stages import Stages
 
-MECHANISMS = ("limits", "order", "overtaking", "coalescing")
+MECHANISMS = ("limits", "order", "overtaking", "coalescing", "kv")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class Auto:
         stages = Stages(setting, on, self._forecast(), intake)
         spare = spare_threads(setting.cores) if "overtaking" in on else 0
         limits = {"without": list(self.without)} if self.without else {}
-        return Rules(intake, stages, N_MAX, setting.cores + spare, limits, learner=stages)
+        return Rules(intake, stages, N_MAX, setting.cores + spare, limits, learner=stages, sticky="kv" in on)
 
     def _forecast(self) -> Forecast:
         return Forecast()

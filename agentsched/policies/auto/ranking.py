@@ -11,11 +11,12 @@ from agentsched.core.work import Call
 from agentsched.policies.auto.forecast import Forecast
 
 _SHARE = 0.2
+_FAVOUR = 4
 _PATIENCE = 8
 """A score has halved when the request is this many times older than its remaining work is long."""
 
 
-_Key = tuple[Hashable, str | None, int]
+_Key = tuple[Hashable, str | None, int, bool]
 
 
 class _Line:
@@ -47,9 +48,12 @@ class Ranking:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def add(self, call: Call, place: Hashable) -> None:
+    def __contains__(self, call: Call) -> bool:
+        return call in self._keys
+
+    def add(self, call: Call, place: Hashable, favoured: bool = False) -> None:
         # Whatever keeps the first call of a line from starting must hold for the others too.
-        self._keys[call] = key = place, call.pool, call.threads
+        self._keys[call] = key = place, call.pool, call.threads, favoured
         line = self._lines.get(key) or self._lines.setdefault(key, _Line())
         line.calls[call.id] = call
         heappush(line.order, (call.request.id if self._by_work else call.id, call.id))
@@ -107,6 +111,6 @@ class Ranking:
         return max(self._forecast.cost(call) or 0.0, 0.001 / self._unit_s)
 
     def _score(self, now_s: float, call: Call) -> float:
-        place, _, _ = self._keys[call]
-        left_s = self._forecast.left(place, call) * self._unit_s
+        place, _, _, favoured = self._keys[call]
+        left_s = self._forecast.left(place, call) * self._unit_s / (_FAVOUR if favoured else 1)
         return left_s and left_s / (1 + (now_s - call.request.arrival_s) / (_PATIENCE * left_s))

@@ -11,6 +11,7 @@ from agentsched.policies.auto.cores import Cores
 from agentsched.policies.auto.forecast import PROMPT_TOKEN, Forecast
 from agentsched.policies.auto.intake import Intake
 from agentsched.policies.auto.ranking import Ranking
+from agentsched.policies.auto.residency import Residency
 from agentsched.policies.auto.window import Window
 
 _TOKEN_S = 0.02
@@ -31,6 +32,8 @@ class Stages(Dispatch, Learner):
         self._window = Window(learned="limits" in on)
         self._tools = Ranking(forecast, 1.0, by_work="order" in on)
         self._llm = Ranking(forecast, _TOKEN_S, by_work="order" in on)
+        self._residency = Residency(Ranking(forecast, _TOKEN_S, by_work="order" in on))
+        self._minds_kv = "kv" in on
         self._account = Account()
         self._places: dict[Request, dict[Call, Hashable]] = {}
         self._overtaker: Call | None = None
@@ -43,9 +46,10 @@ class Stages(Dispatch, Learner):
             places[call] = self._forecast.place(call)
         self._intake.waits(call, 1)
         if call.kind == "llm":
-            self._llm.add(call, places[call])
+            if not (self._minds_kv and self._residency.holds(call, places[call])):
+                self._llm.add(call, places[call])
             return
-        self._tools.add(call, places[call])
+        self._tools.add(call, places[call], self._residency.is_favoured(call.request))
         tool = self._cores.tools[call.name]
         tool.waiting += 1
         if call.state == "recalled":
@@ -60,6 +64,8 @@ class Stages(Dispatch, Learner):
             self.remove(call)
             self._cores.tools[call.name].parked.add(call)  # Until it is seen to start.
             return call
+        for call in self._residency.seated(now_s):
+            self._llm.add(call, self._places[call.request][call])
         if self._llm and self._window.open:
             self.remove(call := self._llm.candidates(now_s)[0])
             return call
@@ -69,7 +75,7 @@ class Stages(Dispatch, Learner):
     def remove(self, call: Call) -> None:
         self._intake.waits(call, -1)
         if call.kind == "llm":
-            self._llm.remove(call)
+            (self._llm if call in self._llm else self._residency.line).remove(call)
             return
         self._tools.remove(call)
         tool = self._cores.tools[call.name]
@@ -93,7 +99,7 @@ class Stages(Dispatch, Learner):
 
     def wake_s(self) -> float | None:
         look_s = self._cores.look_s() if self._tools else None
-        ask_s = self._heard_s + _ASK_SERVERS_S if self._llm else None
+        ask_s = self._heard_s + _ASK_SERVERS_S if self._llm or self._residency.line else None
         return min((at_s for at_s in (look_s, ask_s) if at_s is not None), default=None)
 
     def call_started(self, now_s: float, call: Call) -> None:
@@ -131,12 +137,14 @@ class Stages(Dispatch, Learner):
     def request_left(self, request: Request, status: Status) -> None:
         self._places.pop(request, None)
         self._forecast.ended(request, status == "completed")
+        self._residency.left(request, status == "completed")
         if status == "completed":
             self._intake.completed(self._now_s, request)
 
     def server_reported(self, now_s: float, load: LlmLoad) -> None:
         self._heard_s = now_s
         self._window.reported(load, held=bool(self._llm))
+        self._residency.reported(now_s, load, self._window.running)
 
     def host_reported(self, now_s: float, busy_cores: float) -> None:
         self._cores.looked(now_s, busy_cores)
@@ -172,8 +180,11 @@ class Stages(Dispatch, Learner):
         return None
 
     def _note(self) -> None:
-        if self._llm and self._now_s >= self._heard_s + _ASK_SERVERS_S:
+        unseated = bool(self._residency.line)
+        if (self._llm or unseated) and self._now_s >= self._heard_s + _ASK_SERVERS_S:
             self._heard_s = self._now_s
-        causes = [self._obstacle] * bool(self._tools) + [self._window.cause] * bool(self._llm)
+        causes = [self._obstacle] if self._tools else []
+        if self._llm or unseated:
+            causes.append("kv" if unseated else self._window.cause)
         active = bool(causes or self._window.running or self._cores.usage.threads)
         self._account.hold(self._now_s, causes, active)

@@ -1,0 +1,110 @@
+"""Lets only as many conversations run as the KV cache can keep between their turns.
+
+More would evict each other while their tools run, and every turn would repeat its whole prefill. A request
+takes a seat, as large as its context, at its first long LLM call: only then is that size known. It keeps the
+seat until it ends. This needs no control over the cache, only its size.
+"""
+
+from collections.abc import Hashable
+from itertools import takewhile
+
+from agentsched.core.feedback import LlmLoad
+from agentsched.core.work import Call, Request
+from agentsched.policies.auto.estimates import Mean, Table
+from agentsched.policies.auto.ranking import Ranking
+
+_FILL, _FULL = 0.6, 0.8
+"""Between these, contexts have room to grow. The rest of the cache holds what nobody will use again."""
+_CHEAP_TOKENS = 1024
+"""A shorter context costs less to compute again than to wait for."""
+_SLACK_USAGE = 0.3
+_SLACK_S = 2.0
+_LEAST_REQUESTS = 4
+
+
+class Residency:
+    def __init__(self, line: Ranking) -> None:
+        self.line = line
+        """The calls that wait for a seat."""
+        self._size: int | None = None
+        self._seats: dict[Request, int] = {}
+        self._taken = 0
+        self._slack_s: float | None = None
+        self._overbook = 0.0
+        self._turns: dict[Request, tuple[int, bool]] = {}
+        self._converses = Table[str, Mean](Mean)
+
+    def is_favoured(self, request: Request) -> bool:
+        """While memory is short, the sooner a seated request ends, the less it is wasted."""
+        return request in self._seats and (bool(self.line) or not self._fits(0))
+
+    def holds(self, call: Call, place: Hashable) -> bool:
+        """Whether this LLM call, which has just become ready, has to wait for a seat."""
+        request = call.request
+        before, converses = self._turns.get(request, (0, False))
+        self._turns[request] = call.tokens, converses or 0 < before < call.tokens
+        if request in self._seats:
+            self._seat(request)
+            if not self._is_crowded_out(request):
+                return False
+            self._taken -= self._seats.pop(request)
+        elif self._size is None or call.tokens < _CHEAP_TOKENS or self._is_single_turn(request):
+            return False
+        self.line.add(call, place)
+        return True
+
+    def seated(self, now_s: float) -> list[Call]:
+        """Take the calls that can have a seat now."""
+        calls = []
+        while self.line:
+            call = self.line.candidates(now_s)[0]
+            if not self._is_single_turn(call.request):
+                if self._seats and not self._fits(call.tokens):
+                    if self._overbook <= 0:
+                        break
+                    self._overbook -= call.tokens
+                self._seat(call.request)
+            for other in call.request.calls.values():
+                if other in self.line:
+                    self.line.remove(other)
+                    calls.append(other)
+            self.line.charge(call)
+        return calls
+
+    def reported(self, now_s: float, load: LlmLoad, running: int) -> None:
+        """Seats overstate the need when contexts share a prefix or pause for long. A slack GPU shows that."""
+        self._size = load.kv_tokens or self._size
+        self._overbook = 0.0
+        usage = load.kv_usage if running else 0.0
+        if usage is None or usage >= _SLACK_USAGE or (running and (load.waiting or not usage)):
+            self._slack_s = None
+        elif self._slack_s is None:
+            self._slack_s = now_s
+        elif self.line and self._size and now_s >= self._slack_s + _SLACK_S:
+            self._slack_s, self._overbook = now_s, (_SLACK_USAGE - usage) * self._size
+
+    def left(self, request: Request, completed: bool) -> None:
+        self._taken -= self._seats.pop(request, 0)
+        if (turns := self._turns.pop(request, None)) and completed:
+            self._converses[request.name].add(turns[1])
+
+    def _seat(self, request: Request) -> None:
+        tokens = sum(call.tokens for call in request.calls.values())
+        self._taken += tokens - self._seats.get(request, 0)
+        self._seats[request] = tokens
+
+    def _is_crowded_out(self, request: Request) -> bool:
+        """When contexts have outgrown the cache, the newest give way, or all would lose theirs in turn."""
+        if self._size is None or self._taken <= _FULL * self._size or self._slack_s is not None:
+            return False
+        older = sum(
+            self._seats[other] for other in takewhile(lambda other: other is not request, self._seats)
+        )
+        return older > 0 and older + self._seats[request] > _FULL * self._size
+
+    def _fits(self, tokens: int) -> bool:
+        return self._size is None or self._taken + tokens <= _FILL * self._size
+
+    def _is_single_turn(self, request: Request) -> bool:
+        known = self._converses.get(request.name)
+        return known is not None and known.count >= _LEAST_REQUESTS and known.value < 0.1
