@@ -10,11 +10,11 @@ from types import ModuleType
 from agentsched.analysis.colors import policy_color
 from agentsched.api.batch import run
 from agentsched.api.llm import chat, emit, generate
+from agentsched.api.result import Result
 from agentsched.api.service import Runtime
 from agentsched.api.simulation import simulate
 from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
 from agentsched.core.governors import Activity, Governor
-from agentsched.core.result import Result
 from agentsched.llm.messages import Reply, ToolCall
 from agentsched.planning import plan
 from agentsched.planning.result import Plan

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, Unpack
 
 from agentsched import policies
 from agentsched.api.discovery import discover
+from agentsched.api.result import Result
 from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.core.result import Result
 from agentsched.core.work import Kind
 from agentsched.formats.results import ResultFolder
 from agentsched.runtime.launch import open_session
@@ -54,7 +54,7 @@ def run(
 
     async def main(folder: ResultFolder | None) -> Result:
         async with open_session(settings) as session:
-            return await session.run(chosen, plan, [folder.log(chosen.name)] if folder else [])
+            return Result._of(await session.run(chosen, plan, [folder.log(chosen.name)] if folder else []))
 
     if out is None:
         return wait_for(main(None))

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, Self
 
+from agentsched.analysis.comparison import figure
 from agentsched.core import result
 
 if TYPE_CHECKING:
@@ -23,6 +24,15 @@ class Result(result.Result):
         from agentsched.analysis.frames import to_frame
 
         return to_frame(self, rows)
+
+    def __repr__(self) -> str:
+        run = self.summary
+        counts, latency_s = run["counts"], run["latency_s"]["total"]
+        parts = [run["policy"], run["basis"], f"{counts['completed']:,} of {counts['offered']:,} completed"]
+        parts += [
+            f"{key.upper()} {figure(latency_s[key])} s" for key in ("p50", "p90") if counts["completed"]
+        ]
+        return f"<Result: {', '.join(parts)}>"
 
     def _repr_html_(self) -> str:
         from agentsched.analysis.report.display import card

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from agentsched.api.result import Result
 from agentsched.core.errors import check_count
 from agentsched.core.policy import Policy
-from agentsched.core.result import Result
 from agentsched.formats.results import ResultFolder
 
 
@@ -34,8 +34,8 @@ def simulate(
     )
     chosen = sources.policy_for(scenario, policy)
     if out is None:
-        return runs.simulate(scenario, chosen, seeds)
+        return Result._of(runs.simulate(scenario, chosen, seeds))
     with ResultFolder(out) as folder:
         result = runs.simulate(scenario, chosen, seeds, [folder.log(chosen.name)])
         folder.add(result.summary, result.environment)
-    return result
+    return Result._of(result)
