@@ -60,6 +60,7 @@ class Batches:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.results = functools.cache(self._results)
+        self.column = functools.cache(self._column)
 
     def _run(self, workload: str, system: str, policy: Policy) -> Result:
         document = self._model.document(system, workload, {"requests": given.BATCHES[system]})
@@ -84,16 +85,16 @@ class Batches:
         return _stage_lengths_s(results[base], 0, size)[stage] / part_s[stage]
 
     def fig4(self) -> Plate:
-        results = self.results("web", "sys2")
-        most_s = max(*(latency_s(each, "end") for each in results.values()), *ENDS_S["web", "sys2"].values())
+        results = self.results("web", "sys1")
+        most_s = max(*(latency_s(each, "end") for each in results.values()), *ENDS_S["web", "sys1"].values())
         panels = [_timeline(name, result, most_s) for name, result in results.items()]
-        title = "Fig 4. A batch of 128 web agents on Sys 2, under each policy"
+        title = "Fig 4. A batch of 128 web agents on Sys 1, under each policy"
         return Plate(
             "fig04", title, "simulated", [panels[:3], panels[3:]], "B_cap is 64, and comb's overlap 8 s."
         )
 
     def fig5(self) -> Plate:
-        columns = [self._column(*name) for name in ENDS_S if name[1] != "16core"]
+        columns = [self.column(*name) for name in ENDS_S if name[1] != "16core"]
         caption = (
             "B_cap is 64. The published gains are predicted, not fitted. "
             "The front is comb's as its overlap grows from 0 to the length of a micro-batch."
@@ -137,9 +138,10 @@ class Batches:
         below = [Panel("Stages", "", "seconds", stacks), Panel("Ends", "requests", "seconds", ends)]
         caption = "B_cap is 32, and comb's overlap 16 s. Only the stages of fcfs are fitted."
         title = "Fig 9. A batch of 64 web agents on 16 cores"
-        return Plate("fig09", title, "simulated", [self._column("web", "16core"), below], caption)
+        return Plate("fig09", title, "simulated", [self.column("web", "16core"), below], caption)
 
     def _column(self, workload: str, system: str) -> list[Panel]:
+        """One case: its completions, its gains and its front."""
         results, title = self.results(workload, system), case(workload, system)
         published = {}
         for key, claim in CLAIMS.items():
@@ -188,7 +190,7 @@ def _timeline(name: str, result: Result, most_s: float) -> Panel:
         for at, part in enumerate((("waiting", OTHER_COLOR), ("tool", TOOL_COLOR), ("LLM stage", LLM_COLOR))):
             start_s, end_s = times_s[at : at + 2]
             parts.setdefault(part, []).append(Point(request.id, end_s - start_s, None, start_s, end_s))
-    end = Point("", latency_s(result, "end"), ENDS_S["web", "sys2"].get(name))
+    end = Point("", latency_s(result, "end"), ENDS_S["web", "sys1"].get(name))
     series = [Series(*part, points, "span") for part, points in parts.items()]
     series.append(Series(f"end of {name}", policy_color(name), [end], "rule"))
     return Panel(name, "seconds", "request", series, from_zero=False, x_most=most_s)

@@ -42,7 +42,7 @@ class Capped:
         self._cells = list(itertools.product(sweep.cap_lengths, sweep.cap_seeds))
         runs = [run for curve in self._curves for run in curve]
         runs += [_Run(name, _CAP, _RATE, *cell) for name in ("fcfs", *_RIVALS) for cell in self._cells]
-        runs += [_Run(name, contention=value) for name in ("fcfs", "comb") for value in _CONTENTIONS]
+        runs += [_Run(name, contention=value) for name in ("fcfs", "comb") for value in (None, *_CONTENTIONS)]
 
         def job(run: _Run) -> Job:
             load = {"requests": round(run.length * sweep.requests), "rate": run.rate, "seed": run.seed}
@@ -74,14 +74,16 @@ class Capped:
                 points.append(Point(label, gain.value, published, gain.low, gain.high))
             bars.append(Series(_label(_Run(name)), policy_color(name), points, "bar"))
         panels.append(Panel(f"Gains at {_RATE} req/s", "", "gain over fcfs (x)", bars, "y", 1.0))
-        lines = [
-            Series(
-                f"gain in {_MEASURES[measure]}",
-                color,
-                [Point(value, self._gain(_Run("comb", contention=value), measure)) for value in _CONTENTIONS],
+        lines = []
+        for measure, color in zip(("throughput", "total/p50"), HUES, strict=False):
+            points = [
+                Point(each, self._gain(_Run("comb", contention=each), measure)) for each in _CONTENTIONS
+            ]
+            published = CLAIMS[f"cap/{measure}"].published
+            points.append(Point(self._contention, self._gain(_Run("comb"), measure), published))
+            lines.append(
+                Series(f"gain in {_MEASURES[measure]}", color, sorted(points, key=lambda point: point.x))
             )
-            for measure, color in zip(("throughput", "total/p50"), HUES, strict=False)
-        ]
         label = f"contention (fitted: {self._contention:.2f})"
         panels.append(Panel("If contention were higher", label, "gain of N_cap 64 (x)", lines, "y", 1.0))
         caption = "A gain is the median over run lengths and seeds, and its whisker their range."

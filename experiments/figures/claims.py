@@ -33,13 +33,14 @@ class Claim(NamedTuple):
     span: tuple[float, float] | None = None
 
 
-_TOOL_SHARES = {
+_Value = float | tuple[float, float]
+_TOOL_SHARES: dict[str, tuple[_Value, _Value]] = {
     "rag": ((0.81, 0.83), 0.89),
     "web": ((0.48, 0.55), (0.40, 0.45)),
     "chem-heavy": (0.85, 0.88),
     "swe": ((0.25, 0.38), 0.65),
 }
-_LLM_SHARES = {"chem-medium": (0.58, 0.53), "toolformer": (0.88, 0.77)}
+_LLM_SHARES: dict[str, tuple[_Value, _Value]] = {"chem-medium": (0.58, 0.53), "toolformer": (0.88, 0.77)}
 _LONE_S = {"rag": (6.9, 8.3), "chem-heavy": (28.8, 33.7)}
 _TOOL_GROWTH = {"web": (2.0, 1.9), "swe": (1.53, 1.94)}
 _GAIN_RATIOS = {
@@ -52,7 +53,7 @@ _TOKENS_A_SECOND = {
     "sys1": (1313, 2090, 3950, 6459, 8960, 12500, 15265, 17327, 18780, 19468),
     "sys2": (1566, 2547, 4616, 7052, 9846, 13846, 19664, 23505, 29138, 32860),
 }
-_ENERGY_SHARES: dict[str, float | tuple[float, float]] = {
+_ENERGY_SHARES: dict[str, _Value] = {
     "rag": 0.61,
     "web": (0.42, 0.57),
     "chem": (0.35, 0.60),
@@ -96,7 +97,7 @@ def case(workload: str, system: str) -> str:
     return f"{WORKLOADS[workload]}, {SYSTEMS[system]}"
 
 
-def _measured(key: str, figure: str, text: str, value: float | tuple[float, float]) -> Claim:
+def _measured(key: str, figure: str, text: str, value: _Value) -> Claim:
     if isinstance(value, tuple):
         text = f"{text} (middle of {value[0]:g} to {value[1]:g})"
         return Claim(key, figure, text, "calibration", round(sum(value) / 2, 6), value)

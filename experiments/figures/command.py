@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,7 @@ def _staged(out: str) -> Iterator[Path]:
         stack.callback(signal.signal, signal.SIGTERM, before)
         with _writing(target):
             if not target.exists():
-                stack.callback(lambda: target.is_dir() and not any(target.iterdir()) and target.rmdir())
+                stack.callback(_remove_if_empty, target)
             target.mkdir(parents=True, exist_ok=True)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".figures-", dir=target)))
         yield folder
@@ -125,3 +125,8 @@ def _writing(target: Path) -> Iterator[None]:
     except OSError as error:
         cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"cannot write the figures to {target}: {cause}") from None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from agentsched.analysis.colors import PUBLISHED
 
-from .plates import Panel, Plate, Point, Series
+from .plates import Panel, Plate, Series
 
 _PANEL_INCHES = 3.9, 2.9
 _DIAMOND: dict[str, Any] = {"marker": "D", "markersize": 6, "color": PUBLISHED, "markeredgecolor": "white"}
@@ -39,8 +40,9 @@ def draw(plate: Plate) -> Figure:
         legend.values(),
         legend.keys(),
         loc="outside lower center",
-        ncols=math.ceil(len(legend) / math.ceil(len(legend) / (width / 1.5))),
+        ncols=math.ceil(len(legend) / math.ceil(len(legend) / (width / 1.7))),
         frameon=False,
+        handlelength=2.8,
         fontsize=9,
     )
     return figure
@@ -50,7 +52,9 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     names = list(dict.fromkeys(p.x for each in panel.series for p in each.points if isinstance(p.x, str)))
     bars = [series for series in panel.series if series.shape == "bar"]
     heights = dict.fromkeys(names, 0.0)
-    for series in panel.series:
+    for order, series in enumerate(panel.series):
+        # Policies often tie, so each series is thinner than the one that it may cover.
+        bulk = 1.6 - 0.85 * order / max(3, len(panel.series) - 1)
         if series.shape in ("span", "rule"):
             _draw_in_time(axes, series)
             continue
@@ -72,11 +76,13 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
             base = panel.level if isinstance(panel.level, float) else 0.0
             axes.bar(xs, [y - base for y in ys], width, base, **style)
         elif series.shape == "steps":
-            axes.step(xs, ys, where="post", linewidth=1.6, **style)
+            axes.step(xs, ys, where="post", linewidth=1.6 * bulk, **style)
         else:
             dashes = "" if series.shape == "dots" else series.dashes
-            size = 6 if series.shape == "dots" else 3.5
-            axes.plot(xs, ys, linestyle=dashes, marker=series.marker, markersize=size, linewidth=1.4, **style)
+            size = {"s": 9 * bulk, ".": 4, "o": 6 if series.shape == "dots" else 3.5 * bulk}[series.marker]
+            axes.plot(
+                xs, ys, linestyle=dashes, marker=series.marker, markersize=size, linewidth=1.3 * bulk, **style
+            )
         _draw_marks(axes, series, xs, floors)
     _dress(axes, panel, names)
 
@@ -93,9 +99,9 @@ def _draw_marks(axes: Axes, series: Series, xs: Sequence[float], floors: Sequenc
 
 
 def _draw_in_time(axes: Axes, series: Series) -> None:
-    points: Sequence[Point] = series.points
+    points = series.points
     if series.shape == "span":
-        rows, starts, ends = ([float(point[part] or 0) for point in points] for part in (0, 3, 4))
+        rows, starts, ends = zip(*((point.x, point.low, point.high) for point in points), strict=True)
         axes.hlines(rows, starts, ends, color=series.color, label=series.label, linewidth=1.3)
         axes.yaxis.set_inverted(True)
         return
@@ -108,23 +114,25 @@ def _draw_in_time(axes: Axes, series: Series) -> None:
 
 def _dress(axes: Axes, panel: Panel, names: Sequence[str]) -> None:
     plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
-    if "x" in panel.log:
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(plain)
     if "y" in panel.log:
         axes.set_yscale("log")
         axes.use_sticky_edges = False
         axes.autoscale_view()
-        low, high = axes.get_ylim()
-        steps = (1,) if high > 300 * low else (1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 4, 5, 6, 8)
-        axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=20))
-        axes.yaxis.set_minor_locator(NullLocator())
-        axes.yaxis.set_major_formatter(plain)
+        _tick_ratios(axes.yaxis)
     elif panel.level is not None:
         axes.use_sticky_edges = False
     elif panel.from_zero:
         axes.set_ylim(bottom=0)
+    elif not axes.yaxis_inverted():
+        # A scale of a few percent would make a tie look like a trade-off.
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 0.45 * (low + high)), max(high, 0.55 * (low + high)))
+    if "x" in panel.log:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(plain)
+    axes.yaxis.set_major_formatter(plain)
     if panel.level == "diagonal":
+        _tick_ratios(axes.xaxis)
         axes.axline((1, 1), (2, 2), color="#999999", linewidth=0.8, zorder=0)
     elif panel.level is not None:
         axes.axhline(panel.level, color="#555555", linewidth=0.8)
@@ -139,3 +147,10 @@ def _dress(axes: Axes, panel: Panel, names: Sequence[str]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#ebebeb")
     axes.set_axisbelow(True)
+
+
+def _tick_ratios(axis: Axis) -> None:
+    low, high = axis.get_view_interval()
+    steps = (1, 3) if high > 300 * low else (1, 2, 5) if high > 12 * low else (1, 1.5, 2, 3, 4, 6, 8)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=20))
+    axis.set_minor_locator(NullLocator())

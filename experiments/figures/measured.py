@@ -190,7 +190,7 @@ def _breakdown(lone: Mapping[str, Result]) -> list[Panel]:
         ]
 
     return [
-        Panel("Shares", "", "of latency (%)", stacks(True)),
+        Panel("Shares", "", "share of latency (%)", stacks(True)),
         Panel("Latency", "", "seconds", stacks(False)),
     ]
 

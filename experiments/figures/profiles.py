@@ -16,7 +16,7 @@ _SHORT = {
     "swe": "SWE",
     "toolformer": "Tool-, former",
 }
-_SYSTEM_COLORS = {"sys1": "#222222", "sys2": "#B0B7C3"}
+_SYSTEM_COLORS = {"sys1": "#8C5A50", "sys2": "#DDBFA8"}
 _FITTED = "The model is fitted to the published values."
 
 
@@ -50,7 +50,9 @@ def fig2(baselines: Baselines) -> Plate:
                 Point(label, lone_s - tool_s, total and total.published - (tools[-1].published or 0))
             )
         others = (Point(point.x, 100 - (point.y or 0)) for point in tool_shares)
-        shares.append(Panel(f"{SYSTEMS[system]}: shares", "", "of latency (%)", _stacks(tool_shares, others)))
+        shares.append(
+            Panel(f"{SYSTEMS[system]}: shares", "", "share of latency (%)", _stacks(tool_shares, others))
+        )
         seconds.append(Panel(f"{SYSTEMS[system]}: latency", "", "seconds", _stacks(tools, rests)))
     return Plate("fig02", "Fig 2. Where one request's time goes", "simulated", [shares, seconds], _FITTED)
 
@@ -100,7 +102,7 @@ def fig3(baselines: Baselines) -> Plate:
         Panel(
             "Retrieval saturates, Sys 1",
             "batch size",
-            "speed-up (x)",
+            "throughput over one search's (x)",
             [Series("RAG", HUES[0], searches)],
             "x",
         ),
@@ -130,7 +132,9 @@ def fig11(baselines: Baselines) -> Plate:
         for device, color in (("cpu", TOOL_COLOR), ("gpu", LLM_COLOR))
     ]
     panels = [
-        Panel("The CPU's share", "", "of dynamic energy (%)", [Series("CPU", TOOL_COLOR, shares, "bar")]),
+        Panel(
+            "The CPU's share", "", "share of dynamic energy (%)", [Series("CPU", TOOL_COLOR, shares, "bar")]
+        ),
         Panel("One request, alone", "", "dynamic energy (joules)", stacks),
     ]
     caption = "One wattage is fitted to the five shares. The joules also rest on an assumed GPU wattage."

@@ -16,6 +16,7 @@ from .streams import Gain
 
 FORMAT = 1
 TOLERANCE = 0.15
+_SLIGHT = 0.05
 
 
 class Row(NamedTuple):
@@ -35,6 +36,8 @@ class Row(NamedTuple):
     def missed(self) -> bool:
         if self.claim.role == "direction":
             return not self.right_sign
+        if self.claim.span and self.claim.span[0] <= self.ours.value <= self.claim.span[1]:
+            return False
         return self.error > TOLERANCE or (self.claim.key in LOSSES and not self.right_sign)
 
 
@@ -64,6 +67,9 @@ def report(rows: Sequence[Row]) -> dict[str, Any]:
         Row(row.claim, Gain(row.ours.low or 1)).right_sign
         and Row(row.claim, Gain(row.ours.high or 1)).right_sign
         for row in roles["direction"]
+    )
+    totals["direction"]["right_by_under_5_percent"] = sum(
+        row.right_sign and abs(row.ours.value - 1) < _SLIGHT for row in roles["direction"]
     )
     listed = [
         {
@@ -98,8 +104,9 @@ def render(card: Mapping[str, Any]) -> str:
         f"always predicting no effect has {predicted['median_error_of_no_effect']:.1%}.",
         f"Micro-batching loses at P90 in {predicted['p90_losses_reproduced']} of the "
         f"{predicted['p90_losses']} published cases.",
-        f"Directions: {signs['rows'] - signs['missed']} of {signs['rows']} have the right sign, "
-        f"and {signs['right_sign_throughout']} have it under every assumption.",
+        f"Directions: {signs['rows'] - signs['missed']} of {signs['rows']} have the right sign: "
+        f"{signs['right_sign_throughout']} under every assumption, "
+        f"and {signs['right_by_under_5_percent']} by less than {_SLIGHT:.0%}.",
     ]
     misses = [
         [row["figure"], row["claim"], row["role"], f"{row['published']:.3g}", f"{row['ours']:.3g}"]

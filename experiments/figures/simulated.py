@@ -11,7 +11,7 @@ from .claims import CLAIMS, ENDS_S
 from .mixed import FIGURES, Mix, Mixed
 from .mixed import POLICIES as MIX_POLICIES
 from .model import Model
-from .plates import write_csv, write_plate
+from .plates import Plate, write_csv, write_plate
 from .streams import Gain, Sweep
 
 
@@ -34,7 +34,10 @@ def make(folder: Path, sweep: Sweep, cores: int) -> dict[str, Any]:
     _write_scenarios(model, mixed, sweep)
     plates = [draw(baselines) for draw in (profiles.fig2, profiles.fig3, profiles.fig11, profiles.fig12)]
     plates += [batches.fig4(), batches.fig5(), batches.fig9(), capped.fig6(), *map(mixed.plate, FIGURES)]
-    for plate in (*plates, scorecard.plate(rows)):
+    agreement = scorecard.plate(rows)
+    panels = [batches.column("web", "16core")[0], batches.column("web", "sys2")[1], agreement.rows[0][0]]
+    title = "Batches on the machines of Raj et al., from a model that is fitted to their baselines alone"
+    for plate in (*plates, agreement, Plate("overview", title, "simulated", [panels])):
         write_plate(plate, folder)
     return card
 
