@@ -24,11 +24,14 @@ def spare_threads(cores: int) -> int:
 
 
 class Cores:
-    def __init__(self, cores: int, forecast: Forecast, *, learned: bool, overtaking: bool) -> None:
+    def __init__(
+        self, cores: int, forecast: Forecast, *, learned: bool, overtaking: bool, coalescing: bool
+    ) -> None:
         self.tools = Table[str, Tool](Tool, lambda tool: tool.in_use)
         self.usage = Usage(cores)
         self._forecast = forecast
         self._learned = learned
+        self._batches = coalescing
         self._spare = spare_threads(cores) if overtaking else 0
         self._busy: dict[Tool, None] = {}
         self._overtakers: dict[Call, float] = {}
@@ -60,9 +63,14 @@ class Cores:
             return False
         if last is not None and last <= self._spare and tool.cpu_s.count >= 1.5 * self.usage.cores:
             return True
+        calls = (
+            min(call.most_together, len(tool.company[call.batch_key]))
+            if self._batches and call.most_together > 1
+            else 1
+        )
         if (cost_s := self._forecast.cost(call)) is None:
-            return not tool.running
-        return _SHORT * cost_s / call.threads <= self._typical_s(now_s)
+            return calls == 1 and not tool.running
+        return _SHORT * calls * cost_s / call.threads <= self._typical_s(now_s)
 
     def began(self, now_s: float, call: Call, overtook: bool) -> None:
         tool = self.tools[call.name]
@@ -101,11 +109,11 @@ class Cores:
                 # In steps, since a tool may wait first and compute later.
                 tool.revise(min(tool.share, max(tool.share / 2, busy_cores / threads)))
 
-    def lanes(self, call: Call) -> float:
-        """How many batches of this call's tool can start now, or when half of those that run have ended."""
+    def batch_size(self, call: Call, waiting: int) -> int:
+        """For a call that has just begun, and is one of `waiting` that could run as one."""
         tool = self.tools[call.name]
-        free = max(0.0, self.usage.cores - self._load()[0]) // call.threads
-        return 1 + free + (len(tool.running) - 1) / 2
+        idle = int(max(0.0, self.usage.cores - self._load()[0]) // call.threads)
+        return tool.batching.size(waiting, call.most_together, idle, len(tool.running) - 1)
 
     def limit(self, tool: Tool) -> int:
         """How many calls of this tool would run if there were no other."""

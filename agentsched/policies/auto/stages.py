@@ -28,7 +28,13 @@ class Stages(Dispatch, Learner):
         self._forecast = forecast
         self._intake = intake
         self._coalescing = "coalescing" in on
-        self._cores = Cores(cores, forecast, learned="limits" in on, overtaking="overtaking" in on)
+        self._cores = Cores(
+            cores,
+            forecast,
+            learned="limits" in on,
+            overtaking="overtaking" in on,
+            coalescing=self._coalescing,
+        )
         self._window = Window(learned="limits" in on)
         self._tools = Ranking(forecast, 1.0, by_work="order" in on)
         self._llm = Ranking(forecast, _TOKEN_S, by_work="order" in on)
@@ -90,8 +96,9 @@ class Stages(Dispatch, Learner):
         tool = self._cores.tools[call.name]
         if not (self._coalescing and (company := tool.company.get(call.batch_key))):
             return ()
-        size = min(call.most_together, tool.batch_size(1 + len(company), self._cores.lanes(call)))
+        size = self._cores.batch_size(call, 1 + len(company))
         riders = list(islice(company, size - 1))
+        tool.batching.riders += len(riders)
         for rider in riders:
             self.remove(rider)
             del self._places[rider.request][rider]
@@ -125,7 +132,9 @@ class Stages(Dispatch, Learner):
             if cost is not None and cost.output_tokens is not None:
                 self._forecast.spent(call, cost.output_tokens + PROMPT_TOKEN * (cost.input_tokens or 0))
         else:
-            if not call.rides:
+            if call.rides:
+                self._cores.tools[call.name].batching.riders -= 1
+            else:
                 self._cores.ended(now_s, call, cost)
             share = self._cores.tools[call.name].share
             spent_s["cores"] += ran_s * share
@@ -165,7 +174,14 @@ class Stages(Dispatch, Learner):
         cores, obstacles = self._cores, list[str]()
         ending = self._intake.present <= self._last_requests
         last = len(self._tools) + self._intake.waiting if ending else None
-        for call in self._tools.candidates(now_s, evenly=ending):
+        candidates = self._tools.candidates(now_s, evenly=ending)
+        for call in candidates:
+            if (
+                self._coalescing
+                and call.most_together > 1
+                and any(self._yields(call, other) for other in candidates)
+            ):
+                continue
             obstacle = cores.obstacle(call)
             if obstacle is None and "cores" not in obstacles:
                 self._overtaker = None
@@ -178,6 +194,16 @@ class Stages(Dispatch, Learner):
         # A driver need not report when it wakes us, and the same wake-up must not be asked for twice.
         cores.looked(now_s, None)
         return None
+
+    def _yields(self, call: Call, other: Call) -> bool:
+        """A batch that is not full lets a larger one go first, and may grow meanwhile.
+
+        Only calls that were ready before it can pass, so it cannot starve.
+        """
+        if other.most_together == 1 or other.id >= call.id:
+            return False
+        ours, theirs = (len(self._cores.tools[each.name].company[each.batch_key]) for each in (call, other))
+        return ours < min(theirs, call.most_together) and self._cores.obstacle(other) in (None, "cores")
 
     def _note(self) -> None:
         unseated = bool(self._residency.line)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from agentsched.core.feedback import Cost
 from agentsched.core.work import Call
+from agentsched.policies.auto.batching import Batching
 from agentsched.policies.auto.estimates import Mean
 from agentsched.policies.auto.knee import Knee
 
@@ -30,6 +31,7 @@ class Tool:
         """The part of a call's time for which its threads need their cores."""
         self.cpu_s, self.wait_s = Mean(), Mean()
         self.knee = Knee()
+        self.batching = Batching()
         self.width = 1
         self.waiting = self.threads = 0
         self.running: dict[Call, Wave] = {}
@@ -39,7 +41,6 @@ class Tool:
         """The waiting calls that can run as one."""
         self._wave = Wave(-math.inf, 0.0)
         self._call_s = self._counted_s = 0.0
-        self._together_s: dict[int, tuple[Mean, Mean]] = {}
 
     @property
     def in_use(self) -> bool:
@@ -78,30 +79,12 @@ class Tool:
             mean_calls = (self._call_s - wave.call_s) / (now_s - wave.at_s)
             self.knee.add(wave.calls, mean_calls, own_s, self.waiting > 0)
         if call.most_together > 1:
-            sizes, times_s = self._together_s.setdefault(cost.together.bit_length(), (Mean(), Mean()))
-            sizes.add(cost.together)
-            times_s.add(own_s)
+            self.batching.add(cost.together, own_s)
 
     def revise(self, share: float) -> None:
         share = 1.0 if share > _BUSY_ABOVE else max(share, _LEAST_SHARE)
         if share == 1.0 or not 1 / _HYSTERESIS < share / self.share < _HYSTERESIS:
             self.share = share
-
-    def batch_size(self, waiting: int, lanes: float) -> int:
-        """How many of the waiting calls to run as one, if about `lanes` such batches can start soon.
-
-        If k calls take a + bk, a larger batch spares those behind it a, and makes its own members wait for
-        each other. The mean latency of n is least when the first batch has about sqrt(2na / b).
-        """
-        even = math.ceil(waiting / lanes)
-        if len(self._together_s) < 2:
-            return even
-        (few, few_s), *_, (many, many_s) = (self._together_s[size] for size in sorted(self._together_s))
-        each_s = (many_s.value - few_s.value) / (many.value - few.value)
-        if each_s <= 0:
-            return even
-        fixed_s = max(0.0, few_s.value - each_s * few.value)
-        return max(1, min(even, round(math.sqrt(2 * even * fixed_s / each_s))))
 
     def _count_to(self, now_s: float) -> None:
         """Integrate the number of running calls over time."""

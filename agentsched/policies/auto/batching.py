@@ -1,0 +1,55 @@
+"""How many of a tool's waiting calls to run as one, if k of them take about a + bk.
+
+A larger batch spares those behind it a, and makes its own members wait for each other. The mean latency of
+n calls on one core is least when the first batch has about sqrt(2na / b). Fewer than a / b are not worth a
+batch of their own, unless a core is idle.
+"""
+
+import math
+
+from agentsched.policies.auto.estimates import Mean
+
+_STALE_CALLS = 512
+"""A size that was slow once is tried again after this many calls."""
+
+
+class _Size:
+    """Batches of 1, of 2 or 3, of 4 to 7, and so on."""
+
+    __slots__ = ("calls", "own_s", "seen")
+
+    def __init__(self) -> None:
+        self.calls, self.own_s, self.seen = Mean(), Mean(), 0
+
+
+class Batching:
+    def __init__(self) -> None:
+        self.riders = 0
+        """How many are running now."""
+        self._sizes: dict[int, _Size] = {}
+        self._calls = 0
+
+    def add(self, calls: int, own_s: float) -> None:
+        """A batch, or a lone call, has ended."""
+        self._calls += calls
+        size = self._sizes.setdefault(calls.bit_length(), _Size())
+        size.calls.add(calls)
+        size.own_s.add(own_s)
+        size.seen = self._calls
+
+    def size(self, waiting: int, largest: int, idle: int, busy: int) -> int:
+        """Beside this batch, `idle` more can start now, and `busy` ones run."""
+        most = min(largest, math.ceil(waiting / (1 + idle)))
+        even = max(1, round((waiting + busy + self.riders) / (1 + idle + busy)))
+        known = [size for _, size in sorted(self._sizes.items()) if self._calls - size.seen < _STALE_CALLS]
+        # The first few calls of a batch often cost most, so small ones say little about a large one.
+        if len(known) < 2 or 4 * known[-1].calls.value < min(most, even):
+            return min(most, even)
+        many = known[-1]
+        few = next((size for size in known if 1 < size.calls.value <= many.calls.value / 2), known[0])
+        each_s = (many.own_s.value - few.own_s.value) / (many.calls.value - few.calls.value)
+        if each_s <= 0:
+            return most
+        worthwhile = max(0.0, few.own_s.value / each_s - few.calls.value)
+        size = max(1, round(worthwhile), min(even, round(math.sqrt(2 * even * worthwhile))))
+        return most if waiting - size * (1 + idle) < worthwhile - 1 else min(most, size)
