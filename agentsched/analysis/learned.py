@@ -32,8 +32,9 @@ def _limits(policy: str, learned: Mapping[str, Any]) -> str:
     ]
     if len(names) > _MOST_TOOLS:
         parts.append(f"{len(names) - _MOST_TOOLS} more in summary.json")
-    if history:
-        parts.append(f"LLM {_range(entry['llm'] for entry in history)}")
+    # It is None until the first LLM call.
+    if windows := [entry["llm"] for entry in history if entry["llm"] is not None]:
+        parts.append(f"LLM {_range(windows)}")
     return f"Calls at once that {policy} allowed: {', '.join(parts)}." if parts else ""
 
 
