@@ -38,11 +38,9 @@ def _limits(policy: str, learned: Mapping[str, Any]) -> str:
     return f"Calls at once that {policy} allowed: {', '.join(parts)}." if parts else ""
 
 
-def _range(limits: Iterable[int | None]) -> str:
-    seen = set(limits)
-    finite = sorted(limit for limit in seen if limit is not None)
-    words = [*map(str, finite), *["unlimited"] * (None in seen)]
-    return words[0] if len(words) == 1 else f"{words[0]} to {words[-1]}"
+def _range(limits: Iterable[int]) -> str:
+    least, *others = sorted(set(limits))
+    return f"{least:,} to {others[-1]:,}" if others else f"{least:,}"
 
 
 def _held(policy: str, learned: Mapping[str, Any]) -> str:

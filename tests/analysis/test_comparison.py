@@ -38,6 +38,6 @@ def test_what_a_policy_learned_is_explained():
     limits = [{"tools": {"search": 2}, "llm": None}, {"tools": {"search": 5, "fetch\x07": 8}, "llm": 16}]
     learned = {"limits": limits, "held_s": {"kv": 0.5, "cores": 31.0, "llm": 0.0}, "bottleneck": "cores"}
     text = comparison.render([run("fcfs", 4.0), run("auto", 2.0) | {"learned": learned}], {"cores": 2})
-    assert "Calls at once that auto allowed: search 2 to 5, fetch? 8, LLM 16 to unlimited." in text
+    assert "Calls at once that auto allowed: search 2 to 5, fetch? 8, LLM 16." in text
     assert "auto held calls back for the cores (31 s), the KV cache (0.50 s)." in text
     assert "fcfs held" not in text
