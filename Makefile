@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 KERNEL_SOURCES := $(shell find kernels -type f)
 
-.PHONY: run setup test lint clean
+.PHONY: run setup test lint notebooks clean
 
 run: setup
 	$(BIN)/python -m agentsched.run rag_haystack $(ARGS)
@@ -18,6 +18,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+notebooks: setup
+	$(BIN)/python experiments/run_notebooks.py experiments/notebooks/*.ipynb
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("agentsched needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -61,7 +61,7 @@ _RUN = {
         {
             "bottleneck": _Nullable(str),
             "held_s": _Nullable(_Named(float)),
-            "limits": _Nullable([{"at_s": float, "tools": _Named(_FIGURE), "llm": _FIGURE}]),
+            "limits": _Nullable([{"at_s": float, "tools": _Named(float), "llm": _FIGURE}]),
             "tools": _Nullable(_Named(dict.fromkeys(("cpu_s", "wait_s", "knee"), _FIGURE))),
         }
     ),

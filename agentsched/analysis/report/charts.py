@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from agentsched.analysis import timeline
 from agentsched.analysis.colors import ACTIVITIES, policy_color
@@ -248,21 +248,35 @@ def choices(case: Case) -> Figure | None:
     if not (history := case.summary["learned"]["limits"]):
         return None
     names = list(dict.fromkeys(name for entry in history for name in entry["tools"]))[:MOST_TOOLS]
-    series = [(f"tool {_label(name)}", [entry["tools"].get(name) for entry in history]) for name in names]
-    series.append(("LLM", [entry["llm"] for entry in history]))
-    if not (series := [pair for pair in series if any(limit is not None for limit in pair[1])]):
+    series: dict[str | None, list[Any]] = {
+        name: [entry["tools"].get(name) for entry in history] for name in names
+    }
+    series[None] = [entry["llm"] for entry in history]
+    if not (series := {name: limits for name, limits in series.items() if any(limits)}):
         return None
     times_s = [entry["at_s"] for entry in history]
-    times_s.append(max(times_s[-1], (usage.extent_s(case.recording) or (0, 0))[1]))
-    figure, panels = _panels(len(series), 1.8)
-    for axes, (title, limits) in zip(panels, series, strict=True):
-        calls = np.array([*limits, limits[-1]], float)
-        axes.step(times_s, calls, where="post", color=policy_color(case.name), linewidth=1.8)
-        axes.set(title=title, xlabel="time (s)", ylabel="calls allowed at once")
-        axes.set(xlim=(0, times_s[-1] or 1), ylim=(0, 1.15 * max(1.0, np.nanmax(calls))))
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    times_s.append(max(times_s[-1], (usage.extent_s(case.recording) or (0, 0))[1], 1e-3))
+    edges_s, color = np.linspace(0, times_s[-1], BINS + 1), policy_color(case.name)
+    figure, panels = _panels(len(series), 2.0)
+    for axes, (name, limits) in zip(panels, series.items(), strict=True):
+        calls, running = np.array([*limits, limits[-1]], float), usage.running(case.recording, edges_s, name)
+        axes.stairs(running, edges_s, fill=True, color=color, alpha=0.28, linewidth=0)
+        axes.step(times_s, calls, where="post", color=color, linewidth=1.8)
+        most = max(1.0, float(np.nanmax(calls)), float(running.max()))
+        # A tool that only waits is allowed thousands of calls.
+        if logarithmic := most > 20 * max(1.0, float(running.max())):
+            axes.set_yscale("symlog", linthresh=1)
+            axes.yaxis.set_minor_locator(NullLocator())
+        else:
+            axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
+        axes.set(title="LLM" if name is None else f"tool {_label(name)}", xlabel="time (s)")
+        axes.set(ylabel="calls" + " (log scale)" * logarithmic, xlim=(0, times_s[-1]))
+        axes.set_ylim(0, (2 if logarithmic else 1.15) * most)
         axes.xaxis.set_major_formatter(_PLAIN)
+        axes.yaxis.set_major_formatter(_PLAIN)
         axes.grid()
+    allowed = Line2D([], [], color=color, linewidth=1.8, label="allowed at once")
+    _legend(figure, [allowed, Patch(color=color, alpha=0.28, linewidth=0, label="running")])
     return figure
 
 

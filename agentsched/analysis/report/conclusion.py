@@ -8,7 +8,6 @@ from agentsched.analysis.energy import joules
 
 _TIE = 1.02
 _MOST_CLASSES = 6
-_ENDINGS = {"failed": "failed", "rejected": "were rejected", "cancelled": "were cancelled"}
 _BASES = {
     "measured": "Measured: real tools and a real LLM.",
     "emulated-llm": "Emulated LLM: real tools, and a modelled GPU.",
@@ -24,8 +23,8 @@ def setting(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
         gpu = f" and {environment.get('gpus') or 1} x {environment['gpu']}" if environment.get("gpu") else ""
         parts.append(f"{cores} core{'s' * (cores != 1)}{gpu}.")
     if isinstance(requests := environment.get("requests"), int):
-        if rate := environment.get("rate"):
-            load = f", at {rate} a second"
+        if isinstance(rate := environment.get("rate"), int | float):
+            load = f", at {rate:g} a second"
         else:
             load = f", {clients} at a time" if (clients := environment.get("concurrency")) else ""
         parts.append(f"{requests:,} request{'s' * (requests != 1)}{load}.")
@@ -48,8 +47,9 @@ def sentences(runs: Sequence[Run], environment: Mapping[str, Any]) -> list[str]:
         *_by_class(best, rivals),
         *map(_losses, runs),
         _overload(runs),
+        _unranked(rivals, runs),
         _bottleneck(best[0], environment),
-        _energy(rivals),
+        _energy(served),
         _certainty(best, rivals),
     ]
     return [line for line in lines if line]
@@ -94,6 +94,8 @@ def _headline(best: Sequence[Run], rivals: Sequence[Run], runs: Sequence[Run]) -
         claim = f"{_names(best)} has the lowest P90 latency: {figure(p90_s)} s"
     else:
         claim = f"{_names(best)} tie for the lowest P90 latency, within {_TIE - 1:.0%}: {figure(p90_s)} s"
+    if len(rivals) < len(runs):
+        claim = f"Of the policies that kept up best, {claim}"
     if (other := next((run for run in rivals if run not in best), None)) is None:
         return f"{claim}."
     other_s = _latency_s(other, "p90")
@@ -131,12 +133,16 @@ def _by_class(best: Sequence[Run], rivals: Sequence[Run]) -> list[str]:
 
 def _losses(run: Run) -> str:
     counts = run["counts"]
-    parts = [f"{counts[status]:,} {words}" for status, words in _ENDINGS.items() if counts[status]]
+    parts = [
+        f"{count:,} {'' if status == 'failed' else 'was ' if count == 1 else 'were '}{status}"
+        for status in ("failed", "rejected", "cancelled")
+        if (count := counts[status])
+    ]
     if not parts:
         return ""
     return (
         f"Of {counts['offered']:,} requests under {run['policy']}, {' and '.join(parts)}. "
-        "They are in no latency."
+        "Only completed requests are in a latency."
     )
 
 
@@ -145,6 +151,11 @@ def _overload(runs: Sequence[Run]) -> str:
     if not behind:
         return ""
     return f"The system is overloaded under {_names(behind)}: latency there grows with the length of the run."
+
+
+def _unranked(rivals: Sequence[Run], runs: Sequence[Run]) -> str:
+    behind = [run for run in runs if run not in rivals]
+    return f"Not ranked, for losing more requests or falling behind: {_names(behind)}." if behind else ""
 
 
 def _bottleneck(run: Run, environment: Mapping[str, Any]) -> str:

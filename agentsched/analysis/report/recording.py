@@ -22,6 +22,7 @@ _REQUEST = ("id", "class", "completed", "arrival_s", "admitted_s", "finished_s")
 _SPAN = (
     "request",
     "kind",
+    "name",
     "ready_s",
     "start_s",
     "end_s",
@@ -30,7 +31,7 @@ _SPAN = (
     "on_core_s",
     "runqueue_s",
 )
-_SLOWEST = 5
+_SLOWEST = 3
 _MOST_ERRORS = 1000
 _TEXT_WIDTH = 300
 
@@ -44,6 +45,7 @@ class Recording:
 
     def __init__(self, keep: int, text: bool) -> None:
         self.classes: dict[str, int] = {}
+        self.names: dict[str, int] = {}
         self.errors: Counter[tuple[str, str]] = Counter()
         self.first_spans: list[Span] = []
         self._keep, self._text = keep, text
@@ -66,11 +68,12 @@ class Recording:
             self.errors[key if known else (status, "(other messages)")] += 1
 
     def add_span(self, span: Span) -> None:
-        _, request, _, kind, _, _, ready_s, start_s, end_s, threads, cpu_s, runqueue_s = span[:12]
+        _, request, _, kind, name, _, ready_s, start_s, end_s, threads, cpu_s, runqueue_s = span[:12]
         cpu_s = math.nan if cpu_s is None else cpu_s
         first_token_s = start_s if span.first_token_s is None else span.first_token_s
         costs_s = cpu_s, cpu_s * span.together / (threads or 1), runqueue_s or 0.0
-        self._spans.extend((request, _KINDS[kind], ready_s, start_s, end_s, first_token_s, *costs_s))
+        number = self.names.setdefault(name, len(self.names))
+        self._spans.extend((request, _KINDS[kind], number, ready_s, start_s, end_s, first_token_s, *costs_s))
         if len(self._first) < self._keep or request <= -self._first[0][0]:
             self.first_spans.append(span)
 

@@ -87,6 +87,15 @@ def levels(recording: Recording, edges_s: Array) -> dict[str, Array]:
     return found | {"cores busy": _level(edges_s, spans["start_s"], spans["start_s"] + wall_s, cores)}
 
 
+def running(recording: Recording, edges_s: Array, tool: str | None) -> Array:
+    """The mean number of running calls of one tool, or with None, of the LLM."""
+    spans = recording.spans
+    chosen = spans["kind"] != TOOL
+    if tool is not None:
+        chosen = ~chosen & (spans["name"] == recording.names.get(tool, -1))
+    return _level(edges_s, spans["start_s"][chosen], spans["end_s"][chosen])
+
+
 def _level(edges_s: Array, starts_s: Array, ends_s: Array, weights: Array | float = 1.0) -> Array:
     def area(times_s: Array) -> Array:
         """Up to each edge, under steps that rise at these times."""
