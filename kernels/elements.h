@@ -58,7 +58,8 @@ inline void copy_element(Element element, void* to, const void* from) {
 // Up to kLanes of `count` numbers, followed by zeros.
 [[gnu::always_inline]] inline Vec read(Element element, const char* from, Index stride, Index count) {
   const bool adjacent = stride == bytes_of(element) && count >= kLanes;
-  return __builtin_expect(adjacent, true) ? read_adjacent(element, from) : gather(element, from, stride, count);
+  return __builtin_expect(adjacent, true) ? read_adjacent(element, from)
+                                          : gather(element, from, stride, count);
 }
 
 [[gnu::always_inline]] inline void write(Element element, char* to, Index stride, Index count, Vec x) {

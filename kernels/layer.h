@@ -7,7 +7,8 @@
 //   load_float16, store_float16  the same, converting
 //   splat, fma, max              max(a, b) is NaN when b is
 //   keep_within(x, begin, end, key)    x in lanes where begin <= key < end, and -inf elsewhere
-//   split(x, base, fraction)     x - base as a whole part and a fraction of at most 1/2 either way, for a whole
+//   split(x, base, fraction)     x - base as a whole part and a fraction of at most 1/2 either way, for a
+//   whole
 //                                base of at most 2^21 either way, and x - base < 127
 //   times_power(y, whole)        y * 2^whole, exactly 0 when x was -inf
 //   transpose                    of kLanes vectors, in place
@@ -46,6 +47,16 @@ struct Block {
   const float* v;  // (value_dim / kStrip, keys, kStrip dims), the first axis `value_step` apart
   Index key_floats, value_step;
   Range keys;
+};
+
+// Rows of the caller's tensors that will soon be wanted. A product asks for a few at each strip: asked for
+// all at once, they would stall it.
+struct Wishes {
+  struct Row {
+    const char* start;
+    Index bytes;
+  } rows[2 * (kTileRows + kMaxBlockKeys)];  // of q and out, and of k and v
+  Index count = 0;
 };
 
 // One line more than is needed, or packing a value would write to a single set of L1.

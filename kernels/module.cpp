@@ -10,7 +10,7 @@
 #include <string>
 
 #include "batch.h"
-#include "memory.h"
+#include "buffer.h"
 #include "schedule.h"
 
 namespace nb = nanobind;
@@ -95,8 +95,9 @@ Tensor tensor(const Array& array) {
 
 // A copy, so that no other thread can change them once they are checked.
 std::vector<Range> checked_bounds(const Bounds& given, const Batch& batch) {
-  require(static_cast<Index>(given.shape(0)) == batch.size && static_cast<Index>(given.shape(1)) == batch.queries,
-          "bounds do not match q");
+  require(
+      static_cast<Index>(given.shape(0)) == batch.size && static_cast<Index>(given.shape(1)) == batch.queries,
+      "bounds do not match q");
   std::vector<Range> bounds;
   bounds.reserve(batch.size * batch.queries);
   for (Index member = 0; member < batch.size; ++member) {
@@ -109,9 +110,10 @@ std::vector<Range> checked_bounds(const Bounds& given, const Batch& batch) {
   return bounds;
 }
 
-void attend_arrays(const Input& q, const Input& k, const Input& v, const Output& out, bool causal, float scale,
-                   Index window, int threads, const std::string& isa, const std::optional<Bounds>& given_bounds,
-                   std::array<Index, 3> caches, const std::vector<std::string>& without) {
+void attend_arrays(const Input& q, const Input& k, const Input& v, const Output& out, bool causal,
+                   float scale, Index window, int threads, const std::string& isa,
+                   const std::optional<Bounds>& given_bounds, std::array<Index, 3> caches,
+                   const std::vector<std::string>& without) {
   const Element element = element_of(q.dtype());
   require(q.dtype() == k.dtype() && q.dtype() == v.dtype() && q.dtype() == out.dtype(), "the types differ");
   for (int axis = 0; axis < 4; ++axis) {
@@ -125,7 +127,8 @@ void attend_arrays(const Input& q, const Input& k, const Input& v, const Output&
           "k does not match q");
   require(window >= 0 && window <= Index{kMaxSize}, "window is out of range");
   require(threads >= 1 && threads <= kMaxThreads, "threads is out of range");
-  for (const Index bytes : caches) require(bytes > 0 && bytes < Index{1} << 48, "a cache's size is out of range");
+  for (const Index bytes : caches)
+    require(bytes > 0 && bytes < Index{1} << 48, "a cache's size is out of range");
   if (causal || window > 0) {
     require(!given_bounds, "bounds replace causal and window");
     require(q.shape(2) <= k.shape(2), "a mask needs a key for every query");
@@ -133,14 +136,16 @@ void attend_arrays(const Input& q, const Input& k, const Input& v, const Output&
 
   const auto size = [](const Input& array, int axis) { return static_cast<Index>(array.shape(axis)); };
   const Kernel& kernel = find_kernel(isa);
-  const Problem problem{element, size(k, 1), size(q, 1) / size(k, 1), size(k, 3), size(v, 3), scale, all_but(without)};
+  const Problem problem{element,    size(k, 1), size(q, 1) / size(k, 1), size(k, 3),
+                        size(v, 3), scale,      all_but(without)};
   const Batch batch{tensor(q), tensor(k), tensor(v), tensor(out), size(q, 0), size(q, 2), size(k, 2)};
   const std::vector<Range> bounds =
       given_bounds ? checked_bounds(*given_bounds, batch) : aligned_bounds(batch, causal, window);
 
   const nb::gil_scoped_release unlocked;
   if (problem.techniques.huge_pages) ask_for_huge_pages(out.data(), out.nbytes());
-  attend(kernel, problem, given_bounds ? split_sequences(problem, batch, bounds) : whole_sequences(batch, bounds),
+  attend(kernel, problem,
+         given_bounds ? split_sequences(problem, batch, bounds) : whole_sequences(batch, bounds),
          {caches[0], caches[1], caches[2]}, threads);
 }
 
@@ -158,11 +163,13 @@ NB_MODULE(_kernel, module) {
   using namespace agentsched;
   module.def("supported_isas", supported_isas, "What this CPU can run, widest first.");
   module.def("techniques", technique_names, "What `attend` can go without.");
-  module.def("attend", attend_arrays, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert(),
-             "out"_a.noconvert(), nb::kw_only(), "causal"_a, "scale"_a, "window"_a, "threads"_a, "isa"_a,
-             "bounds"_a.noconvert() = nb::none(), "caches"_a = std::array<Index, 3>{32 << 10, 512 << 10, 8 << 20},
-             "without"_a = std::vector<std::string>{},
-             "Writes attention into `out`. A window of 0 is no limit. `caches` are the bytes of L1, L2 and L3.");
-  module.def("multiply_add", multiply_add_widest, "rounds"_a, "threads"_a,
-             "Runs nothing but the CPU's widest multiply-adds, and returns the floating-point operations done.");
+  module.def(
+      "attend", attend_arrays, "q"_a.noconvert(), "k"_a.noconvert(), "v"_a.noconvert(), "out"_a.noconvert(),
+      nb::kw_only(), "causal"_a, "scale"_a, "window"_a, "threads"_a, "isa"_a,
+      "bounds"_a.noconvert() = nb::none(), "caches"_a = std::array<Index, 3>{32 << 10, 512 << 10, 8 << 20},
+      "without"_a = std::vector<std::string>{},
+      "Writes attention into `out`. A window of 0 is no limit. `caches` are the bytes of L1, L2 and L3.");
+  module.def(
+      "multiply_add", multiply_add_widest, "rounds"_a, "threads"_a,
+      "Runs nothing but the CPU's widest multiply-adds, and returns the floating-point operations done.");
 }

@@ -17,22 +17,6 @@ inline void locate(char* (&starts)[kLanes], const View& view, Index group, Index
   }
 }
 
-inline void prefetch_row(Element element, const char* start, Index stride, Index dims) {
-  if (stride != bytes_of(element)) return;
-  for (Index byte = 0; byte < dims * stride; byte += 4 * kLineFloats) __builtin_prefetch(start + byte, 0, 2);
-}
-
-// Asks for the lines of q or out that these rows will soon want, so that they arrive during the arithmetic.
-[[gnu::noinline]] void prefetch_rows(const Problem& problem, const View& view, Index kv_head, Range rows,
-                                     Index dims) {
-  for (Index row = rows.begin; row < rows.end; row += kLanes) {
-    char* starts[kLanes];
-    locate(starts, view, problem.group, kv_head, {row, rows.end});
-    for (const char* start : starts) prefetch_row(problem.element, start, view.dim_stride, dims);
-  }
-  asm volatile("");  // or the compiler takes this for a function that does nothing
-}
-
 void pack_queries(const Problem& problem, const Task& task, const Tile& tile) {
   const View q = task.sequence->q;
   const Element element = problem.element;
@@ -48,7 +32,8 @@ void pack_queries(const Problem& problem, const Task& task, const Tile& tile) {
         square[i] = read(element, starts[i] + dim * q.dim_stride, q.dim_stride, dims - dim);
       }
       transpose(square);
-      UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kTileRows, square[i] * scale);
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        store(to + i * kTileRows, square[i] * scale);
     }
   }
 }
@@ -65,7 +50,8 @@ void unpack_output(const Problem& problem, const Task& task, const Tile& tile) {
     const float* from = tile.out + lane;
     for (Index dim = 0; dim < dims; dim += kLanes, from += kLanes * kTileRows) {
       Vec square[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * kTileRows) * share;
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        square[i] = load(from + i * kTileRows) * share;
       transpose(square);
       UNROLL for (int i = 0; i < kLanes; ++i) {
         write(element, starts[i] + dim * out.dim_stride, out.dim_stride, dims - dim, square[i]);
@@ -78,11 +64,17 @@ void unpack_output(const Problem& problem, const Task& task, const Tile& tile) {
 template <int kPiece>
 [[gnu::always_inline]] inline void pack_row(Element element, const char* from, Index stride, Index dims,
                                             float* to, Index step) {
-  for (Index dim = 0; dim < dims; dim += kLanes) {
-    const Vec x = from ? read(element, from + dim * stride, stride, dims - dim) : splat(0.0f);
+  const auto put = [&](Vec x) {
     UNROLL for (int i = 0; i < kLanes; i += kPiece, to += step) {
       __builtin_memcpy(to, reinterpret_cast<const float*>(&x) + i, kPiece * sizeof(float));
     }
+  };
+  Index dim = 0;
+  if (from && stride == bytes_of(element)) {
+    for (; dim + kLanes <= dims; dim += kLanes) put(read_adjacent(element, from + dim * stride));
+  }
+  for (; dim < dims; dim += kLanes) {
+    put(from ? gather(element, from + dim * stride, stride, dims - dim) : splat(0.0f));
   }
 }
 
@@ -91,8 +83,8 @@ inline const char* row_of(const View& view, Index head, Index position) {
 }
 
 // Fills a block as `Block` describes it, with zeros up to a whole strip of keys.
-void pack_block(const Problem& problem, Blocking blocking, const Sequence& sequence, Index kv_head, Range keys,
-                float* block) {
+void pack_block(const Problem& problem, Blocking blocking, const Sequence& sequence, Index kv_head,
+                Range keys, float* block) {
   const Element element = problem.element;
   const View k = sequence.k, v = sequence.v;
   const Index key_dim = problem.key_dim, value_dim = problem.value_dim;
@@ -101,17 +93,19 @@ void pack_block(const Problem& problem, Blocking blocking, const Sequence& seque
   for (Index i = 0; i < round_up(count, kStrip); ++i) {
     pack_row<kSteps>(element, i < count ? row_of(k, kv_head, keys.begin + i) : nullptr, k.dim_stride, key_dim,
                      block + i / kStrip * kStrip * key_floats + i % kStrip * kSteps, kStrip * kSteps);
-    pack_row<kStrip>(element, i < count ? row_of(v, kv_head, keys.begin + i) : nullptr, v.dim_stride, value_dim,
-                     values + i * kStrip, value_step(blocking.block_keys));
+    pack_row<kStrip>(element, i < count ? row_of(v, kv_head, keys.begin + i) : nullptr, v.dim_stride,
+                     value_dim, values + i * kStrip, value_step(blocking.block_keys));
   }
 }
 
-// Asks for keys and values that pack_block will soon want.
-[[gnu::always_inline]] inline void prefetch_keys(const Problem& problem, const Sequence& sequence, Index kv_head,
-                                                 Range keys) {
-  for (Index key = keys.begin; key < keys.end; ++key) {
-    prefetch_row(problem.element, row_of(sequence.k, kv_head, key), sequence.k.dim_stride, problem.key_dim);
-    prefetch_row(problem.element, row_of(sequence.v, kv_head, key), sequence.v.dim_stride, problem.value_dim);
+// `heads` heads from `head` on take turns in `rows`, as in a tile.
+inline void wish_for(Wishes& wishes, Element element, const View& view, Index head, Index heads, Range rows,
+                     Index dims) {
+  if (view.dim_stride != bytes_of(element) || rows.begin >= rows.end) return;
+  Index position = rows.begin / heads, turn = rows.begin % heads;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    wishes.rows[wishes.count++] = {row_of(view, head + turn, position), dims * view.dim_stride};
+    if (++turn == heads) turn = 0, ++position;
   }
 }
 

@@ -5,18 +5,18 @@
 namespace agentsched {
 namespace {
 
-constexpr double kL1Share = 0.4;   // for a block's scores; the rest is for the tile's queries or sums
+constexpr double kL1Share = 0.6;   // for a block's scores; the rest is for the tile's queries or sums
 constexpr double kL2Share = 0.65;  // for a task's tiles and one block
 constexpr double kL3Share = 0.8;
-constexpr Index kMaxBlockKeys = 256;
 constexpr Index kTasksPerThread = 8;  // enough for the short ones to even out the threads' finish
-constexpr Index kSharingTasks = 3;    // fewer readers than this do not repay a packed copy's trip through L3
+constexpr Index kSharingTasks = 6;    // fewer readers than this do not repay a packed copy's trip through L3
 
 Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 Index size(Range range) { return range.end - range.begin; }
 Index floats_in(Index cache_bytes, double share) { return static_cast<Index>(share * cache_bytes) / 4; }
 
-// The largest that L2 allows, since a task's tiles share the cost of fetching a block, unless threads would idle.
+// The largest that L2 allows, since a task's tiles share the cost of fetching a block, unless threads would
+// idle.
 Index tiles_per_task(const Plan& plan, Index tiles, int threads) {
   if (threads == 1) return plan.task_tiles;
   return std::min(plan.task_tiles, divide_up(tiles, kTasksPerThread * threads));
@@ -25,12 +25,12 @@ Index tiles_per_task(const Plan& plan, Index tiles, int threads) {
 // The whole tiles that visit any of these keys.
 Range rows_visiting(const Problem& problem, const Sequence& sequence, Range keys, Index tile_rows) {
   const Index rows = sequence.queries * problem.group;
-  if (!problem.techniques.mask_skipping) return {0, rows};
   const Range *const seen = sequence.seen, *const stop = seen + sequence.queries;
-  const Index first = std::partition_point(seen, stop, [&](Range r) { return r.end <= keys.begin; }) - seen;
-  const Index last = std::partition_point(seen, stop, [&](Range r) { return r.begin < keys.end; }) - seen;
-  return {first * problem.group / tile_rows * tile_rows,
-          std::min(divide_up(last * problem.group, tile_rows) * tile_rows, rows)};
+  Index first = std::partition_point(seen, stop, [&](Range r) { return r.end <= keys.begin; }) - seen;
+  Index last = std::partition_point(seen, stop, [&](Range r) { return r.begin < keys.end; }) - seen;
+  if (!problem.techniques.mask_skipping) first = 0, last = sequence.queries;
+  return {rows - divide_up(rows - first * problem.group, tile_rows) * tile_rows,
+          rows - (rows - last * problem.group) / tile_rows * tile_rows};
 }
 
 void fill_passes(Plan& plan, const Problem& problem, const std::vector<Sequence>& sequences, Index l3_blocks,
@@ -62,8 +62,8 @@ void fill_passes(Plan& plan, const Problem& problem, const std::vector<Sequence>
           pass_blocks = pass_tiles = 0;
         }
         const Range part{key, std::min(key + part_blocks * block_keys, keys.end)};
-        plan.passes.back().push_back({&sequence, head, rows_visiting(problem, sequence, part, tile_rows), part,
-                                      shared ? pass_blocks : -1, partial});
+        plan.passes.back().push_back({&sequence, head, rows_visiting(problem, sequence, part, tile_rows),
+                                      part, shared ? pass_blocks : -1, partial});
         pass_blocks += held;
         pass_tiles += tiles;
         if (shared) plan.packed_blocks = std::max(plan.packed_blocks, pass_blocks);
@@ -100,17 +100,20 @@ std::vector<Task> make_tasks(const Problem& problem, const Plan& plan, const Pas
   std::vector<std::pair<Index, Task>> costed;
   for (const Slab& slab : pass) {
     const float* const blocks = slab.packed_at < 0 ? nullptr : packed + slab.packed_at * plan.footprint.block;
-    for (Index row = slab.rows.begin; row < slab.rows.end; row += task_rows) {
-      const Range rows{row, std::min(row + task_rows, slab.rows.end)};
+    for (Index left = divide_up(size(slab.rows), task_rows); left > 0; --left) {
+      const Index end = slab.rows.end - (left - 1) * task_rows;
+      const Range rows{std::max(end - task_rows, slab.rows.begin), end};
       const Range keys = visited_keys(problem, *slab.sequence, rows);
-      const Index cost = size(rows) * (std::min(keys.end, slab.keys.end) - std::max(keys.begin, slab.keys.begin));
+      const Index cost =
+          size(rows) * (std::min(keys.end, slab.keys.end) - std::max(keys.begin, slab.keys.begin));
       costed.push_back(
           {cost, {slab.sequence, slab.kv_head, rows, slab.keys, blocks, slab.partial ? states : nullptr}});
     }
   }
   // Under a causal mask the last rows cost far more than the first.
   if (problem.techniques.costliest_first && problem.techniques.shared_queue) {
-    std::stable_sort(costed.begin(), costed.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
+    std::stable_sort(costed.begin(), costed.end(),
+                     [](const auto& a, const auto& b) { return a.first > b.first; });
   }
   std::vector<Task> tasks;
   tasks.reserve(costed.size());

@@ -39,7 +39,7 @@ struct Techniques {
   bool fast_exponential = true;   // off: the C library's
   bool lazy_rescaling = true;     // off: every block looks for its highest scores first
   bool costliest_first = true;    // off: tasks in the order of their rows
-  bool shared_queue = true;       // off: each thread gets an equal run of the tasks, in the order of their rows
+  bool shared_queue = true;       // off: each thread gets an equal run of the unsorted tasks
   bool huge_pages = true;         // off: fresh memory arrives in the system's ordinary pages
 };
 
@@ -68,7 +68,8 @@ struct Footprint {
 
 // A row is one query of one head. The heads of a KV group take turns (row = position * group + head), so
 // that a tile of rows spans few positions, and little of it lies beyond the causal diagonal.
-// Tiles count from a sequence's first row and blocks from its first key, however the work is cut.
+// However the work is cut, blocks count from a sequence's first key, and tiles from its last row: a short
+// tile is slow, and the first rows see the fewest keys. So `rows` may begin below 0.
 struct Task {
   const Sequence* sequence;
   Index kv_head;
@@ -77,7 +78,7 @@ struct Task {
   float* states;        // of all the head's tiles; null unless its keys are spread over several passes
 };
 
-constexpr Index kMaxTaskTiles = 64;
+constexpr Index kMaxTaskTiles = 64, kMaxBlockKeys = 256;
 constexpr Index kLineFloats = 16;
 
 // The algorithm, compiled for one instruction set. Memory for it is aligned to a cache line.
@@ -95,6 +96,7 @@ extern const Kernel kAvx512, kAvx2, kNeon, kPortable;
 // The keys that a tile of these rows visits.
 static inline Range visited_keys(const Problem& problem, const Sequence& sequence, Range rows) {
   if (!problem.techniques.mask_skipping) rows = {0, sequence.queries * problem.group};
+  if (rows.begin < 0) rows.begin = 0;
   return {sequence.seen[rows.begin / problem.group].begin, sequence.seen[(rows.end - 1) / problem.group].end};
 }
 

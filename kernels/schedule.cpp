@@ -12,7 +12,7 @@
 #include <pmmintrin.h>
 #endif
 
-#include "memory.h"
+#include "buffer.h"
 
 namespace agentsched {
 namespace {

@@ -16,7 +16,8 @@ using Mask = decltype(Vec{} < Vec{});
 
 inline bool any(Mask mask) {
   std::int32_t found = 0;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) found |= mask[lane];
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    found |= mask[lane];
   return found;
 }
 
@@ -29,7 +30,7 @@ inline Vec nearest_whole(Vec x) {
 }
 
 // 754 * 2^f on [-1/2, 1/2]: a minimax fit with a relative error of 9.2e-8, divided by its first coefficient.
-// The softmax cancels the factor, and one multiplication less and a short chain make it a fifth faster.
+// The softmax cancels the factor, which saves a multiplication.
 inline Vec scaled_power(Vec f) {
   const Vec square = f * f;
   const Vec high = f + splat(7.29115093f), middle = fma(f, splat(41.845819f), splat(181.098652f));
@@ -50,7 +51,8 @@ template <int N>
 
 // Raises the base of each row that these scores outgrow, and shrinks its sums to match. A large base is
 // subtracted from the scores here.
-[[gnu::noinline]] void rebase(const Problem& problem, const Tile& tile, Index lane, float* scores, Index keys) {
+[[gnu::noinline]] void rebase(const Problem& problem, const Tile& tile, Index lane, float* scores,
+                              Index keys) {
   float* const stop = scores + keys * kTileRows;
   const Vec before = load(tile.base + lane);
   Vec highest = before;
@@ -76,7 +78,8 @@ template <int N>
   }
 }
 
-// Turns one vector's scores into weights. Returns their sum, which is of no use if `highest` outgrows the base.
+// Turns one vector's scores into weights. Returns their sum, which is of no use if `highest` outgrows the
+// base.
 [[gnu::always_inline]] inline Vec weigh(Vec base, float* scores, Index keys, Vec& highest) {
   constexpr int kChains = 4;
   base += splat(kPowerScale);
@@ -92,11 +95,15 @@ template <int N>
     total += weight;
   };
   // An exponential is a long chain, so the next ones start before these are finished.
-  UNROLL for (int i = 0; i < kChains; ++i) start(i, scores);
-  for (float* const last = scores + (keys - kChains) * kTileRows; scores < last; scores += kChains * kTileRows) {
-    UNROLL for (int i = 0; i < kChains; ++i) finish(i, scores), start(i, scores + kChains * kTileRows);
+  UNROLL for (int i = 0; i < kChains; ++i)
+    start(i, scores);
+  for (float* const last = scores + (keys - kChains) * kTileRows; scores < last;
+       scores += kChains * kTileRows) {
+    UNROLL for (int i = 0; i < kChains; ++i)
+      finish(i, scores), start(i, scores + kChains * kTileRows);
   }
-  UNROLL for (int i = 0; i < kChains; ++i) finish(i, scores);
+  UNROLL for (int i = 0; i < kChains; ++i)
+    finish(i, scores);
   return total;
 }
 
@@ -111,9 +118,11 @@ template <int N>
 }
 
 // Turns scores into weights, and adds them to the tile's total. With `rebased`, `rebase` has seen the scores.
-// Without, this is a bet that no row outgrows its base. If that is lost, so are the scores, and it returns false.
+// Without, this is a bet that no row outgrows its base. If that is lost, so are the scores, and it returns
+// false.
 template <int N>
-[[gnu::noinline]] bool weigh_all(const Problem& problem, const Tile& tile, float* scores, Index keys, bool rebased) {
+[[gnu::noinline]] bool weigh_all(const Problem& problem, const Tile& tile, float* scores, Index keys,
+                                 bool rebased) {
   Vec totals[N];
   Mask outgrown{};
   for (int n = 0; n < N; ++n) {
@@ -138,7 +147,8 @@ template <int N>
 template <int N>
 bool has_bases(const Tile& tile) {
   Mask large{};
-  UNROLL for (int n = 0; n < N; ++n) large |= is_large(load(tile.base + n * kLanes));
+  UNROLL for (int n = 0; n < N; ++n)
+    large |= is_large(load(tile.base + n * kLanes));
   return !any(large);
 }
 

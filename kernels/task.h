@@ -13,7 +13,8 @@ namespace {
 // A thread's scratch memory holds a block's scores, a block, and then the tiles.
 // A tile holds its state (out, total, base), its queries, and its mask (begin, end).
 Footprint footprint(const Problem& problem, Blocking blocking) {
-  const Index key_floats = round_up(problem.key_dim, kLanes), value_floats = round_up(problem.value_dim, kLanes);
+  const Index key_floats = round_up(problem.key_dim, kLanes),
+              value_floats = round_up(problem.value_dim, kLanes);
   Footprint floats;
   floats.block = blocking.block_keys * key_floats + value_floats / kStrip * value_step(blocking.block_keys);
   floats.state = round_up((value_floats + 2) * kTileRows, kLineFloats);
@@ -68,10 +69,14 @@ void run_task(const Problem& problem, Blocking blocking, const Task& task, float
   const Footprint floats = footprint(problem, blocking);
   float* const own_block = scratch + block_keys * kTileRows;
 
+  const Element element = problem.element;
+  const Index group = problem.group, head = task.kv_head * group;
+  Wishes wishes;
   Tile tiles[kMaxTaskTiles];
-  const Index count = (task.rows.end - task.rows.begin + tile_rows - 1) / tile_rows;
+  const Index count = (task.rows.end - task.rows.begin) / tile_rows;
   const auto rows_of = [&, step = tile_rows](Index t) {
-    return Range{task.rows.begin + t * step, smaller(task.rows.begin + (t + 1) * step, task.rows.end)};
+    return Range{larger(task.rows.begin + t * step, 0),
+                 smaller(task.rows.begin + (t + 1) * step, task.rows.end)};
   };
 
   const Range visited = visited_keys(problem, sequence, task.rows);
@@ -90,18 +95,20 @@ void run_task(const Problem& problem, Blocking blocking, const Task& task, float
       Tile& tile = tiles[t];
       if (b == first) {
         float* const memory = scratch + floats.scratch + t * floats.tile;
-        float* const state = task.states ? task.states + rows_of(t).begin / tile_rows * floats.state : memory;
+        float* const state =
+            task.states ? task.states + (rows_of(t).end - 1) / tile_rows * floats.state : memory;
         tile = open_tile(problem, task, rows_of(t), state, memory + floats.state);
-        prefetch_rows(problem, sequence.q, task.kv_head, rows_of(t + 1), problem.key_dim);
-      }
-      if (!task.packed) {
-        prefetch_keys(problem, sequence, task.kv_head,
-                      {keys.end + t * share, smaller(keys.end + (t + 1) * share, stop)});
       }
       if (tile.visited.begin >= keys.end || tile.visited.end <= keys.begin) continue;
       const bool last = tile.visited.end <= keys.end;
-      if (last) prefetch_rows(problem, sequence.out, task.kv_head, tile.rows, problem.value_dim);
-      absorb(problem, tile, clip(block, tile.visited), scratch);
+      if (b == first) wish_for(wishes, element, sequence.q, head, group, rows_of(t + 1), problem.key_dim);
+      if (last) wish_for(wishes, element, sequence.out, head, group, tile.rows, problem.value_dim);
+      if (!task.packed) {
+        const Range next{keys.end + t * share, smaller(keys.end + (t + 1) * share, stop)};
+        wish_for(wishes, element, sequence.k, task.kv_head, 1, next, problem.key_dim);
+        wish_for(wishes, element, sequence.v, task.kv_head, 1, next, problem.value_dim);
+      }
+      absorb(problem, tile, clip(block, tile.visited), scratch, wishes);
       if (last) unpack_output(problem, task, tile);
     }
   }
@@ -113,11 +120,14 @@ double multiply_add_only(Index rounds) {
   volatile float opaque = 1e-6f;
   const Vec factor = splat(opaque);
   Vec sums[kSums];
-  UNROLL for (int i = 0; i < kSums; ++i) sums[i] = splat(opaque);
+  UNROLL for (int i = 0; i < kSums; ++i)
+    sums[i] = splat(opaque);
   for (Index round = 0; round < rounds; ++round) {
-    UNROLL for (int i = 0; i < kSums; ++i) sums[i] = fma(sums[i], factor, sums[i]);
+    UNROLL for (int i = 0; i < kSums; ++i)
+      sums[i] = fma(sums[i], factor, sums[i]);
   }
-  UNROLL for (int i = 1; i < kSums; ++i) sums[0] = sums[0] + sums[i];
+  UNROLL for (int i = 1; i < kSums; ++i)
+    sums[0] = sums[0] + sums[i];
   opaque = sums[0][0];
   return 2.0 * kLanes * kSums * rounds;
 }

@@ -15,24 +15,28 @@ template <int kAcross, int kAlong, int N>
                                                   const float* scalars) {
   UNROLL for (int i = 0; i < kSteps; ++i) {
     Vec column[N];
-    UNROLL for (int n = 0; n < N; ++n) column[n] = load(columns + i * kTileRows + n * kLanes);
+    UNROLL for (int n = 0; n < N; ++n)
+      column[n] = load(columns + i * kTileRows + n * kLanes);
     UNROLL for (int s = 0; s < kStrip; ++s) {
       const Vec scalar = splat(scalars[s * kAcross + i * kAlong]);
-      UNROLL for (int n = 0; n < N; ++n) sums[s][n] = fma(scalar, column[n], sums[s][n]);
+      UNROLL for (int n = 0; n < N; ++n)
+        sums[s][n] = fma(scalar, column[n], sums[s][n]);
     }
   }
 }
 
 // Both matrix products are this loop, and nearly all of the time is spent here.
 template <int kAcross, int kAlong, int N>
-[[gnu::always_inline]] inline void multiply(Vec (&sums)[kStrip][N], const float* columns, const float* scalars,
-                                            Index depth) {
+[[gnu::always_inline]] inline void multiply(Vec (&sums)[kStrip][N], const float* columns,
+                                            const float* scalars, Index depth) {
   UNROLL for (int s = 0; s < kStrip; ++s) {
-    UNROLL for (int n = 0; n < N; ++n) sums[s][n] = splat(0.0f);
+    UNROLL for (int n = 0; n < N; ++n)
+      sums[s][n] = splat(0.0f);
   }
   const float* const stop = columns + depth * kTileRows;
   do {
-    UNROLL for (int i = 0; i < kSteps * kStrip; i += kLineFloats) __builtin_prefetch(scalars + kAhead + i);
+    UNROLL for (int i = 0; i < kSteps * kStrip; i += kLineFloats)
+      __builtin_prefetch(scalars + kAhead + i);
     multiply_steps<kAcross, kAlong>(sums, columns, scalars);
     columns += kSteps * kTileRows;
     scalars += kSteps * kStrip;
@@ -41,22 +45,32 @@ template <int kAcross, int kAlong, int N>
 
 // scores (keys, kTileRows) = k q
 template <int N>
-[[gnu::noinline]] void score(const float* q, const Block& block, Index key_dim, float* scores) {
+[[gnu::noinline]] void score(const float* q, const Block& block, Index key_dim, float* scores,
+                             Wishes& wishes) {
+  const Index strips = (block.keys.end - block.keys.begin) / kStrip;
+  const Index share = wishes.count ? (wishes.count + strips - 1) / strips : 0;
+  const Wishes::Row *wish = wishes.rows, *const last_wish = wish + wishes.count;
+  wishes.count = 0;
   const Index step = kStrip * block.key_floats;
   const float* const stop = scores + (block.keys.end - block.keys.begin) * kTileRows;
   for (const float* k = block.k; scores < stop; k += step, scores += kStrip * kTileRows) {
+    for (Index i = 0; i < share && wish < last_wish; ++i, ++wish) {
+      for (Index byte = 0; byte < wish->bytes; byte += 4 * kLineFloats)
+        __builtin_prefetch(wish->start + byte, 0, 2);
+    }
     Vec sums[kStrip][N];
     multiply<kSteps, 1>(sums, q, k, key_dim);
     UNROLL for (int s = 0; s < kStrip; ++s) {
-      UNROLL for (int n = 0; n < N; ++n) store(scores + s * kTileRows + n * kLanes, sums[s][n]);
+      UNROLL for (int n = 0; n < N; ++n)
+        store(scores + s * kTileRows + n * kLanes, sums[s][n]);
     }
   }
 }
 
 // Only the keys at the edges of what the rows see need the mask.
 template <int N>
-void score_visible(const Tile& tile, const Block& block, Index key_dim, float* scores) {
-  score<N>(tile.q, block, key_dim, scores);
+void score_visible(const Tile& tile, const Block& block, Index key_dim, float* scores, Wishes& wishes) {
+  score<N>(tile.q, block, key_dim, scores, wishes);
   const auto [begin, end] = block.keys;
   const Index early = smaller(tile.seen_by_all.begin, end), late = larger(tile.seen_by_all.end, begin);
   if (begin < early) hide<N>(tile, {begin, early}, scores);
@@ -82,20 +96,20 @@ template <int N>
 
 // Adds whole strips of keys to the tile's state, with as few vectors as hold its rows.
 template <int N = kTileVectors>
-void absorb(const Problem& problem, Tile& tile, const Block& block, float* scores) {
+void absorb(const Problem& problem, Tile& tile, const Block& block, float* scores, Wishes& wishes) {
   if constexpr (N > 1) {
     if (tile.rows.end - tile.rows.begin <= (N - 1) * kLanes) {
-      return absorb<N - 1>(problem, tile, block, scores);
+      return absorb<N - 1>(problem, tile, block, scores, wishes);
     }
   }
   const Index keys = block.keys.end - block.keys.begin;
-  score_visible<N>(tile, block, problem.key_dim, scores);
+  score_visible<N>(tile, block, problem.key_dim, scores, wishes);
   // A lost bet costs a second product, so a tile loses only one. Won or not, the weights come out the same.
   const bool bet = problem.techniques.lazy_rescaling && !tile.outgrown && has_bases<N>(tile);
   if (!bet || !weigh_all<N>(problem, tile, scores, keys, false)) {
     if (bet) {
       tile.outgrown = true;
-      score_visible<N>(tile, block, problem.key_dim, scores);
+      score_visible<N>(tile, block, problem.key_dim, scores, wishes);
     }
     for (Index lane = 0; lane < N * kLanes; lane += kLanes) rebase(problem, tile, lane, scores + lane, keys);
     weigh_all<N>(problem, tile, scores, keys, true);

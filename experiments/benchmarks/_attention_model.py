@@ -50,8 +50,9 @@ def measure(name: str, tokens: int, rounds: int) -> dict[str, Any]:
 
 def render(report: dict[str, Any]) -> str:
     return (
-        f"Time to first token of {report['model']} at {report['tokens']:,} tokens: {report['kernel_s']:.2f} s, "
-        f"against {report['sdpa_s']:.2f} s with SDPA: {report['speedup']:.2f}x (target 1.2x).\n"
+        f"Time to first token of {report['model']} at {report['tokens']:,} tokens: "
+        f"{report['kernel_s']:.2f} s, against {report['sdpa_s']:.2f} s with SDPA: "
+        f"{report['speedup']:.2f}x (target 1.2x).\n"
         f"The first {NEW_TOKENS} greedy tokens {'are the same' if report['same_output'] else 'DIFFER'}."
     )
 

@@ -67,7 +67,8 @@ def render(report: dict[str, Any]) -> str:
     if report["lowest_peak_share"] is not None:
         lines.append(
             f"Share of the FMA peak from {PEAK_FROM_LENGTH:,} tokens up: "
-            f"median {report['median_peak_share']:.0%}, lowest {report['lowest_peak_share']:.0%} (target 85%)."
+            f"median {report['median_peak_share']:.0%}, "
+            f"lowest {report['lowest_peak_share']:.0%} (target 85%)."
         )
     errors = {case["flex_error"] for case in report["cases"]} - {None}
     return "\n".join([*lines, *(f"FlexAttention did not compile: {error}" for error in sorted(errors))])

@@ -1,6 +1,6 @@
 """Causal prefill attention: our kernel against SDPA, FlexAttention and the FMA peak.
 
-All of it takes about 20 minutes on two cores, a third of them compiling FlexAttention for the first time.
+All of it takes about a quarter of an hour on two cores, a third of it compiling FlexAttention the first time.
 """
 
 import argparse

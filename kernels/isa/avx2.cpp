@@ -15,17 +15,18 @@ inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
-// An overload of tile.h's, for a full tile. It needs all 16 registers, and a compiler that is left to place them
-// copies and spills the sums. AddressSanitizer cannot see into assembly, so it gets the plain loop.
+// An overload of the one in tile.h, for a full tile. It needs all 16 registers, and a compiler that is left
+// to place them copies and spills the sums. AddressSanitizer cannot see into assembly, so it gets the other.
 #ifndef __SANITIZE_ADDRESS__
-#define KEY(s, a, b, c)                                                  \
+#define KEY(s, a, b, c)                                                       \
   "vbroadcastss %c[along] * \\i + %c[across] * " #s "(%[scalars]), %%ymm15\n" \
-  "vfmadd231ps %%ymm12, %%ymm15, %" #a "\n"                              \
-  "vfmadd231ps %%ymm13, %%ymm15, %" #b "\n"                              \
+  "vfmadd231ps %%ymm12, %%ymm15, %" #a "\n"                                   \
+  "vfmadd231ps %%ymm13, %%ymm15, %" #b "\n"                                   \
   "vfmadd231ps %%ymm14, %%ymm15, %" #c "\n"
 #define SUMS(s) "+x"(sums[s][0]), "+x"(sums[s][1]), "+x"(sums[s][2])
 template <int kAcross, int kAlong>
-[[gnu::always_inline]] inline void multiply_steps(Vec (&sums)[4][3], const float* columns, const float* scalars) {
+[[gnu::always_inline]] inline void multiply_steps(Vec (&sums)[4][3], const float* columns,
+                                                  const float* scalars) {
   asm(".irp i, 0, 1, 2, 3\n"
       "vmovups 96 * \\i(%[columns]), %%ymm12\n"
       "vmovups 96 * \\i + 32(%[columns]), %%ymm13\n"
@@ -35,6 +36,8 @@ template <int kAcross, int kAlong>
       : [columns] "r"(columns), [scalars] "r"(scalars), [across] "i"(4 * kAcross), [along] "i"(4 * kAlong)
       : "xmm12", "xmm13", "xmm14", "xmm15", "memory");
 }
+#undef KEY
+#undef SUMS
 #endif
 
 inline Vec load_float16(const void* from) {

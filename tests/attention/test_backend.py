@@ -2,13 +2,15 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
-from agentsched.attention import attention, kernel_name
+from agentsched.attention import _dispatch, attention, kernel_name
+from agentsched.attention._backend import backend
 from agentsched.core.errors import InputError
 
 X = torch.randn(1, 2, 200, 16, generator=torch.Generator().manual_seed(0))
@@ -16,9 +18,9 @@ X = torch.randn(1, 2, 200, 16, generator=torch.Generator().manual_seed(0))
 
 def test_the_widest_instruction_set_is_the_default(extension):
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
-    assert kernel_name() == f"agentsched-{extension.supported_isas()[0]}"
+    assert backend().name == f"agentsched-{extension.supported_isas()[0]}"
     if expected and "ATEN_CPU_CAPABILITY" not in os.environ:
-        assert kernel_name() == f"agentsched-{expected}"
+        assert kernel_name().startswith(f"agentsched-{expected}")
 
 
 def test_a_forced_backend_is_named_and_used(every_backend, monkeypatch):
@@ -37,12 +39,73 @@ def test_an_unknown_instruction_set_is_refused(extension, force_isa):
         kernel_name()
 
 
-def test_without_the_extension_sdpa_answers_and_says_so(extension, force_isa, monkeypatch):
+def test_without_the_extension_sdpa_answers_and_says_so(extension, force_isa, monkeypatch, caplog):
     expected = attention(X, X, X)
     monkeypatch.setitem(sys.modules, extension.__name__, None)
     force_isa("")
     assert kernel_name() == "sdpa (the kernel is not built)"
     torch.testing.assert_close(attention(X, X, X), expected)
+    assert caplog.text.count("uses torch's SDPA") == 1
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch, extension):
+    def describe(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setenv("AGENTSCHED_HOST_ROOT", str(tmp_path))
+        backend.cache_clear()
+        _dispatch._sdpa_wins_bfloat16.cache_clear()
+
+    yield describe
+    _dispatch._sdpa_wins_bfloat16.cache_clear()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads sysfs")
+def test_the_caches_are_those_that_the_system_describes(host):
+    folder = f"sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"
+    caches = [("1", "Data", "48K"), ("1", "Instruction", "64K"), ("2", "Unified", "2048K")]
+    host(
+        {
+            f"{folder}/index{index}/{name}": text
+            for index, cache in enumerate(caches)
+            for name, text in zip(("level", "type", "size"), cache, strict=True)
+        }
+    )
+    assert backend().cache_bytes == (48 << 10, 2 << 20, 8 << 20)
+
+
+@pytest.mark.parametrize(
+    ("flags", "slow", "by_sdpa"),
+    [("avx2 amx_bf16", "compiled", True), ("avx2 amx_bf16", "sdpa", False), ("avx2", "compiled", False)],
+)
+def test_sdpa_takes_bfloat16_where_it_has_the_units_and_wins(host, monkeypatch, flags, slow, by_sdpa):
+    calls = []
+
+    def side(name):
+        def call(*_, **__):
+            calls.append(name)
+            end_s = time.thread_time() + 0.02 * (name == slow)
+            while time.thread_time() < end_s:
+                pass
+
+        return call
+
+    for name in ("compiled", "sdpa"):
+        monkeypatch.setattr(_dispatch, name, side(name))
+    host({"proc/cpuinfo": f"flags : {flags}\n"})
+    assert ("sdpa for bfloat16 (it measured faster with amx_bf16)" in kernel_name()) == by_sdpa
+    calls.clear()
+    half = X.bfloat16()
+    attention(half, half, half), attention(half, half, half, window=9), attention(X, X, X)
+    assert calls == ["sdpa" if by_sdpa else "compiled", "compiled", "compiled"]
+
+
+def test_the_race_for_bfloat16_runs_for_real(host):
+    host({"proc/cpuinfo": "flags : avx512_bf16\n"})
+    half = X.bfloat16()
+    torch.testing.assert_close(attention(half, half, half).float(), attention(X, X, X), rtol=0, atol=0.1)
 
 
 def test_importing_loads_neither_torch_nor_ray():

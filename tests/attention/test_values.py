@@ -1,17 +1,27 @@
 """Every backend that this CPU can run, against the definition in float64."""
 
+import math
+import platform
 import random
 
 import pytest
 import torch
 
 from agentsched.attention import attention
+from agentsched.attention._dispatch import compiled
 
 pytestmark = pytest.mark.usefixtures("every_backend")
+LAYERS = ["avx512", "avx2"] if platform.machine() == "x86_64" else ["neon"]
+BUILDS = [*LAYERS, "portable", "asan", "asan-16-lanes", "qemu-neon"]
+# These builds are a hundred times slower, so only small problems go through them.
+on_every_build = pytest.mark.parametrize("every_backend", [*BUILDS, "sdpa"], indirect=True)
+on_the_kernel = pytest.mark.parametrize("every_backend", [*LAYERS, "portable"], indirect=True)
 
 TOLERANCE = 2e-5
 # 1, primes, and both sides of a vector, a strip, a tile and a block.
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 47, 48, 49, 63, 64, 65, 97, 127, 128, 129, 193]
+SMALL_CACHES = [(1, 1, 1), (4 << 10, 40 << 10, 30 << 10), (16 << 10, 128 << 10, 100 << 10)]
+HALF_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3}
 DIMS = [1, 3, 8, 17, 32, 48, 64, 80, 100, 128, 256]
 
 
@@ -56,7 +66,7 @@ def scattered(tensor, rng):
     """The same numbers with the axes stored in any order, and NaN in every gap around them."""
     order = rng.sample(range(4), 4) if rng.random() < 0.4 else [*rng.sample(range(3), 3), 3]
     stored = tensor.permute(order)
-    store = torch.full([size + 2 for size in stored.shape], torch.nan)
+    store = torch.full([size + 2 for size in stored.shape], torch.nan, dtype=tensor.dtype)
     inside = store[1:-1, 1:-1, 1:-1, 1:-1].copy_(stored)
     return inside.permute([order.index(axis) for axis in range(4)])
 
@@ -117,6 +127,7 @@ def test_chunks_equal_one_pass():
     torch.testing.assert_close(torch.cat(chunks, dim=2), attention(q, k, v), rtol=0, atol=TOLERANCE)
 
 
+@on_every_build
 def test_a_window_of_one_returns_each_own_value():
     q, k, v = operands(131, heads=3)
     torch.testing.assert_close(attention(q, k, v, window=1), v, rtol=0, atol=1e-6)
@@ -131,6 +142,7 @@ def test_a_scale_of_zero_averages():
     check(*operands(70), scale=0.0)
 
 
+@on_every_build
 @pytest.mark.parametrize("size", [1e3, 1e15])
 @pytest.mark.parametrize("window", [None, 9])
 def test_very_large_logits_pick_one_key(size, window):
@@ -140,6 +152,7 @@ def test_very_large_logits_pick_one_key(size, window):
         check(torch.full((1, 1, 140, 1), size), (ranks + offset) * size, v, window=window)
 
 
+@on_every_build
 def test_hidden_keys_have_no_weight_at_all():
     q, k, v = operands(50)
     before = attention(q, k, v)
@@ -148,6 +161,7 @@ def test_hidden_keys_have_no_weight_at_all():
     assert torch.equal(attention(q, k, v)[:, :, :37], before[:, :, :37])
 
 
+@on_every_build
 def test_nan_in_a_query_reaches_its_row_only():
     q, k, v = operands(70)
     q[0, 4, 66, 2] = torch.nan
@@ -170,9 +184,130 @@ def test_inputs_are_left_alone():
     assert all(map(torch.equal, tensors, operands(50)))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
-def test_half_types(dtype, tolerance):
-    check(*(tensor.to(dtype) for tensor in operands(67)), tolerance=tolerance)
+@on_every_build
+def test_small_problems_cut_for_tiny_caches(change_backend):
+    rng = random.Random(0)
+    for _ in range(30):
+        change_backend(cache_bytes=rng.choice(SMALL_CACHES))
+        dtype = rng.choice([torch.float32, torch.float32, *HALF_TOLERANCE])
+        dim = rng.choice(DIMS)
+        keys = rng.choice([length for length in LENGTHS if length * length * max(dim, 16) < 700_000])
+        kv_heads = rng.randint(1, 2)
+        tensors = operands(
+            rng.choice([keys, rng.randint(1, keys)]),
+            keys,
+            heads=kv_heads * rng.choice([1, 2, 3]),
+            kv_heads=kv_heads,
+            dim=dim,
+            value_dim=rng.choice([dim, 5, 24]),
+            seed=rng.getrandbits(32),
+        )
+        check(
+            *(
+                scattered(tensor.to(dtype), rng) if rng.random() < 0.5 else tensor.to(dtype)
+                for tensor in tensors
+            ),
+            tolerance=HALF_TOLERANCE.get(dtype, TOLERANCE),
+            causal=rng.random() < 0.6,
+            window=rng.choice([None, rng.choice(LENGTHS)]),
+            threads=rng.choice([1, 1, 3]),
+        )
+
+
+@on_every_build
+@pytest.mark.parametrize("options", [{}, {"window": 37}, {"causal": False, "window": 50}], ids=str)
+def test_a_head_that_takes_several_passes(options, change_backend):
+    change_backend(cache_bytes=(4 << 10, 16 << 10, 8 << 10))
+    check(*operands(131, 149, heads=6, kv_heads=2, dim=8), threads=1, **options)
+
+
+@on_the_kernel
+def test_no_bit_depends_on_threads_or_outer_caches(change_backend):
+    q, k, v = operands(500, 611, heads=4, kv_heads=2, dim=32)
+    results = []
+    for threads, l2, l3 in ((1, 1 << 20, 1 << 30), (2, 1, 1), (3, 100_000, 100_000), (2, 1, 1 << 30)):
+        change_backend(cache_bytes=(8 << 10, l2, l3))
+        results.append(attention(q * 8, k, v, threads=threads))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@on_the_kernel
+def test_no_technique_changes_the_answer(extension, change_backend):
+    change_backend(cache_bytes=(8 << 10, 64 << 10, 64 << 10))
+    q, k, v = operands(300, 340, heads=4, kv_heads=2, dim=32)
+    expected = reference(q, k, v, window=200)
+    for without in [[name] for name in extension.techniques()] + [extension.techniques()]:
+        out = compiled(q, k, v, 32**-0.5, 2, causal=True, window=200, without=without)
+        assert (out - expected).abs().max() <= TOLERANCE, without
+
+
+@pytest.mark.parametrize("every_backend", BUILDS, indirect=True)
+@pytest.mark.parametrize("step", [0.5, 2, 64, -2])
+@pytest.mark.parametrize("start", [0, -(2**20), 2**22])
+def test_logits_that_keep_moving(start, step, change_backend):
+    """Each block outgrows the last, or fades, from bases small and large. All the products are exact."""
+    change_backend(cache_bytes=SMALL_CACHES[1])
+    _, _, v = operands(100, heads=1, kv_heads=1, dim=4)
+    k = (start + step * torch.arange(100.0)).view(1, 1, 100, 1)
+    q = torch.ones(1, 1, 100, 1)
+    expected = reference(q, k - start, v, scale=math.log(2))
+    assert (attention(q, k, v, scale=math.log(2)) - expected).abs().max() <= TOLERANCE
+
+
+@on_every_build
+def test_equal_large_logits_average():
+    _, _, v = operands(3, 500, heads=1, kv_heads=1, dim=8)
+    check(torch.full((1, 1, 3, 8), 1234.5), torch.full((1, 1, 500, 8), 77.7), v)
+
+
+@pytest.mark.parametrize("every_backend", BUILDS, indirect=True)
+@pytest.mark.parametrize("dtype", HALF_TOLERANCE)
+def test_every_half_number_is_read_and_rounded_as_torch_does(dtype):
+    """Averages each number with itself, and with its neighbour, which is a tie to round."""
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    if dtype == torch.bfloat16:  # the sums are float32, whose own limits are the same
+        numbers = numbers.where(~numbers.isfinite() | ((numbers.abs() > 1e-30) & (numbers.abs() < 1e30)), 0)
+    v = torch.stack([numbers, numbers.roll(1)]).view(1, 1, 2, -1)
+    zeros = torch.zeros(1, 1, 2, 1, dtype=dtype)
+    alone = attention(zeros[:, :, :1], zeros[:, :, :1], v[:, :, :1])
+    torch.testing.assert_close(alone, v[:, :, :1], rtol=0, atol=0, equal_nan=True)
+    v = v[..., ::3]
+    exact = v.double().mean(2, keepdim=True)
+    error = (attention(zeros[:, :, :1], zeros, v) - exact).abs()
+    nearest = (exact.to(dtype) - exact).abs()
+    assert (error <= nearest + 1e-6 * exact.abs())[exact.isfinite()].all()
+
+
+@pytest.mark.parametrize("dtype", HALF_TOLERANCE)
+def test_half_types_accumulate_in_float32(dtype, every_backend):
+    q, k, v = (tensor.to(dtype) for tensor in operands(300, heads=2, kv_heads=1))
+    check(q, k, v, tolerance=HALF_TOLERANCE[dtype])
+    if every_backend != "sdpa":
+        assert torch.equal(attention(q, k, v), attention(q.float(), k.float(), v.float()).to(dtype))
+
+
+@on_every_build
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": False}, {"window": 9}, {"causal": False, "window": 9}], ids=str
+)
+def test_sequences_of_several_lengths(packed, options):
+    lengths, key_lengths = [25, 0, 1, 49, 7], [25, 3, 30, 50, 7]
+    batch, room = (1, 120) if packed else (5, 52)
+    q, k, v = (torch.full((batch, heads, room, 8), torch.nan) for heads in (4, 2, 2))
+    expected = torch.zeros_like(q, dtype=torch.float64)
+    for index, (queries, keys) in enumerate(zip(lengths, key_lengths, strict=True)):
+        member, query, key = (0, sum(lengths[:index]), sum(key_lengths[:index])) if packed else (index, 0, 0)
+        rows, columns = slice(query, query + queries), slice(key, key + keys)
+        alone = operands(queries, keys, heads=4, kv_heads=2, dim=8, seed=index)
+        q[member, :, rows], k[member, :, columns], v[member, :, columns] = (tensor[0] for tensor in alone)
+        expected[member, :, rows] = reference(*alone, **options)[0]
+    out = attention(q, k, v, lengths=lengths, key_lengths=torch.tensor(key_lengths), **options)
+    assert (out - expected).abs().max() <= TOLERANCE
+
+
+def test_a_batch_of_nothing_but_padding():
+    assert not attention(*operands(5, batch=2), lengths=[0, 0]).any()
 
 
 def test_gradients_flow():

@@ -16,7 +16,8 @@ namespace agentsched {
 inline void ask_for_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::size_t kHugePage = 2 << 20;
-  if (std::align(kHugePage, kHugePage, start, bytes)) madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  if (std::align(kHugePage, kHugePage, start, bytes))
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
 }
 
