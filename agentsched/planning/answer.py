@@ -71,7 +71,7 @@ def answer(question: Question, run: Runner) -> dict[str, Any]:
 def _row(candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
     point, policy = candidate.point, candidate.policy
     summaries = [outcome.summary for outcome in candidate.fresh or candidate.outcomes]
-    options = dataclasses.asdict(policy) if dataclasses.is_dataclass(policy) else {}
+    options: dict[str, Any] = dataclasses.asdict(policy) if dataclasses.is_dataclass(policy) else {}
 
     utilization = {
         device: _mean([run["utilization"][device] for run in summaries]) for device in ("cpu", "gpu")

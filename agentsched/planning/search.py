@@ -18,6 +18,8 @@ RATE_STEP = 1.02
 _CHECKS_A_POINT = 2
 _SWEEP_CALLS = 200_000
 """What trying every cheaper system may cost."""
+_START_CALLS = 200
+"""What it costs to set a simulation up."""
 
 Line = Sequence[Point]
 """Points from the best answer to the one most likely to meet the target."""
@@ -168,7 +170,7 @@ class Search:
             for each in judge.candidates(point, families):
                 if not each.outcomes:
                     requests = self._traffic.trial(point, each.policy, 0).requests
-                    calls += requests * self._traffic.calls * self._traffic.seeds
+                    calls += (_START_CALLS + requests * self._traffic.calls) * self._traffic.seeds
             if calls > _SWEEP_CALLS:
                 break
         self.exhaustive = calls <= _SWEEP_CALLS

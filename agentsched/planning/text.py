@@ -84,7 +84,9 @@ def _latencies(summary: Row) -> str:
 def _assurance(summary: Row) -> list[str]:
     best = summary["best"]
     check, seeds = best["check"], len(best["check"]["fresh_seeds"])
-    lines = [f"Confirmed on {seeds} fresh seeds." if seeds else "A replay has nothing random to check."]
+    lines = [
+        f"Confirmed on {seeds} fresh seeds." if seeds else "Nothing here is random, so no seed would differ."
+    ]
     if check["surge"]:
         lines[0] += f" It is not overloaded, and keeps up with {check['surge'] - 1:.0%} more load."
     if summary["exhaustive"]:

@@ -9,6 +9,7 @@ from typing import Literal
 from agentsched.core.demand import Pause, ToolDemand
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
+from agentsched.core.scenario import Scenario
 from agentsched.planning.estimate import Estimate, estimate, groups
 from agentsched.planning.question import ALL, Point, Question
 from agentsched.planning.trial import Runner, Trial, programs
@@ -34,7 +35,7 @@ class Traffic:
         self._scenario = scenario = question.scenario
         self.shape, self.rate, self.requests = self._shape()
         self.steady = self.shape in ("poisson", "closed")
-        self.random = scenario.order is None or self.shape == "poisson"
+        self.random = self.shape in ("poisson", "phases") or _draws(scenario)
         self._survey()
 
         rarest = min(self.shares[name] for name in question.targets_s)
@@ -46,7 +47,7 @@ class Traffic:
         (self.alone,) = run([Trial(largest, Fcfs(), scenario.load.seed, "alone", count, range(count))])
         self.unloaded_s: dict[str, Estimate] = {}
         for name in self.shares:
-            if found := estimate(groups([self.alone], name, by_block=scenario.order is None)):
+            if found := estimate(groups([self.alone], name, by_block=scenario.order is None and self.random)):
                 self.unloaded_s[name] = found
         for name in question.targets_s.keys() - self.unloaded_s.keys():
             raise InputError(f"the class {name} is too rare to have a P90: give it a larger share")
@@ -145,6 +146,17 @@ class Traffic:
             if scenario.order is None and not scenario.phases and steps > _SURVEYED and len(calls) >= 1000:
                 break
         self.calls, self.cpu_s = max(1.0, fmean(calls)), fmean(work_s)
+
+
+def _draws(scenario: Scenario) -> bool:
+    """Whether the seed changes the requests or their order."""
+    if scenario.order is not None:
+        return False
+    one, other = (
+        dataclasses.replace(scenario, requests=1000, load=dataclasses.replace(scenario.load, seed=seed))
+        for seed in (0, 1)
+    )
+    return any(a != b for a, b in zip(programs(one), programs(other), strict=True))
 
 
 def _least_cpu_s(step: ToolDemand) -> float:

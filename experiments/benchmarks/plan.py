@@ -1,0 +1,142 @@
+"""How long the planner takes, and whether a real run bears one of its plans out."""
+
+import argparse
+import math
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+from agentsched.analysis.comparison import figure
+from agentsched.analysis.table import table
+from agentsched.cli.flags import amount, whole
+from agentsched.core.errors import InputError
+from agentsched.host.cores import usable_cores
+from agentsched.planning import text
+
+from . import _commands as commands
+
+TARGET_S = 30
+QUESTIONS = (
+    "web_langchain --rate 20 --p90 6",
+    "swe_agent --rate 1 --p90 45",
+    "chemcrow:0.75,chat:0.25 --rate 2 --p90 chemcrow=50,chat=5",
+    "rag_haystack --p90 60",
+    "web_langchain --cores 16 --p90 5",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--parts", nargs="+", choices=("speed", "real"), default=["speed", "real"])
+    parser.add_argument("--workload", default="web_langchain", help="with its flags (default: %(default)s)")
+    parser.add_argument("--requests", type=whole(), default=100, help="in each real run (default 100)")
+    parser.add_argument(
+        "--load", type=amount(), default=0.9, help="the cores that the tools keep busy (default 0.9)"
+    )
+    parser.add_argument(
+        "--slack", type=amount(), default=1.5, help="the target over the unloaded P90 (default 1.5)"
+    )
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep results here, and reuse those in it")
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "cores": usable_cores(),
+        "speed": [_timed(question) for question in QUESTIONS] if "speed" in args.parts else None,
+        "real": _confirmed(args) if "real" in args.parts else None,
+    }
+
+
+def _timed(question: str) -> dict[str, Any]:
+    start_s = time.perf_counter()
+    plan = commands.agentsched("plan", *question.split())
+    wall_s = time.perf_counter() - start_s
+    return {
+        "question": question,
+        "wall_s": wall_s,
+        "simulations": plan["simulations"],
+        "answer": text.headline(plan),
+    }
+
+
+def _confirmed(args: argparse.Namespace) -> dict[str, Any]:
+    """The rate and the target follow from the profile, before anything has run under load."""
+    workload = [*shlex.split(args.workload), "--llm", "emulated"]
+    with commands.workspace(args.keep) as folder:
+        scenario = folder / "scenario.toml"
+        cpu_s = commands.profiled(scenario, *workload, "--requests", 16, "--max-batch", 8)
+        if not cpu_s:
+            raise InputError(f"the tools of {args.workload} use no CPU time, so there are no cores to plan")
+        (alone,) = commands.agentsched("simulate", scenario, "--policy", "fcfs", "--concurrency", 1)["runs"]
+        target_s = math.ceil(100 * args.slack * commands.latency_s(alone, None)["p90"]) / 100
+        rate = round(args.load / cpu_s, 2)
+        plan = commands.agentsched(
+            "plan", scenario, "--rate", rate, "--p90", target_s, "--max-cores", usable_cores()
+        )
+        best, runs = plan["best"], []
+        choice = [
+            "--policy",
+            best["policy"],
+            *" ".join(text.flags(best)).split(),
+            "--gpus",
+            best["gpus"] or 1,
+        ]
+        for cores in range(best["cores"], max(0, best["cores"] - 2), -1):
+            flags = [*choice, "--cores", cores, "--rate", rate, "--requests", args.requests]
+            (real,) = commands.real_runs(folder / f"{cores}-cores", *workload, *flags)
+            accuracy = commands.accuracy(scenario, flags, [real])
+            p90_s = accuracy["latency_s"]["p90"]
+            runs.append(
+                {
+                    "cores": cores,
+                    "p90_s": p90_s,
+                    "meets": p90_s <= target_s,
+                    "simulated_p90_s": p90_s * (1 + accuracy["error"]["p90"]),
+                    "cpu_cost": accuracy["cpu_cost"][0],
+                }
+            )
+    return {
+        "basis": "emulated-llm",
+        "workload": args.workload,
+        "requests": args.requests,
+        "rate": rate,
+        "target_s": target_s,
+        "plan": text.headline(plan),
+        "planned_p90_s": best["p90_s"]["*"],
+        "runs": runs,
+        "confirmed": runs[0]["meets"] and not any(run["meets"] for run in runs[1:]),
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    sections = []
+    if speed := report["speed"]:
+        rows = (
+            [row["question"], row["answer"], str(row["simulations"]), f"{row['wall_s']:.1f}"] for row in speed
+        )
+        sections.append(
+            f"Whole commands on {report['cores']} cores (measured; target: under {TARGET_S} s on 2)\n"
+            + table(("agentsched plan", "answer", "simulations", "seconds"), rows, labels=2)
+        )
+    if real := report["real"]:
+        rows = (
+            [
+                str(run["cores"]),
+                "meets" if run["meets"] else "misses",
+                figure(run["p90_s"]),
+                figure(run["simulated_p90_s"]),
+                f"{run['cpu_cost']:.2f}x",
+            ]
+            for run in real["runs"]
+        )
+        sections.append(
+            f"{real['workload']} at {real['rate']:g} a second, for a P90 of {real['target_s']:g} s\n"
+            f"Planned: {real['plan']}, with a P90 of {text.seconds(real['planned_p90_s'])}.\n"
+            f"{real['requests']} requests with real tools and an emulated GPU. "
+            "CPU cost is the tools' real CPU time over the predicted.\n"
+            + table(
+                ("cores", "target", "real P90, s", "simulated on these arrivals", "CPU cost"), rows, labels=2
+            )
+            + f"\nThe plan is {'confirmed' if real['confirmed'] else 'NOT confirmed'}."
+        )
+    return "\n\n".join(sections)
