@@ -48,7 +48,7 @@ class Log:
     """A sink that appends each record to its file at once, so that a crash loses no finished request."""
 
     def __init__(self, folder: Path, store_text: bool) -> None:
-        self._store_text = store_text
+        self.store_text = store_text
         self.folder = folder
         folder.mkdir()
         self._requests = (folder / "requests.jsonl").open("x", encoding="ascii", buffering=1)
@@ -56,7 +56,7 @@ class Log:
         self.empty = True
 
     def add_request(self, record: RequestRecord) -> None:
-        if not self._store_text:
+        if not self.store_text:
             # An error's message may quote the input, so only its type is kept.
             record = record._replace(
                 input=None, output=None, error=record.error and record.error.partition(":")[0]
@@ -68,7 +68,7 @@ class Log:
     def add_span(self, span: Span) -> None:
         self.empty = False
         span = (
-            span if self._store_text else span._replace(prefix=None)
+            span if self.store_text else span._replace(prefix=None)
         )  # A short prompt can be guessed from it.
         self._spans.write(json.dumps(span._asdict()) + "\n")
 

@@ -44,8 +44,8 @@ class Owner(Protocol):
 
 
 class _Member(Actor):
-    def __init__(self, slots: int) -> None:
-        super().__init__(_RemoteWorker, max_concurrency=slots)
+    def __init__(self, slots: int, placement: Mapping[str, object]) -> None:
+        super().__init__(_RemoteWorker, max_concurrency=slots, **placement)
         self.jobs: set[ToolJob] = set()
         self.known: set[int] = set()
         self.retired = False
@@ -63,6 +63,7 @@ class Pool:
         self.members: list[_Member] = []
         self.starting = 0
         self.callers = 0
+        self.placement: Mapping[str, object] = {}
 
         self._first_tool = tool
         self._surroundings = surroundings
@@ -134,7 +135,7 @@ class Pool:
         await asyncio.gather(*self._burials)
 
     async def _spawn(self) -> None:
-        member = _Member(self.slots_each)
+        member = _Member(self.slots_each, self.placement)
         tools = {self._first_tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
         try:
             codes = dict(map(self.code, tools))
@@ -185,10 +186,13 @@ class Pool:
 class ToolJob:
     """One attempt at a tool call, or at several as one. `arguments` has a pickle for each."""
 
-    def __init__(self, pool: Pool, tool: Tool[..., Any], arguments: Sequence[bytes]) -> None:
+    def __init__(
+        self, pool: Pool, tool: Tool[..., Any], arguments: Sequence[bytes], timed: bool = True
+    ) -> None:
         self.pool = pool
         self.tool = tool
         self.arguments = arguments
+        self._timeout_s = tool.timeout_s if timed else None
         self._key, self._code = pool.code(tool)
         self._timers: list[asyncio.TimerHandle] = []
         self._member: _Member | None = None
@@ -212,7 +216,7 @@ class ToolJob:
         self._reference = member.handle.call.remote(pickle.dumps((self._key, code, self.arguments)))
         # What `await` and `future()` are built on. Each of those adds a future and a turn of the loop.
         self._reference._on_completed(self._answered)
-        if (timeout_s := self.tool.timeout_s) is not None:
+        if (timeout_s := self._timeout_s) is not None:
             self._kill_after(timeout_s, f"timed out after {timeout_s:g} s")
 
     def stop(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords
+from agentsched.core.speculation.trail import EFFECTS, Effects
 from agentsched.runtime import context
 from agentsched.runtime.batch_form import MAX_BATCH, BatchForm, BatchFunction
 
@@ -28,6 +29,7 @@ class Tool(Generic[P, R]):
         timeout_s: float | None = 600.0,
         setup: Callable[[], object] | None = None,
         idempotent: bool = False,
+        effects: Effects = "any",
         releases_gil: bool = False,
         batch: BatchFunction | None = None,
         max_batch: int | None = None,
@@ -41,6 +43,8 @@ class Tool(Generic[P, R]):
         check_amount(f"timeout_s of {self.name}", timeout_s)
         if setup is not None and not callable(setup):
             raise InputError(f"setup of {self.name} must be a function that returns the state")
+        if effects not in EFFECTS:
+            raise InputError(f'effects of {self.name} must be "any", "reads" or "none", not {effects!r:.40}')
         if releases_gil and not idempotent:
             raise InputError(
                 f"{self.name} can run as threads only with idempotent=True: "
@@ -63,6 +67,7 @@ class Tool(Generic[P, R]):
         self.timeout_s = timeout_s
         self.setup = setup
         self.idempotent = idempotent
+        self.effects = effects
         self.releases_gil = releases_gil
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -101,6 +106,7 @@ class _Options(TypedDict, total=False):
     threads: int
     timeout_s: float | None
     idempotent: bool
+    effects: Effects
     releases_gil: bool
     batch: BatchFunction | None
     max_batch: int | None
@@ -140,6 +146,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     timeout_s: a call that runs longer is killed with its worker. Default 600; None for no limit.
     setup: runs once in each worker, before any call. Its value is the function's first argument.
     idempotent: a call may run again if its worker dies. Default False.
+    effects: "none" or "reads" declares it free of side effects, so that `speculate` may run it unasked.
+        With "none" its result follows from its arguments. With "reads" it also depends on state that
+        only other tool calls change. Default "any". See docs/speculation.md.
     releases_gil: calls run as threads of one worker and share its state. Needs `idempotent`.
     batch: a function with the same parameters, which takes a list for each and returns a list of results.
         Calls that are waiting together may then run as one. Needs `idempotent`.

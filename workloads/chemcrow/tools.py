@@ -51,7 +51,7 @@ class Lab:
         descriptors.function(self, "CCO")
 
 
-@ags.tool(setup=Lab, idempotent=True)
+@ags.tool(setup=Lab, idempotent=True, effects="none")
 def conformers(lab: Lab, smiles: str, count: int = CONFORMERS) -> dict[str, Any]:
     """Embed conformers with ETKDG and minimise each with MMFF94, or with UFF where that lacks an atom."""
     from rdkit import Chem, rdBase
@@ -84,7 +84,7 @@ def conformers(lab: Lab, smiles: str, count: int = CONFORMERS) -> dict[str, Any]
     }
 
 
-@ags.tool(setup=Lab, idempotent=True)
+@ags.tool(setup=Lab, idempotent=True, effects="none")
 def descriptors(lab: Lab, smiles: str) -> dict[str, Any]:
     """The formula, and the usual figures of drug-likeness."""
     from rdkit.Chem import Descriptors, rdMolDescriptors
@@ -102,7 +102,7 @@ def descriptors(lab: Lab, smiles: str) -> dict[str, Any]:
     }
 
 
-@ags.tool(setup=Lab, idempotent=True)
+@ags.tool(setup=Lab, idempotent=True, effects="none")
 def similarity(lab: Lab, smiles: str) -> dict[str, Any]:
     """The library's nearest drugs, best first, by the Tanimoto similarity of Morgan fingerprints."""
     from rdkit import DataStructs

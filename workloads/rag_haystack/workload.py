@@ -47,6 +47,7 @@ def load(
         name="embed",
         setup=partial(embedding.Embedder, model_folder),
         idempotent=True,
+        effects="none",
         releases_gil=True,
         batch=embedding.embed_many,
     )
@@ -55,6 +56,7 @@ def load(
         name="search",
         setup=partial(Searcher, str(opened.path), len(opened.passages)),
         idempotent=True,
+        effects="none",
         # A walk through a graph shares no work with another.
         batch=search_many if index == "flat" else None,
     )

@@ -9,7 +9,7 @@ from ..tool_loop import Action, Call, Script, Scripted, ToolLoop, mode_notes
 from .calculator import calculate, find_expressions
 from .problems import PROBLEMS
 
-calculator = ags.tool(calculate, name="calculator", idempotent=True)
+calculator = ags.tool(calculate, name="calculator", idempotent=True, effects="none")
 
 _SYSTEM = "Solve the problem. Use the calculator for all arithmetic, then answer in one sentence."
 _ACTION = Action(

@@ -31,8 +31,8 @@ def load(
 
     # A fetch keeps its own deadline. The tool's is for what sockets do not time, such as a name look-up.
     fetch = ags.tool(fetching.fetch, idempotent=True, releases_gil=True, timeout_s=2 * fetch_timeout + 10)
-    extract = ags.tool(summarizing.extract, setup=summarizing.Reader, idempotent=True)
-    summarize = ags.tool(summarizing.summarize, setup=summarizing.Reader, idempotent=True)
+    extract = ags.tool(summarizing.extract, setup=summarizing.Reader, idempotent=True, effects="none")
+    summarize = ags.tool(summarizing.summarize, setup=summarizing.Reader, idempotent=True, effects="none")
     graph = WebGraph(
         fetch=lambda url: fetch(url, fetch_timeout),
         extract=extract,
