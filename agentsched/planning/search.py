@@ -5,9 +5,12 @@ cheaper, and one that succeeds takes the search further down. Latency need not f
 at the end all cheaper systems are tried if they are few. No step depends on time or on the workers.
 """
 
+import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import overload
 
 from agentsched.core.policy import Policy
 from agentsched.planning.judge import Candidate, Judge
@@ -23,6 +26,25 @@ _START_CALLS = 200
 
 Line = Sequence[Point]
 """Points from the best answer to the one most likely to meet the target."""
+
+
+class _Sizes(Sequence[Point]):
+    """A line of core counts. It may be very long, and few of its points are ever looked at."""
+
+    def __init__(self, cores: range, gpus: int, rate: float | None) -> None:
+        self._cores = cores
+        self._rest = gpus, rate
+
+    @overload
+    def __getitem__(self, index: int) -> Point: ...
+    @overload
+    def __getitem__(self, index: slice) -> Line: ...
+    def __getitem__(self, index: int | slice) -> Point | Line:
+        cores = self._cores[index]
+        return _Sizes(cores, *self._rest) if isinstance(cores, range) else Point(cores, *self._rest)
+
+    def __len__(self) -> int:
+        return len(self._cores)
 
 
 def boundary(passes: Callable[[list[int]], list[bool]], size: int, probes: Iterable[int]) -> int | None:
@@ -86,7 +108,7 @@ class Search:
                 break
             while self._challenge(lines[gpus]):
                 pass
-        self._sweep([point for line in lines.values() for point in self._better(line)])
+        self._sweep(lines)
 
     def look_around(self) -> None:
         """Try what a little more would buy, or a little less load, to show how steep the latency is."""
@@ -102,8 +124,8 @@ class Search:
 
     def _sizes(self, gpus: int) -> Line:
         least = self._traffic.least_cores(gpus)
-        cores = () if least is None else range(least, self._question.cores.stop)
-        return [Point(count, gpus, self._traffic.rate) for count in cores]
+        cores = range(0) if least is None else range(least, self._question.cores.stop)
+        return _Sizes(cores, gpus, self._traffic.rate)
 
     def _rates(self) -> Line:
         traffic, profile = self._traffic, self._question.profile
@@ -124,8 +146,8 @@ class Search:
     def _better(self, line: Line) -> Line:
         if self.best is None:
             return line
-        rank, best = self._question.rank, self._question.rank(self.best.point)
-        return line[: next((index for index, point in enumerate(line) if rank(point) >= best), len(line))]
+        rank = self._question.rank
+        return line[: bisect_left(line, rank(self.best.point), key=rank)]
 
     def _boundary(self, line: Line, family: Policy | str, probes: Iterable[int]) -> int | None:
         def passes(indices: list[int]) -> list[bool]:
@@ -143,7 +165,7 @@ class Search:
             # Where more cores hardly help, each step would be as close to the target as the last.
             if tries == 2 and not self._settle(line[-1], family):
                 return False
-        return self.best is not None and self.best.point == line[-1]
+        return False
 
     def _challenge(self, line: Line) -> bool:
         """Let every policy try the easiest point that would be a better answer. True if it found one."""
@@ -162,26 +184,21 @@ class Search:
                 return True
         return False
 
-    def _sweep(self, points: list[Point]) -> None:
-        judge, families = self._judge, self._question.policies
-        points.sort(key=self._question.rank)
-        calls = 0.0
-        for point in points:
-            for each in judge.candidates(point, families):
-                if not each.outcomes:
-                    requests = self._traffic.trial(point, each.policy, 0).requests
-                    calls += (_START_CALLS + requests * self._traffic.calls) * self._traffic.seeds
+    def _sweep(self, lines: Mapping[int, Line]) -> None:
+        judge, traffic, families = self._judge, self._traffic, self._question.policies
+        points, calls = list[Point](), 0.0
+        for point in heapq.merge(*map(self._better, lines.values()), key=self._question.rank):
+            untried = (each for each in judge.candidates(point, families) if not each.outcomes)
+            for requests in (traffic.trial(point, each.policy, 0).requests for each in untried):
+                calls += (_START_CALLS + requests * traffic.calls) * traffic.seeds
             if calls > _SWEEP_CALLS:
                 break
+            points.append(point)
         self.exhaustive = calls <= _SWEEP_CALLS
-        if not self.exhaustive and self.best:
-            best = self.best
-            points, families = (
-                [point for point in points if point.gpus == best.point.gpus][-3:],
-                [best.family],
-            )
-        elif not self.exhaustive:
-            return
+        if not self.exhaustive:
+            if (best := self.best) is None:
+                return
+            points, families = list(self._better(lines[best.point.gpus])[-3:]), [best.family]
         for point, found in zip(points, judge.screen(points, families), strict=True):
             if found and self._settle(point, found.family):
                 return

@@ -39,7 +39,10 @@ def headline(summary: Row) -> str:
     system = f"{hardware(best['cores'], best['gpus'])} under {' '.join([best['policy'], *flags(best)])}"
     if summary["question"]["seeks"] == "rate":
         return f"Up to {best['rate']:g} requests a second on {system}"
-    return system + (f": {round(best['cores_per_gpu'], 1):g} cores per GPU" if best["gpus"] else "")
+    if not best["gpus"]:
+        return system
+    each = round(best["cores_per_gpu"], 1)
+    return f"{system}: {each:g} core{'s' * (each != 1)} per GPU"
 
 
 def load(question: Row) -> str:

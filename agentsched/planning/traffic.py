@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from bisect import bisect_right
 from collections import Counter
 from statistics import fmean
 from typing import Literal
@@ -112,7 +113,9 @@ class Traffic:
         """The fewest allowed cores that the servers and the tools' work alone do not rule out."""
         rate = self.rate if self.rate and self.lasts() else 0.0
         # The rounding of a mean must not let a load of exactly 100% through.
-        return next((n for n in self.question.cores if self.most_rate(n, gpus) > rate * (1 + 1e-9)), None)
+        cores = self.question.cores
+        index = bisect_right(cores, rate * (1 + 1e-9), key=lambda count: self.most_rate(count, gpus))
+        return cores[index] if index < len(cores) else None
 
     def _shape(self) -> tuple[Shape, float | None, int]:
         scenario, requests = self._scenario, self._scenario.requests

@@ -36,7 +36,7 @@ def runner(question: Question, jobs: int | None, address: str | None, progress: 
         each: _Mapper
         if address is not None or (jobs != 1 and sweeps.ray_is_up()):
             each = stack.enter_context(sweeps.on_ray(run_trial, subject, address, jobs))
-        elif (jobs := jobs or usable_cores()) > 1 and _portable((subject, question.policies)):
+        elif (jobs := jobs or usable_cores()) > 1 and _portable(question):
             each = stack.enter_context(_processes(subject, jobs))
         else:
 
@@ -56,12 +56,10 @@ def runner(question: Question, jobs: int | None, address: str | None, progress: 
         yield run
 
 
-def _portable(value: object) -> bool:
-    """A policy or a governor that a script or a notebook defines cannot be loaded in another process."""
-    try:
-        return b"__main__" not in pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
+def _portable(question: Question) -> bool:
+    """A user's own policy or governor may come from a script or a notebook, which no worker can import."""
+    parts = (*question.policies, question.scenario.dvfs)
+    return all(isinstance(part, str) or type(part).__module__.startswith("agentsched.") for part in parts)
 
 
 @contextmanager
@@ -108,7 +106,7 @@ def _processes(subject: Subject, jobs: int) -> Iterator[_Mapper]:
 
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # What a user's policy prints must not get among the replies.
+    os.dup2(2, 1)  # Nothing that is printed may get among the replies.
     with suppress(EOFError, BrokenPipeError):
         subject = pickle.load(sys.stdin.buffer)
         while True:
