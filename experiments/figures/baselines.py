@@ -40,7 +40,8 @@ class Baselines:
 
     def _lone(self, workload: str, system: str) -> Result:
         load = {"requests": _LONE_REQUESTS, "concurrency": 1}
-        return self._model.run(self._model.document(system, workload, load), Fcfs())
+        document = self._model.document(system, workload, load) | {"power": self._model.power(system)}
+        return self._model.run(document, Fcfs())
 
     def end_s(self, workload: str, system: str, size: int, threads: bool = False) -> float:
         return float(self.batch(workload, system, size, threads).summary["makespan_s"])

@@ -97,7 +97,8 @@ class Batches:
         columns = [self.column(*name) for name in ENDS_S if name[1] != "16core"]
         caption = (
             "B_cap is 64. The published gains are predicted, not fitted. "
-            "The front is comb's as its overlap grows from 0 to the length of a micro-batch."
+            "The front is comb's as its overlap grows from 0 to the length of a micro-batch. "
+            "Where per-core cannot be seen, auto lies on it."
         )
         rows = list(zip(*columns, strict=True))
         return Plate("fig05", "Fig 5. Micro-batching and COMB on a batch of 128", "simulated", rows, caption)
@@ -162,7 +163,7 @@ class Batches:
             Series(n, policy_color(n), [_ranks(each)], "dots", marker="s") for n, each in results.items()
         ]
         return [
-            completions(title, results),
+            completions(f"{title}: batch of {2 * half}", results),
             gains(f"{title}: gains", results, published),
             Panel(f"{title}: front", "P50 (seconds)", "P90 (seconds)", front, from_zero=False),
         ]

@@ -79,14 +79,17 @@ class Capped:
             points = [
                 Point(each, self._gain(_Run("comb", contention=each), measure)) for each in _CONTENTIONS
             ]
-            published = CLAIMS[f"cap/{measure}"].published
+            published = CLAIMS["cap/throughput"].published if measure == "throughput" else None
             points.append(Point(self._contention, self._gain(_Run("comb"), measure), published))
             lines.append(
                 Series(f"gain in {_MEASURES[measure]}", color, sorted(points, key=lambda point: point.x))
             )
         label = f"contention (fitted: {self._contention:.2f})"
         panels.append(Panel("If contention were higher", label, "gain of N_cap 64 (x)", lines, "y", 1.0))
-        caption = "A gain is the median over run lengths and seeds, and its whisker their range."
+        caption = (
+            "A gain is the median over run lengths and seeds, and its whisker their range. "
+            "The last panel is one run, and its published value is the gain in throughput."
+        )
         title = "Fig 6. COMB in open loop: web agents on Sys 2"
         return Plate("fig06", title, "simulated", [panels[:4], panels[4:]], caption)
 

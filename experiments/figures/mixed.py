@@ -16,6 +16,7 @@ from .streams import Gain, Sweep, run_all
 
 POLICIES = ("fcfs", "mas", "per-core", "auto")
 FIGURES = {"7": ("sys1", (0.25, 0.5)), "8": ("sys2", (0.25, 0.5, 0.75)), "10": ("16core", (0.25,))}
+_BEST = "up to"
 _LEAD_IN = (2 / 3, 5 / 6)
 """Where the paper names one rate, these shares of it complete the curve. No row uses them."""
 
@@ -90,7 +91,7 @@ class Mixed:
                 / self._steady[mix, rate, policy].seconds(group, rank)
                 for rate in self.rates[mix]
             ]
-            gains += [max(each)] if key in CLAIMS and "up to" in CLAIMS[key].text else each
+            gains += [max(each)] if key in CLAIMS and _BEST in CLAIMS[key].text else each
         return Gain.over(gains)
 
     def plate(self, figure: str) -> Plate:
@@ -99,6 +100,8 @@ class Mixed:
             "Curves are of one set of assumptions: solid is P50, and dashed P90. "
             "A gain is the median over all the assumptions, and its whisker their range."
         )
+        if any(claim.figure == figure and _BEST in claim.text for claim in CLAIMS.values()):
+            caption += " At p_LLM 0.25, GPU-heavy gains are those of the best rate, as in the paper."
         title = f"Fig {figure}. MAS on {SYSTEMS[system]}: web agents mixed with LLM-only requests"
         rows = [self._row(Mix(system, p_llm)) for p_llm in shares]
         return Plate(f"fig{figure:0>2}", title, "simulated", rows, caption)

@@ -37,14 +37,20 @@ class Model:
         measured = "sys1" if system == "16core" else system
         contention = self.values.get(f"{'swe' if workload == 'swe' else 'web'}.{measured}.contention", 0.0)
         cores = given.CORES[system]
-        power = {"core_idle_w": given.IDLE_W["cpu"] / cores, "gpu_idle_w": given.IDLE_W["gpu"]}
-        power |= {"core_busy_w": self.values.get("power.core_busy_w", 0.0), "gpu_busy_w": given.GPU_BUSY_W}
         return {
             "format": FORMAT,
             "system": {"cores": cores, "contention": contention, "gpu": self._gpu(measured, workload)},
             "load": dict(load),
-            **({"power": power} if system == "sys2" else {}),
             "class": [{"name": workload, "steps": self._steps(system, workload, threads)}],
+        }
+
+    def power(self, system: str) -> dict[str, float]:
+        """[power] for a lone request. One core's watts include waking the CPU: they suit no batch."""
+        return {
+            "core_idle_w": given.IDLE_W["cpu"] / given.CORES[system],
+            "core_busy_w": self.values.get("power.core_busy_w", 0.0),
+            "gpu_idle_w": given.IDLE_W["gpu"],
+            "gpu_busy_w": given.GPU_BUSY_W,
         }
 
     def scenario(self, document: Mapping[str, Any]) -> Scenario:

@@ -109,7 +109,7 @@ def render(card: Mapping[str, Any]) -> str:
         f"and {signs['right_by_under_5_percent']} by less than {_SLIGHT:.0%}.",
     ]
     misses = [
-        [row["figure"], row["claim"], row["role"], f"{row['published']:.3g}", f"{row['ours']:.3g}"]
+        [row["figure"], row["claim"], row["role"], f"{row['published']:.3f}", f"{row['ours']:.3f}"]
         for row in card["rows"]
         if row["missed"]
     ]

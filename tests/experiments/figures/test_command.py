@@ -84,9 +84,7 @@ def test_the_predictions_beat_no_effect_and_have_the_three_losses(made):
     assert card["calibration"]["median_error"] < 0.03
     assert card["prediction"]["median_error"] < min(0.15, card["prediction"]["median_error_of_no_effect"])
     assert card["prediction"]["p90_losses_reproduced"] == 3
-    assert not [
-        row for row in card["rows"] if row["likely_cause"] == "Not known." and row["role"] != "direction"
-    ]
+    assert not [row for row in card["rows"] if row["likely_cause"] == "Not known."]
 
 
 def test_a_written_scenario_gives_the_figures_value_and_other_files_are_kept(made):
