@@ -210,10 +210,11 @@ def _scaling(scaled: Mapping[str, Mapping[int, Result]]) -> list[Panel]:
 
 
 def _classes(blend: Mapping[str, Result], subject: str) -> list[Panel]:
-    steady = {
-        name: Steady(result.summary["throughput_rps"], latencies_s(result.requests))
-        for name, result in blend.items()
-    }
+    steady = {}
+    for name, result in blend.items():
+        # By workload, since the one that stands in for the web agent may call itself GPU-heavy.
+        requests = [each._replace(kind="cpu") if each.name == subject else each for each in result.requests]
+        steady[name] = Steady(result.summary["throughput_rps"], latencies_s(requests))
     panels = []
     for group, workload in (("gpu", "chat"), ("cpu", subject)):
         series = [
