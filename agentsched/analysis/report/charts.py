@@ -156,7 +156,7 @@ def _stack(axes: Axes, row: int, parts: Sequence[tuple[float, str, float]], tota
 def time_spent(cases: Sequence[Case], classes: Sequence[str]) -> Figure | None:
     if not any(case.recording.slowest() for case in cases):
         return None
-    groups, seen = _groups(classes), set()
+    groups, seen = _groups(classes), set[str]()
     figure, panels = _panels(len(groups), 0.85 + 0.32 * len(cases))
     figure.set_figheight(figure.get_figheight() + 0.2)
     for axes, (name, title) in zip(panels, groups.items(), strict=True):

@@ -84,7 +84,7 @@ def _strands(case: Case, most_requests: int) -> Iterator[_Strand]:
     for record in requests:
         admitted_s = record.finished_s if record.admitted_s is None else record.admitted_s
         start_us, end_us = _us(admitted_s), _us(max(admitted_s, record.finished_s))
-        own, others = [], []
+        own, others = list[Span](), list[Span]()
         for span in spans.pop(record.id, ()):
             marks_us = _marks_us(span)
             fits = (_marks_us(own[-1])[-1] if own else start_us) <= marks_us[0] and marks_us[-1] <= end_us
