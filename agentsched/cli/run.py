@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -48,11 +49,12 @@ def main(argv: Sequence[str]) -> int:
     if args.json:
         print(summary_json(results[-1].environment, runs))
     else:
+        report = f"For an HTML report: agentsched report {shlex.quote(str(folder.path))}"
         sections = [
             answers.samples(results[-1].requests),
             comparison.render(runs, results[-1].environment),
             answers.failures(results),
-            "\n".join([f"Results and a timeline picture are in {folder.path}", *mix.hints]),
+            "\n".join([f"Results and a timeline picture are in {folder.path}", report, *mix.hints]),
         ]
         print("\n" + "\n\n".join(filter(None, sections)))
     return int(any(run["counts"]["completed"] < run["counts"]["offered"] for run in runs))

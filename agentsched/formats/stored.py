@@ -16,15 +16,7 @@ from agentsched.formats.text import read_json_lines, read_text
 T = TypeVar("T")
 _SPAN_KINDS = ("tool", "prefill", "decode", "llm")
 _REQUEST_KEYS, _SPAN_KEYS = frozenset(RequestRecord._fields), frozenset(Span._fields)
-_SPAN_FIGURES = (
-    "threads",
-    "cpu_s",
-    "runqueue_s",
-    "input_tokens",
-    "output_tokens",
-    "cached_tokens",
-    "first_token_s",
-)
+_SPAN_FIGURES = ("threads", *(key for key in Span._field_defaults if key.endswith(("_s", "_tokens"))))
 
 
 @dataclass(frozen=True)

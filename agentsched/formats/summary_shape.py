@@ -65,6 +65,7 @@ _RUN = {
             "tools": _Nullable(_Named(dict.fromkeys(("cpu_s", "wait_s", "knee"), _FIGURE))),
         }
     ),
+    "kv": _Nullable({"hit_rate": _FIGURE}),
     "limits": _Nullable(_Named(object)),
     "marks": _Named(int),
     "notes": [str],

@@ -94,14 +94,24 @@ def classes(runs: Sequence[Run]) -> Table | None:
 
 
 def tokens(runs: Sequence[Run]) -> Table | None:
-    def cells(llm: Run) -> list[str]:
-        ranks = ("p50", "p90", "p99")
-        later = (None if (each_s := llm["tpot_s"][rank]) is None else 1000 * each_s for rank in ranks)
-        return [*(figure(llm["ttft_s"][rank]) for rank in ranks), *map(figure, later)]
+    def cells(run: Run) -> list[str]:
+        first_s, later_s = (
+            [run["llm"][key][rank] for rank in ("p50", "p90", "p99")] for key in ("ttft_s", "tpot_s")
+        )
+        later_ms = (None if each_s is None else 1000 * each_s for each_s in later_s)
+        return [*map(figure, first_s), *map(figure, later_ms), percent((run.get("kv") or {}).get("hit_rate"))]
 
-    header = ("policy", "first token P50 (s)", "P90", "P99", "each later token P50 (ms)", "P90", "P99")
-    rows = (Row(run["policy"], cells(run["llm"])) for run in runs if run["llm"]["ttft_s"]["p50"] is not None)
-    return table("LLM calls", header, rows)
+    header = (
+        "first token P50 (s)",
+        "P90",
+        "P99",
+        "each later token P50 (ms)",
+        "P90",
+        "P99",
+        "prompts cached",
+    )
+    rows = (Row(run["policy"], cells(run)) for run in runs if run["llm"]["ttft_s"]["p50"] is not None)
+    return table("LLM calls", ("policy", *header), rows)
 
 
 def stages(runs: Sequence[Run]) -> Table | None:
