@@ -13,6 +13,7 @@ _CLEARLY = 1.03
 """With few requests alone, a P90 this near the target is left for the search to judge."""
 _FULL = 0.85
 _FAR = 4
+_MODEL_ERROR = 0.1
 
 
 def hopeless(traffic: Traffic) -> str | None:
@@ -146,6 +147,12 @@ def notes(judge: Judge, best: Candidate | None) -> list[str]:
     if close and question.rank(better := min(close, key=question.rank)) < question.rank(point):
         what = f"{better.rate:g} requests a second" if question.seeks_rate else hardware(*better[:2])
         found.append(f"{what} might also do: its P90 was too close to the target to call.")
+    # The highest rate is at the target by its nature.
+    if not question.seeks_rate and best.ratio > 1 - _MODEL_ERROR:
+        found.append(
+            f"The P90 is only {1 - best.ratio:.0%} under the target, and a real machine can differ from "
+            f"its model by {_MODEL_ERROR:.0%}. If the target is firm, plan for one that much lower."
+        )
     if len(question.cores) > 1 and point.cores == question.cores[-1] and point.gpus > question.gpus[0]:
         found.append("This is the most cores allowed, so a cheaper system with more cores may exist.")
     if question.seeks_rate and (point.rate or 0.0) * traffic.unloaded_mean_s > 0.9 * MOST_PRESENT:

@@ -34,8 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--load", type=amount(), default=0.9, help="the cores that the tools keep busy (default 0.9)"
     )
     parser.add_argument(
-        "--slack", type=amount(), default=1.5, help="the target over the unloaded P90 (default 1.5)"
+        "--slack", type=amount(), default=1.75, help="the target over the unloaded P90 (default 1.75)"
     )
+    parser.add_argument("--seed", type=whole(0), default=0, help="of the real runs' arrivals")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep results here, and reuse those in it")
 
 
@@ -82,8 +83,21 @@ def _confirmed(args: argparse.Namespace) -> dict[str, Any]:
             best["gpus"] or 1,
         ]
         for cores in range(best["cores"], max(0, best["cores"] - 2), -1):
-            flags = [*choice, "--cores", cores, "--rate", rate, "--requests", args.requests]
-            (real,) = commands.real_runs(folder / f"{cores}-cores", *workload, *flags)
+            flags = [
+                *choice,
+                "--cores",
+                cores,
+                "--rate",
+                rate,
+                "--requests",
+                args.requests,
+                "--seed",
+                args.seed,
+            ]
+            found = commands.real_runs(out := folder / f"{cores}-cores", *workload, *flags)
+            if len(found) != 1 or found[0]["counts"]["completed"] != args.requests:
+                raise InputError(f"{out} holds an unfinished or a different run: remove it")
+            (real,) = found
             accuracy = commands.accuracy(scenario, flags, [real])
             p90_s = accuracy["latency_s"]["p90"]
             runs.append(
