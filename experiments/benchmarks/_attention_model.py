@@ -65,7 +65,7 @@ def _generate(model: Any, implementation: str, prompt: Any) -> tuple[float, tupl
     cache, first_s, start_s = None, 0.0, time.perf_counter()
     with torch.inference_mode():
         for _ in range(NEW_TOKENS):
-            step = model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            step = model(prompt, cache=cache, use_cache=True, logits_to_keep=1)
             prompt, cache = step.logits[:, -1:].argmax(-1), step.past_key_values
             tokens.append(int(prompt))
             first_s = first_s or time.perf_counter() - start_s

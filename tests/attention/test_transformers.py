@@ -86,7 +86,7 @@ def test_greedy_generation(name, padding, cache, by_sdpa):
 def test_chunked_prefill(by_sdpa):
     def second_chunk(model):
         first = model(TOKENS[:, :40], attention_mask=PADDING["left"][:, :40], use_cache=True)
-        return model(TOKENS[:, 40:], attention_mask=PADDING["left"], past_key_values=first.past_key_values)[0]
+        return model(TOKENS[:, 40:], attention_mask=PADDING["left"], cache=first.past_key_values)[0]
 
     torch.testing.assert_close(*both(CONFIGS["window"](), second_chunk), rtol=0, atol=1e-4)
     assert not by_sdpa
@@ -130,16 +130,17 @@ def test_a_mask_that_a_model_changes_is_the_one_used():
     )
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (lambda: transformers.Gemma2Config(**SIZES, head_dim=8), "soft-capped"),
-        (lambda: transformers.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1), "bloom"),
-    ],
-)
-def test_what_would_come_out_wrong_is_refused(config, message):
+def test_a_model_that_would_misread_the_mask_is_refused():
+    config = transformers.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1)
+    with pytest.raises(InputError, match="bloom"):
+        AutoModel.from_config(config, attn_implementation="agentsched")(TOKENS)
+
+
+@pytest.mark.parametrize(("option", "message"), [("softcap", "soft-capped"), ("s_aux", "sinks")])
+def test_a_feature_that_would_be_dropped_is_refused(option, message):
+    x = torch.ones(1, 1, 2, 4)
     with pytest.raises(InputError, match=message):
-        AutoModel.from_config(config(), attn_implementation="agentsched")(TOKENS)
+        _transformers.attention_forward(torch.nn.Identity(), x, x, x, None, **{option: 30.0})
 
 
 def test_the_name_is_known_when_transformers_is_imported_later():
