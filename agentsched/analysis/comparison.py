@@ -23,6 +23,7 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
         _seeds(runs),
         _classes(runs),
         _stages(runs),
+        _kv(runs, environment),
         energy.render(runs),
         "\n".join(filter(None, findings)),
     ]
@@ -124,6 +125,21 @@ def _stages(runs: Sequence[Run]) -> str:
     rows = ([label, *(cell(found.get((kind, label))) for found in stages)] for kind, label in columns)
     return "Seconds a call in each stage, queued + running\n" + table(
         ("stage", *(run["policy"] for run in runs)), rows
+    )
+
+
+def _kv(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
+    found = [(run["policy"], run["kv"]) for run in runs if run.get("kv")]
+    if not any(kv["cached_tokens"] or kv["recomputed_tokens"] for _, kv in found):
+        return ""
+    counts = ("prompt_tokens", "cached_tokens", "recomputed_tokens")
+    rows = (
+        [policy, percent(kv["hit_rate"]), *("-" if kv[key] is None else f"{kv[key]:,}" for key in counts)]
+        for policy, kv in found
+    )
+    rule = f" ({printable(str(environment['kv']))})" if environment.get("kv") else ""
+    return f"Prompt tokens in the KV cache{rule}\n" + table(
+        ("policy", "hit rate", "sent", "cached", "recomputed"), rows
     )
 
 

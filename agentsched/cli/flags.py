@@ -8,6 +8,7 @@ from typing import NoReturn
 from agentsched import policies
 from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.errors import InputError
+from agentsched.core.kv import KV_RULES
 from agentsched.core.policy import Policy
 from agentsched.core.prefill import MODES
 from agentsched.policies.auto import MECHANISMS
@@ -92,6 +93,18 @@ def add_gpu(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--gpus", type=whole(), metavar="N", help="how many of them (default: one replica's)")
     group.add_argument("--kv-tokens", type=whole(), metavar="N", help="size of a replica's KV cache")
     group.add_argument("--max-seqs", type=whole(), metavar="N", help="cap on the sequences in a batch")
+
+
+def add_kv(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("KV cache between turns (not that of an HTTP server)")
+    group.add_argument(
+        "--kv",
+        choices=KV_RULES,
+        help="what to evict. lru (default); ttl: pin it during a tool; workflow: by predicted reuse",
+    )
+    switch = argparse.BooleanOptionalAction
+    group.add_argument("--kv-core-wait", action=switch, help="ttl: a pause includes the wait for a core (on)")
+    group.add_argument("--prefix-cache", action=switch, help="reuse what earlier calls computed (on)")
 
 
 def add_prefill(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

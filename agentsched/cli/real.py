@@ -44,6 +44,7 @@ def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Par
         "--attention", choices=("agentsched", "sdpa"), help="CPU prefill kernel (default: ours)"
     )
     flags.add_gpu(group)
+    flags.add_kv(parser)
     flags.add_prefill(parser)
     _add_servers(parser)
 

@@ -29,6 +29,7 @@ def main(argv: Sequence[str]) -> int:
     flags.add_gpu(group)
     group.add_argument("--gpu-speed", type=flags.amount(), metavar="X", help="2 is a GPU twice as fast")
     group.add_argument("--max-batch-tokens", type=flags.whole(), metavar="N", help="token budget of a step")
+    flags.add_kv(parser)
     group = flags.add_prefill(parser)
     group.add_argument("--prefill-gflops", type=flags.amount(), metavar="X", help=f"of a core ({GFLOPS:g})")
     group.add_argument(

@@ -49,3 +49,19 @@ class Learner(Protocol):
 
     def explain(self) -> dict[str, object]:
         """What it has learned and chosen, as plain data for the result."""
+
+
+class Watcher(Protocol):
+    """Sees the calls of any policy, and has no say in them. `request.calls` is already up to date."""
+
+    def call_ready(self, now_s: float, call: Call) -> None: ...
+
+    def call_started(self, now_s: float, call: Call) -> None: ...
+
+    def call_ended(self, now_s: float, call: Call) -> None: ...
+
+    def call_withdrawn(self, call: Call) -> None:
+        """It had not started."""
+
+    def request_left(self, request: Request) -> None:
+        """Calls of it may still be running."""

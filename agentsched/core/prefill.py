@@ -1,6 +1,6 @@
 """Whether a prompt is prefilled by the engine or by a job on the CPU. Both drivers ask the same `Router`.
 
-Under "auto":
+A later turn whose context is still in the engine's cache stays with the engine. Otherwise, under "auto":
 
 1. The engine would give a first token after the prompts that reach it earlier, and then this one.
 2. The CPU would give one after computing the prompt and handing its KV cache to the engine.
@@ -73,6 +73,7 @@ class Outlook(NamedTuple):
     It would spend `prefill_s` on it, while `replicas` prompts are worked on at once. Handed a cache instead,
     it would give the first token `handover_s` later, the transfer included, if it has `room` for it.
     The call takes `delay_s` to reach the engine, so a shorter one that is sent later may get there first.
+    It is `resident` if it carries on a conversation whose cache the engine still has.
     """
 
     tokens: int
@@ -81,6 +82,7 @@ class Outlook(NamedTuple):
     room: bool
     replicas: int = 1
     delay_s: float = 0.0
+    resident: bool = False
 
 
 class Answering(Protocol):
@@ -118,7 +120,8 @@ class Router:
     ) -> bool:
         """Whether this call goes to the CPU, where computing its prompt would take `cpu_s`."""
         self._calls += 1
-        if self.placement.mode == "cpu" or self._pays(now_s, outlook, cpu_s, idle_cores):
+        always = self.placement.mode == "cpu"
+        if not outlook.resident and (always or self._pays(now_s, outlook, cpu_s, idle_cores)):
             self._taken += 1
             self._on_cpu[key] = False
             return True

@@ -31,7 +31,8 @@ class Span(NamedTuple):
     waited for something else the rest of the time. An LLM call is a prefill span, which ends with the
     first token, and a decode span; on a remote server it is one "llm" span with `first_token_s`.
     Tool calls that ran as one have the same start and end, an equal share each of the CPU time, and their
-    number in `together`.
+    number in `together`. Of a prompt, `cached_tokens` were found in the KV cache, and `recomputed_tokens`
+    were not, although the request had sent them before.
     """
 
     id: int
@@ -53,6 +54,7 @@ class Span(NamedTuple):
     prefix: str | None = None
     node: str | None = None
     together: int = 1
+    recomputed_tokens: int | None = None
 
 
 class Sink(Protocol):

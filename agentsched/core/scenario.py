@@ -7,6 +7,7 @@ from typing import Protocol
 from agentsched.core.arrivals import Load
 from agentsched.core.demand import Program
 from agentsched.core.governors import Governor
+from agentsched.core.kv import KvRule
 from agentsched.core.power import PowerModel
 from agentsched.core.prefill import Mode
 from agentsched.core.work import Kind
@@ -32,6 +33,8 @@ class System:
     max_batch_tokens: int | None = None
     kv_tokens: int | None = None
     prefix_cache: bool | None = None
+    kv: KvRule = "lru"
+    kv_core_wait: bool = True
 
     prefill: Mode = "gpu"
     prefill_cap: int | None = None

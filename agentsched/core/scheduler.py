@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
-from agentsched.core.feedback import Cost, LlmLoad
+from agentsched.core.feedback import Cost, LlmLoad, Watcher
 from agentsched.core.lines import CallLine
 from agentsched.core.policy import Rules, Usage
 from agentsched.core.work import STATUSES, Call, Request, Status
@@ -48,6 +48,8 @@ class Scheduler:
         self.counts: dict[str, int] = dict.fromkeys(("offered", *STATUSES), 0)
         self.worker_waits: Counter[str] = Counter()
         """For each call name, how many calls the policy would have started but for a worker."""
+        self.watcher: Watcher | None = None
+        self.sticky = rules.sticky
 
         self._cores = cores
         self._max_queue = max_queue
@@ -102,6 +104,8 @@ class Scheduler:
             for call in list(request.calls.values()):
                 self.withdraw(call)
         request.state = "leaving"
+        if self.watcher is not None:
+            self.watcher.request_left(request)
         if not request.calls:
             self._release(request)
 
@@ -120,6 +124,8 @@ class Scheduler:
             self._admission.left_cpu_stage(request)
         self._queued += 1
         self._dispatch.add(call)
+        if self.watcher is not None:
+            self.watcher.call_ready(now_s, call)
 
     def withdraw(self, call: Call) -> None:
         """The caller gave up. A running call keeps its slots until it is reported `done`."""
@@ -133,6 +139,8 @@ class Scheduler:
             self._dispatch.remove(call)
         call.state = "gone"
         del call.request.calls[call.id]
+        if self.watcher is not None:
+            self.watcher.call_withdrawn(call)
 
     def done(self, now_s: float, call: Call, cost: Cost | None = None) -> None:
         """The call's work has stopped, with or without a result."""
@@ -146,6 +154,8 @@ class Scheduler:
             self._learner.call_ended(now_s, call, cost)
         request = call.request
         del request.calls[call.id]
+        if self.watcher is not None:
+            self.watcher.call_ended(now_s, call)
         if request.state == "leaving" and not request.calls:
             self._release(request)
 
@@ -238,6 +248,9 @@ class Scheduler:
             for rider in riders:
                 self._leave_queue(rider)
                 rider.state, rider.start_s, rider.rides = "running", now_s, True
+            if self.watcher is not None:
+                for started in (call, *riders):
+                    self.watcher.call_started(now_s, started)
             self._decisions.append(Start(call, riders))
 
     def _claim_worker(self, call: Call) -> bool:

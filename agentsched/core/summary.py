@@ -56,6 +56,8 @@ class Tally:
         self._marks: Counter[str] = Counter()
         self._ttft_s = array("d")
         self._tpot_s = array("d")
+        self._prompt_tokens = self._cached_tokens = 0
+        self._recomputed_tokens: int | None = None
         self._first_s = math.inf
         self._last_s = -math.inf
 
@@ -85,6 +87,11 @@ class Tally:
             stage.cpu_squares += cpu_s * cpu_s
         if kind == "tool" or status != "completed":
             return
+        if span.cached_tokens is not None and span.input_tokens:
+            self._prompt_tokens += span.input_tokens
+            self._cached_tokens += span.cached_tokens
+            if span.recomputed_tokens is not None:
+                self._recomputed_tokens = (self._recomputed_tokens or 0) + span.recomputed_tokens
         first_token_s = end_s if kind == "prefill" else ready_s if kind == "decode" else span.first_token_s
         if first_token_s is None:
             return
@@ -109,6 +116,7 @@ class Tally:
             "throughput_rps": per_second(overall["counts"]["completed"]),
             **overall,
             "llm": {"ttft_s": stats(self._ttft_s), "tpot_s": stats(self._tpot_s)},
+            "kv": self._kv(),
             "utilization": {
                 "cpu": per_second(sum(cpu_s) / cores if cpu_s else None),
                 "gpu": per_second(gpu_busy_s),
@@ -121,6 +129,17 @@ class Tally:
             ],
             "marks": dict(self._marks),
             "bottleneck": self._bottleneck(),
+        }
+
+    def _kv(self) -> dict[str, Any] | None:
+        """Over the prompts of which the back end said how much was cached."""
+        if not self._prompt_tokens:
+            return None
+        return {
+            "hit_rate": self._cached_tokens / self._prompt_tokens,
+            "prompt_tokens": self._prompt_tokens,
+            "cached_tokens": self._cached_tokens,
+            "recomputed_tokens": self._recomputed_tokens,
         }
 
     def _bottleneck(self) -> dict[str, Any] | None:

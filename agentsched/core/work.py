@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from agentsched.core.kv.trail import Trail
+
 Kind = Literal["cpu", "gpu"]
 Status = Literal["completed", "failed", "rejected", "cancelled"]
 
@@ -15,8 +17,8 @@ STATUSES: tuple[Status, ...] = ("completed", "failed", "rejected", "cancelled")
 class Request:
     """One run of an agent. `name` is its class in reports, and `kind` the resource that it leans on.
 
-    `deadline_s` is a time on the driver's clock. `marks` are the driver's notes on how it was served.
-    Only the scheduler writes the fields after them.
+    `deadline_s` is a time on the driver's clock. `marks` are the driver's notes on how it was served,
+    and `trail` those on its KV cache. Only the scheduler writes the fields after them.
     """
 
     id: int
@@ -25,6 +27,7 @@ class Request:
     arrival_s: float
     deadline_s: float | None = None
     marks: tuple[str, ...] = ()
+    trail: Trail | None = None
 
     state: Literal["new", "waiting", "admitted", "leaving", "gone"] = "new"
     admitted_s: float | None = None

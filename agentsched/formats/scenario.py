@@ -9,6 +9,7 @@ from typing import Any
 from agentsched.core.arrivals import MAX_REQUESTS, Load
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.governors import governor_for
+from agentsched.core.kv import KV_RULES
 from agentsched.core.power import PowerModel
 from agentsched.core.prefill import MODES
 from agentsched.core.sampling import SampledClass, ToolStep, leaves
@@ -22,10 +23,10 @@ FORMAT = 1
 DEFAULT_REQUESTS = 1000
 
 
-def _prefill(fields: Fields, key: str) -> str:
-    if (mode := fields.text(key)) not in MODES:
-        raise InputError(f"{fields.where}: {unknown(key, mode, MODES)}")
-    return mode
+def _one_of(known: Sequence[str], fields: Fields, key: str) -> str:
+    if (word := fields.text(key)) not in known:
+        raise InputError(f"{fields.where}: {unknown(key, word, known)}")
+    return word
 
 
 _Reader = Callable[[Fields, str], Any]
@@ -46,7 +47,9 @@ _SYSTEM: dict[str, _Reader] = {
     "max_batch_tokens": Fields.whole,
     "kv_tokens": Fields.whole,
     "prefix_cache": Fields.flag,
-    "prefill": _prefill,
+    "kv": partial(_one_of, KV_RULES),
+    "kv_core_wait": Fields.flag,
+    "prefill": partial(_one_of, MODES),
     "prefill_cap": Fields.whole,
     "prefill_threads": Fields.whole,
     "prefill_gflops": _POSITIVE,

@@ -2,13 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError, check_count
 from agentsched.core.feedback import LlmLoad
+from agentsched.core.kv import KvRule, check_rule
+from agentsched.core.kv.shelf import Advice, shelf_for
+from agentsched.core.kv.trail import Trail, returns
 from agentsched.gpu.generation import Generation
+from agentsched.gpu.kept_replica import KeptReplica
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.replica import Replica
 
@@ -21,10 +25,13 @@ _END = attrgetter("end_s")
 class Fleet:
     """`now_s` must never go back. After any call that takes it, ask `next_s` again."""
 
-    def __init__(self, profile: GpuProfile, replicas: int = 1) -> None:
+    def __init__(self, profile: GpuProfile, replicas: int = 1, kv: KvRule = "lru") -> None:
         check_count("replicas", replicas)
+        check_rule(kv, profile.prefix_cache)
         self.profile = profile
-        self._replicas = [Replica(profile) for _ in range(replicas)]
+        self._kept = [] if kv == "lru" else [KeptReplica(profile, shelf_for(kv)) for _ in range(replicas)]
+        self._replicas: Sequence[Replica] = self._kept or [Replica(profile) for _ in range(replicas)]
+        self._newcomers = [0] * replicas
         self._inputs: Counter[int] = Counter()
         self._contexts: Counter[int] = Counter()
 
@@ -40,11 +47,19 @@ class Fleet:
     def replicas(self) -> int:
         return len(self._replicas)
 
-    def next_replica(self, now_s: float) -> Replica:
+    def next_replica(
+        self, now_s: float, demand: LlmDemand | None = None, trail: Trail | None = None
+    ) -> Replica:
         """The one that `add` would choose now. All of them are brought up to date."""
         for replica in self._replicas:
             replica.run_to(now_s)
+        if demand is not None and trail is not None and trail.sticky:
+            return self._replicas[self._sticky_choice(demand, trail)]
         return min(self._replicas, key=_LOAD)
+
+    def advise(self, now_s: float, advice: Advice) -> None:
+        for replica in self._kept:
+            replica.advise(now_s, advice)
 
     def pressure(self) -> LlmLoad:
         """What a server's gauges would show, as of the last call that took the time."""
@@ -60,7 +75,10 @@ class Fleet:
         return limit is None or (demand.input_tokens or 1) + (demand.output_tokens or 1) - 1 <= limit
 
     def add(self, now_s: float, generation: Generation) -> None:
-        """Send a call to the replica with the fewest unfinished. Raises `InputError` unless it `fits`."""
+        """Send a call to the replica with the fewest unfinished, or where a sticky request has its cache.
+
+        Raises `InputError` unless it `fits`.
+        """
         context = generation.input_tokens + generation.output_tokens
         if not self.fits(generation.demand):
             raise InputError(
@@ -68,8 +86,16 @@ class Fleet:
             )
         self._inputs[generation.input_tokens] += 1
         self._contexts[context] += 1
-        replicas, index = self._replicas, 0
-        if len(replicas) > 1:
+        replicas, index, trail = self._replicas, 0, generation.trail
+        if trail is not None:
+            tokens, _, blocks, block_tokens = generation.demand
+            known = trail.add(blocks[: tokens // block_tokens] if block_tokens else (), tokens) * block_tokens
+            generation.known_tokens = known if known < tokens else generation.input_tokens - 1
+        if trail is not None and trail.sticky and len(replicas) > 1:
+            index = replicas.index(self.next_replica(now_s, generation.demand, trail))
+            self._newcomers[index] += trail.replica is None
+            trail.replica = index
+        elif len(replicas) > 1:
             for replica in replicas:
                 if replica.wake_s <= now_s:
                     replica.run_to(now_s)
@@ -136,6 +162,16 @@ class Fleet:
                     f"{'; '.join(filter(None, outside))}."
                 )
         return notes
+
+    def _sticky_choice(self, demand: LlmDemand, trail: Trail) -> int:
+        """Requests in their tools are no load, so ties go to the replica that has begun fewest."""
+        replicas, (_, _, blocks, block_tokens) = self._replicas, demand
+        other = min(range(len(replicas)), key=lambda index: (replicas[index].load, self._newcomers[index]))
+        if not isinstance(home := trail.replica, int) or home == other:
+            return other
+        if replicas[home].cached(blocks, block_tokens) <= replicas[other].cached(blocks, block_tokens):
+            return other
+        return home if returns(replicas[home].fullness, replicas[other].fullness) else other
 
 
 def _outside(what: str, unit: str, weights: Mapping[int, float], fitted: tuple[int, int], whole: str) -> str:

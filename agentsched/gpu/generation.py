@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from agentsched.core.demand import LlmDemand
+from agentsched.core.kv.trail import Trail
 
 
 class Prefilled(LlmDemand):
@@ -13,6 +14,7 @@ class Prefilled(LlmDemand):
 
 class Generation:
     """A call, and what became of it. `owner` is the caller's own; the model does not look at it.
+    `trail` is that of its request, if it belongs to one.
 
     The results are `began_s`, `first_token_s` and `end_s`, each None until it has happened,
     `cached_tokens` (of the prompt, when it was first admitted), `preemptions` and `replica`.
@@ -28,6 +30,7 @@ class Generation:
         "end_s",
         "first_token_s",
         "input_tokens",
+        "known_tokens",
         "last_step",
         "output_tokens",
         "owner",
@@ -36,11 +39,15 @@ class Generation:
         "produced",
         "replica",
         "ticket",
+        "trail",
     )
 
-    def __init__(self, demand: LlmDemand, owner: object = None) -> None:
+    def __init__(self, demand: LlmDemand, owner: object = None, trail: Trail | None = None) -> None:
         self.demand = demand
         self.owner = owner
+        self.trail = trail
+        self.known_tokens = 0
+        """The leading tokens that its request has sent before."""
         self.began_s: float | None = None
         self.first_token_s: float | None = None
         self.end_s: float | None = None
@@ -61,3 +68,11 @@ class Generation:
         self.last_step = 0
         self.ticket = 0
         """Which entry of the replica's heap stands for it while it decodes, and otherwise 0."""
+
+    @property
+    def program(self) -> int | None:
+        return None if self.trail is None else self.trail.id
+
+    @property
+    def recomputed_tokens(self) -> int:
+        return max(0, self.known_tokens - self.cached_tokens)

@@ -1,10 +1,10 @@
 """What a modelled fleet expects of a prompt: prefilling it, against being handed its KV cache."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError
+from agentsched.core.kv.trail import Trail, shared
 from agentsched.core.prefill import Outlook
 from agentsched.gpu.fleet import Fleet
 from agentsched.gpu.profile import GpuProfile
@@ -35,12 +35,13 @@ class Forecast:
     def transfer_s(self, tokens: int) -> float:
         return tokens * self.size.kv_bytes / (self._transfer_gbs * 1e9)
 
-    def outlook(self, now_s: float, demand: LlmDemand) -> Outlook:
+    def outlook(self, now_s: float, demand: LlmDemand, trail: Trail | None = None) -> Outlook:
         """This brings every call's `first_token_s` up to date, so ask the fleet for `next_s` again."""
-        replica, profile = self._fleet.next_replica(now_s), self._fleet.profile
+        replica, profile = self._fleet.next_replica(now_s, demand, trail), self._fleet.profile
         tokens = demand.input_tokens or 1
         blocks = demand.blocks[: tokens // demand.block_tokens] if demand.block_tokens else ()
         cached = replica.cached(blocks, demand.block_tokens)
+        resident = trail is not None and trail.resident(cached)
         if blocks and profile.prefix_cache:
             cached = max(cached, self._shared_with_latest(blocks) * demand.block_tokens)
         cached = min(cached, tokens - 1)
@@ -50,9 +51,8 @@ class Forecast:
         step_s = profile.step.step_s(seqs, context, chunk, chunk * (cached + new / 2))
         # The step under way has to end, and the next one computes the last token.
         handover_s = self.transfer_s(tokens) + profile.first_token_extra_s + 2 * max(step_s, replica.step_s)
-        return Outlook(
-            tokens, step_s * new / chunk, handover_s, replica.has_room(tokens), self._fleet.replicas
-        )
+        room, replicas = replica.has_room(tokens), self._fleet.replicas
+        return Outlook(tokens, step_s * new / chunk, handover_s, room, replicas, resident=resident)
 
     def _shared_with_latest(self, blocks: Sequence[int]) -> int:
         """The last prompt that began alike may still be queueing, and will be cached by this one's turn."""
@@ -60,4 +60,4 @@ class Forecast:
         self._latest[blocks[0]] = blocks
         if len(self._latest) > _MOST_OPENINGS:
             del self._latest[next(iter(self._latest))]
-        return bisect_left(range(min(len(blocks), len(other))), True, key=lambda at: blocks[at] != other[at])
+        return shared(blocks, other)

@@ -81,6 +81,13 @@ class Replica:
         return (self._profile.kv_tokens or _ENDLESS) - self._free
 
     @property
+    def fullness(self) -> float:
+        """Of its batch or its KV cache, whichever is fuller, with the calls that have yet to begin."""
+        coming = (*self._queue, *(generation for _, generation in self._arriving))
+        tokens = self.held_tokens + sum(each.input_tokens for each in coming if not each.aborted)
+        return max(self.load / self._profile.max_seqs, tokens / (self._profile.kv_tokens or _ENDLESS))
+
+    @property
     def decoding(self) -> tuple[int, int]:
         """How many sequences decode, and the tokens that they attend to."""
         return self._decoding, self._context

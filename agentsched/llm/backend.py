@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from agentsched.core.errors import LlmError
-from agentsched.core.feedback import LlmLoad
+from agentsched.core.feedback import LlmLoad, Watcher
+from agentsched.core.kv.trail import Trail
 from agentsched.core.records import Basis
 from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
@@ -27,7 +28,7 @@ class Meter:
 
     Times are on `time.monotonic`. `began_s` is when the prefill began, which a remote server does not tell.
     `attempt` counts the `TryAgain`s before this try. `marks`, such as "fallback", go on the call's request.
-    `handover` is there from the start if a CPU job came before the call.
+    The `trail` of its request is there from the start, and so is `handover` if a CPU job came first.
     """
 
     attempt: int = 0
@@ -38,11 +39,13 @@ class Meter:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    recomputed_tokens: int | None = None
     prefill_cpu_s: float | None = None
     decode_cpu_s: float | None = None
     threads: int | None = None
     node: str | None = None
     handover: Handover | None = None
+    trail: Trail | None = None
 
 
 class Cores(Protocol):
@@ -80,3 +83,11 @@ class Backend(Protocol):
         """What a reader of this run's figures has to know."""
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class Keeping(Protocol):
+    """A back end whose KV cache is ours to manage."""
+
+    def keeper(self) -> Watcher | None:
+        """A new one for a run, which is to watch its scheduler, if the rule needs one."""

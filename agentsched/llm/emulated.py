@@ -10,7 +10,11 @@ from typing import Any
 
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import LlmError
-from agentsched.core.feedback import LlmLoad
+from agentsched.core.feedback import LlmLoad, Watcher
+from agentsched.core.kv import KvRule
+from agentsched.core.kv.keeper import keeper_for
+from agentsched.core.kv.shelf import Advice
+from agentsched.core.kv.trail import Trail
 from agentsched.core.prefill import Outlook
 from agentsched.core.records import Basis
 from agentsched.gpu.fleet import Fleet, Generation
@@ -43,10 +47,14 @@ class EmulatedLlm:
 
     basis: Basis = "emulated-llm"
 
-    def __init__(self, profile: GpuProfile, replicas: int = 1) -> None:
+    def __init__(
+        self, profile: GpuProfile, replicas: int = 1, kv: KvRule = "lru", core_wait: bool = True
+    ) -> None:
         self._profile = profile
         self._replicas = replicas
-        self._fleet = Fleet(profile, replicas)
+        self._kv = kv
+        self._core_wait = core_wait
+        self._fleet = Fleet(profile, replicas, kv)
         self._calls: dict[Generation, _Call] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._piece_s = 0.0
@@ -57,14 +65,17 @@ class EmulatedLlm:
 
     def begin(self, cores: Cores) -> None:
         self._fail_all("a new run began")
-        self._fleet, self._forecast = Fleet(self._profile, self._replicas), None
+        self._fleet, self._forecast = Fleet(self._profile, self._replicas, self._kv), None
+
+    def keeper(self) -> Watcher | None:
+        return keeper_for(self._kv, self._core_wait, self._advise)
 
     async def recipe(self) -> Recipe:
         return Recipe(size_of(self._profile))
 
-    def outlook(self, prompt: Prompt) -> Outlook:
+    def outlook(self, prompt: Prompt, trail: Trail | None = None) -> Outlook:
         self._forecast = self._forecast or Forecast(self._fleet)
-        outlook = self._forecast.outlook(time.monotonic(), demand_of(prompt))
+        outlook = self._forecast.outlook(time.monotonic(), demand_of(prompt), trail)
         for generation, call in self._calls.items():
             call.meter.first_token_s = generation.first_token_s
         self._set_timer()
@@ -81,7 +92,7 @@ class EmulatedLlm:
         if meter.handover is not None and meter.handover.usable and self._forecast is not None:
             await asyncio.sleep(self._forecast.transfer_s(demand.input_tokens))
             demand = Prefilled(*demand)
-        generation, now_s = Generation(demand), time.monotonic()
+        generation, now_s = Generation(demand, None, meter.trail), time.monotonic()
         if not self._calls:
             self._piece_s = now_s + _PIECE_S
         call = self._calls[generation] = _Call(on_text, meter, asyncio.get_running_loop().create_future())
@@ -93,7 +104,9 @@ class EmulatedLlm:
             now_s = time.monotonic()
             meter.output_tokens = fleet.tokens(now_s, generation)
             meter.began_s, meter.first_token_s = generation.began_s, generation.first_token_s
-            meter.cached_tokens = None if generation.began_s is None else generation.cached_tokens
+            if generation.began_s is not None:
+                meter.cached_tokens = generation.cached_tokens
+                meter.recomputed_tokens = generation.recomputed_tokens
             fleet.abort(now_s, generation)
             self._calls.pop(generation, None)
             self._set_timer()
@@ -112,7 +125,8 @@ class EmulatedLlm:
 
     def settings(self) -> Mapping[str, Any]:
         gpus = self._replicas * self._profile.gpus
-        return {"llm": "emulated", "gpu": self._profile.name, "gpus": gpus, "attention": None}
+        kv = {"prefix_cache": self._profile.prefix_cache, "kv": self._kv, "kv_core_wait": self._core_wait}
+        return {"llm": "emulated", "gpu": self._profile.name, "gpus": gpus, "attention": None, **kv}
 
     def notes(self) -> list[str]:
         emulated = (
@@ -123,6 +137,10 @@ class EmulatedLlm:
 
     async def close(self) -> None:
         self._fail_all("the back end was closed")
+
+    def _advise(self, advice: Advice) -> None:
+        self._fleet.advise(time.monotonic(), advice)
+        self._set_timer()
 
     def _set_timer(self) -> None:
         if self._timer is not None:

@@ -1,9 +1,12 @@
 """What the embedded engine reports. The driver reads these without importing torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from agentsched.llm.messages import Reply
+
+BLOCK_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,16 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Begun:
+    """A sequence has its memory, and `cached_tokens` of its prompt were there. `blocks` identify it."""
+
+    id: int
+    input_tokens: int
+    cached_tokens: int
+    blocks: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Step:
     """One forward pass, with an entry for each sequence that took part.
 
@@ -43,3 +56,4 @@ class Step:
     kind: Literal["prefill", "decode"]
     progress: tuple[Progress, ...]
     chunks: tuple[tuple[int, int], ...] = ()
+    begun: tuple[Begun, ...] = ()

@@ -20,7 +20,7 @@ def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
         first: Backend = _server(options)
     else:
         server = options.server()
-        first = EmulatedLlm(server.profile, server.replicas)
+        first = EmulatedLlm(server.profile, server.replicas, options.kv, options.kv_core_wait is not False)
     if options.fallback == "local":
         return _join(options, first, _local(options, options.fallback_model, surroundings))
     return first if options.fallback is None else _join(options, first, _fallback_server(options))
@@ -40,9 +40,11 @@ async def check_servers(options: Options) -> None:
 def _local(options: Options, model: str | None, surroundings: "Surroundings") -> Backend:
     from agentsched.runtime.local_llm import LocalLlm
 
-    engine = {"attention": options.attention, "kv_tokens": options.kv_tokens, "max_seqs": options.max_seqs}
-    engine = {name: value for name, value in engine.items() if value is not None}
-    return LocalLlm(model or DEFAULT_MODEL, engine, options.budget, surroundings)
+    names = ("attention", "kv_tokens", "max_seqs", "prefix_cache", "kv")
+    engine = {name: value for name in names if (value := getattr(options, name)) is not None}
+    return LocalLlm(
+        model or DEFAULT_MODEL, engine, options.budget, surroundings, options.kv_core_wait is not False
+    )
 
 
 def _server(options: Options) -> Backend:

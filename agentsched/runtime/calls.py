@@ -11,10 +11,11 @@ from typing import Any
 from ray import cloudpickle
 
 from agentsched.core.errors import ToolError
+from agentsched.core.kv.trail import Trail
 from agentsched.core.records import Span
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request, Status
-from agentsched.llm.backend import Backend, Meter, OnText, TryAgain
+from agentsched.llm.backend import Backend, Keeping, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.coalescing import BatchFailed, joined, shares
@@ -93,6 +94,8 @@ class Calls:
         self._failed_batches: set[str] = set()
         if machine.prefills is not None:
             machine.prefills.begin(self, scheduler, act)
+        if isinstance(machine.backend, Keeping):
+            scheduler.watcher = machine.backend.keeper()
 
     def call_id(self) -> int:
         return next(self._call_ids)
@@ -143,7 +146,9 @@ class Calls:
     async def _ask(
         self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: Meter
     ) -> Reply:
+        request.trail = request.trail or Trail(request.id, self._scheduler.sticky)
         while True:
+            meter.trail = request.trail
             call = Call(self.call_id(), request, "llm", "llm", tokens=prompt.rough_tokens())
             try:
                 reply: Reply = await self.perform(

@@ -50,6 +50,7 @@ class LlmJob:
         meter = self._meter
         both = {"input_tokens": meter.input_tokens, "threads": meter.threads, "node": meter.node}
         read = {"cached_tokens": meter.cached_tokens, "prefix": _prefix(self._prompt)}
+        read["recomputed_tokens"] = meter.recomputed_tokens
         written = {"output_tokens": meter.output_tokens}
         if meter.remote:
             return [Stretch("llm", first_token_s=meter.first_token_s, figures=both | read | written)]

@@ -12,9 +12,11 @@ from typing import Any
 import ray
 
 from agentsched.core.errors import InputError, LlmError
-from agentsched.core.feedback import LlmLoad
+from agentsched.core.feedback import LlmLoad, Watcher
+from agentsched.core.kv.trail import Trail
 from agentsched.core.prefill import Outlook
 from agentsched.core.records import Basis
+from agentsched.llm.advising import Adviser, Briefing
 from agentsched.llm.backend import Cores, Meter, OnText
 from agentsched.llm.forecast import EngineForecast
 from agentsched.llm.handover import Recipe
@@ -39,6 +41,7 @@ class _Report:
     room: int
     lost: Sequence[int]
     """The sequences whose cache could not be fetched, and which are prefilled here after all."""
+    resident: Mapping[int, int]
 
 
 class _Host(Resident):
@@ -50,13 +53,14 @@ class _Host(Resident):
         except InputError as error:
             return str(error)
         self._engine.warm_up()
+        self._probed = False
         return self._engine.info
 
     def probe(self, folder: Path, attention: str) -> tuple[Recipe, int, float]:
         """What a prefill worker has to know, and the tokens and seconds of one full prefill step."""
         model, info, start_s = self._engine.model, self._engine.info, time.monotonic()
         tokens = model.probe(self._engine.prefill_tokens)
-        seconds = time.monotonic() - start_s
+        seconds, self._probed = time.monotonic() - start_s, True
         return (
             Recipe(model.size(), folder, attention, info.dtype, info.kv_tokens, 4 * model.weights),
             tokens,
@@ -64,7 +68,12 @@ class _Host(Resident):
         )
 
     def step(
-        self, added: Mapping[int, Prompt], caches: Mapping[int, Any], aborted: Sequence[int], threads: int
+        self,
+        added: Mapping[int, Prompt],
+        caches: Mapping[int, Any],
+        aborted: Sequence[int],
+        threads: int,
+        briefing: Briefing,
     ) -> _Report:
         import torch
 
@@ -72,6 +81,10 @@ class _Host(Resident):
             torch.set_num_threads(threads)
         start_s, cpu_s = time.monotonic(), time.process_time()
         refused, lost = {}, []
+        if briefing.new_run:
+            self._engine.forget()
+        for at_s, advice in briefing.advice:
+            self._engine.advise(at_s, advice)
         for id, prompt in added.items():
             try:
                 cache = ray.get(caches[id][0], timeout=_FETCH_TIMEOUT_S) if id in caches else None
@@ -79,16 +92,17 @@ class _Host(Resident):
                 cache = None
                 lost.append(id)
             try:
-                self._engine.add(id, prompt, cache)
+                self._engine.add(id, prompt, cache, briefing.programs.get(id))
             except LlmError as error:
                 refused[id] = str(error)
         for id in aborted:
             self._engine.abort(id)
-        step = self._engine.step() if self._engine.busy else None
+        step = self._engine.step(briefing.now_s) if self._engine.busy else None
         size = self._engine.info.kv_tokens
         load = LlmLoad(self._engine.waiting, self._engine.kv_used / size, size)
         wall_s, cpu_s = time.monotonic() - start_s, time.process_time() - cpu_s
-        return _Report(refused, step, wall_s, cpu_s, load, self._engine.room, lost)
+        resident = self._engine.resident if self._probed else {}  # Only the placing of prefills reads it.
+        return _Report(refused, step, wall_s, cpu_s, load, self._engine.room, lost, resident)
 
 
 _RemoteHost = ray.remote(_Host)
@@ -108,8 +122,14 @@ class LocalLlm:
     basis: Basis = "measured"
 
     def __init__(
-        self, model: str, options: Mapping[str, Any], cores: int, surroundings: Surroundings
+        self,
+        model: str,
+        options: Mapping[str, Any],
+        cores: int,
+        surroundings: Surroundings,
+        core_wait: bool = True,
     ) -> None:
+        self._adviser = Adviser(options.get("kv", "lru"), core_wait)
         self._model = model
         self._options = options
         self._threads = min(cores, _MAX_THREADS)
@@ -157,14 +177,20 @@ class LocalLlm:
         self._forecast = EngineForecast(recipe, tokens, seconds)
         return recipe
 
-    def outlook(self, prompt: Prompt) -> Outlook:
+    def outlook(self, prompt: Prompt, trail: Trail | None = None) -> Outlook:
         assert self._forecast is not None
-        return self._forecast.outlook(prompt)
+        return self._forecast.outlook(prompt, trail)
+
+    def keeper(self) -> Watcher | None:
+        return self._adviser.keeper()
 
     def begin(self, cores: Cores) -> None:
         self._cores = cores
         self._busy_s = 0.0
         self._loaded_late = False
+        self._adviser.begin()
+        if self._forecast is not None:
+            self._forecast.forget()
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         id = next(self._ids)
@@ -198,6 +224,8 @@ class LocalLlm:
             "llm": "local",
             **(dataclasses.asdict(self._info) if self._info else unused),
             "model": self._model,
+            "prefix_cache": self._options.get("prefix_cache", True),
+            **self._adviser.settings(),
         }
 
     def notes(self) -> list[str]:
@@ -242,12 +270,18 @@ class LocalLlm:
         added, aborted, self._added, self._aborted = self._added, self._aborted, {}, []
         caches = {id: job.cache for id in added if (job := self._sequences[id].meter.handover) and job.usable}
         asked_s = time.monotonic()
+        briefing = self._adviser.briefing(asked_s, {id: self._sequences[id].meter for id in added})
         async with asyncio.timeout(_STEP_TIMEOUT_S):
-            report = await self._actor.handle.step.remote(added, caches, aborted, threads)
+            report = await self._actor.handle.step.remote(added, caches, aborted, threads, briefing)
         self._busy_s += report.wall_s
         self._load = report.load
+        if report.step is not None:
+            self._adviser.stepped(report.step, asked_s, report.wall_s, lambda id: self._sequences[id].meter)
         if self._forecast is not None:
             self._forecast.stepped(report.step, time.monotonic() - asked_s, report.room)
+            for begun in report.step.begun if report.step else ():
+                self._forecast.began(begun.id, self._sequences[begun.id].prompt, begun.input_tokens)
+            self._forecast.kept(report.resident)
         for id in report.lost:
             if job := self._sequences[id].meter.handover:
                 job.usable = False
@@ -278,13 +312,12 @@ class LocalLlm:
             sequence.on_text(progress.text)
             if progress.reply is not None:
                 meter.input_tokens = progress.reply.input_tokens
-                if self._forecast is not None:
-                    self._forecast.counted(sequence.prompt, progress.reply.input_tokens)
                 self._end(progress.id, progress.reply)
             elif progress.error is not None:
                 self._end(progress.id, LlmError(progress.error))
 
     def _end(self, id: int, ending: Reply | LlmError) -> None:
+        self._adviser.ended(id)
         if (sequence := self._sequences.pop(id, None)) and not sequence.ended.done():
             sequence.ended.set_result(ending)
 

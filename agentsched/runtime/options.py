@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords, unknown
 from agentsched.core.governors import Governor, governor_for
+from agentsched.core.kv import KvRule, check_rule
 from agentsched.core.power import PowerModel
 from agentsched.core.prefill import Mode, Placement
 from agentsched.gpu.handover import size_of
@@ -32,6 +33,9 @@ class OptionNames(TypedDict, total=False):
     attention: Literal["agentsched", "sdpa"]
     kv_tokens: int | None
     max_seqs: int | None
+    prefix_cache: bool | None
+    kv: KvRule
+    kv_core_wait: bool | None
     prefill: Mode
     prefill_cap: int | None
     prefill_threads: int | None
@@ -63,6 +67,9 @@ class Options:
     attention: Literal["agentsched", "sdpa"] = "agentsched"
     kv_tokens: int | None = None
     max_seqs: int | None = None
+    prefix_cache: bool | None = None
+    kv: KvRule = "lru"
+    kv_core_wait: bool | None = None
     prefill: Mode = "gpu"
     prefill_cap: int | None = None
     prefill_threads: int | None = None
@@ -103,6 +110,7 @@ class Options:
             raise InputError(f"cores is {self.cores}, but this process can use only {usable_cores()}")
         if self.budget < 1:
             raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
+        self._check_kv()
         self._check_prefill()
         self._check_power()
 
@@ -135,7 +143,8 @@ class Options:
     def server(self) -> Server:
         if self.gpu not in (None, self.profile):
             raise InputError(f"llm names the profile {self.profile}, and gpu names {self.gpu}: give one")
-        return Server.of(self.profile, self.gpus, max_seqs=self.max_seqs, kv_tokens=self.kv_tokens)
+        limits = {name: getattr(self, name) for name in ("max_seqs", "kv_tokens", "prefix_cache")}
+        return Server.of(self.profile, self.gpus, **limits)
 
     @property
     def budget(self) -> int:
@@ -148,6 +157,24 @@ class Options:
 
     def placement(self) -> Placement:
         return Placement.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)
+
+    def _check_kv(self) -> None:
+        for option in ("prefix_cache", "kv_core_wait"):
+            if not isinstance(value := getattr(self, option), bool | None):
+                raise InputError(f"{option} must be True or False, not {value!r:.40}")
+        emulated = self.backend == "emulated"
+        check_rule(
+            self.kv, self.server().profile.prefix_cache if emulated else self.prefix_cache is not False
+        )
+        if self.kv != "ttl":
+            self._refuse(["kv_core_wait"], "--kv ttl")
+        if self.kv != "lru" and self.backend == "http":
+            raise InputError(
+                f"kv {self.kv} decides what the engine evicts, and an HTTP server decides that itself: "
+                "leave out --kv, or use --llm local or emulated. --policy auto works with any server's cache"
+            )
+        if self.kv != "lru" and self.fallback is not None:
+            raise InputError(f"kv {self.kv} manages the cache of one back end: leave out --fallback-llm")
 
     def _check_prefill(self) -> None:
         if self.placement().mode == "gpu":
@@ -197,7 +224,9 @@ class Options:
         if "http" not in (self.backend, self.fallback):
             self._refuse(_NEED_A_SERVER, "--llm URL")
         if self.backend == "http" and self.fallback != "local":
-            self._refuse(["kv_tokens", "max_seqs"], "the embedded engine: a server has its own setting")
+            self._refuse(
+                ["kv_tokens", "max_seqs", "prefix_cache"], "the embedded engine: a server has its own setting"
+            )
 
     def _refuse(self, options: Sequence[str], needed: str) -> None:
         for option in options:

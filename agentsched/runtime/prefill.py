@@ -85,7 +85,7 @@ class Prefills:
     async def place(self, request: Request, lineage: Lineage, prompt: Prompt) -> AsyncIterator[Meter]:
         """Prefill on the CPU if the rule says so. Make the LLM call inside the block, with this meter."""
         meter, key = Meter(), object()
-        if not self._route(key, meter, prompt):
+        if not self._route(key, meter, prompt, request):
             try:
                 yield meter
             finally:
@@ -132,8 +132,8 @@ class Prefills:
             notes.append(f"The engine had to do {count:,} of the CPU's prefills: {reason}.")
         return notes
 
-    def _route(self, key: object, meter: Meter, prompt: Prompt) -> bool:
-        outlook, usage = self._decoder.outlook(prompt), self._scheduler.usage
+    def _route(self, key: object, meter: Meter, prompt: Prompt, request: Request) -> bool:
+        outlook, usage = self._decoder.outlook(prompt, request.trail), self._scheduler.usage
         stored = self._held_bytes + outlook.tokens * self._size.kv_bytes <= self._store_bytes
         loading = [worker.load() for worker in self._workers if worker.actor is None]
         if loading or not (stored or self._emulated):

@@ -8,14 +8,15 @@ from typing import Any
 from agentsched.core.decisions import Admit, Start, Wake
 from agentsched.core.demand import LlmDemand, Pause, ToolDemand
 from agentsched.core.feedback import Cost, LlmLoad
+from agentsched.core.kv.trail import Trail
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
 from agentsched.core.scenario import Scenario
 from agentsched.core.scheduler import ProtocolError
 from agentsched.core.work import Call, Request, Status
-from agentsched.gpu.fleet import Fleet, Generation
+from agentsched.gpu.fleet import Generation
 from agentsched.gpu.server import Server
-from agentsched.sim import power
+from agentsched.sim import kv, power
 from agentsched.sim.clock import Alarm, Clock
 from agentsched.sim.coalescing import as_one, batchable_call
 from agentsched.sim.cpu import Cpu
@@ -41,7 +42,7 @@ class Simulation:
         at_once = min(scenario.requests, scenario.load.concurrency or scenario.requests)
         self.cpu: Cpu[Work]
         self.cpu, self._scheduler = power.machine(scenario, rules, self.held_cores, rules.tool_calls(at_once))
-        self.fleet = Fleet(server.profile, server.replicas) if server else None
+        self.fleet = kv.fleet(scenario.system, server) if server else None
         self.backlog: list[int] = []
         """The requests in the system, as each arrival of an open loop found them."""
         self.work_s = 0.0
@@ -63,6 +64,7 @@ class Simulation:
         self._cpu_alarm = Alarm(clock, self._cpu_finished)
         self._gpu_alarm = Alarm(clock, self._gpu_finished)
         self._policy_alarm = Alarm(clock, self._woken)
+        self._scheduler.watcher = kv.keeper(scenario.system, self.fleet, clock, self._gpu_alarm)
         self._queued: dict[int, Work] = {}
         self._arrived = self._left = self._measured_left = self._calls = self._spans = 0
         self._warmup_gpu_s = 0.0
@@ -257,7 +259,10 @@ class Simulation:
     def _generate(self, work: Work, cpu_s: float, runqueue_s: float) -> None:
         """The host turns tokens into text while the GPU makes them, and the call ends when both are done."""
         assert self.fleet is not None
-        work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work)
+        request = work.call.request
+        if request.trail is None and (work.demand.blocks or self._scheduler.watcher):
+            request.trail = Trail(request.id, self._scheduler.sticky)
+        work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work, request.trail)
         self.fleet.add(self._clock.now_s, work.generation)
         self._gpu_alarm.set(self.fleet.next_s())
         if work.text_s:
@@ -291,9 +296,12 @@ class Simulation:
             request, first_s = call.request.id, generation.first_token_s
             # By position, because this is the simulator's inner loop.
             read = None, work.cpu_s, None, input_tokens, None, generation.cached_tokens
+            again: Any = None, None, None, 1, generation.recomputed_tokens if generation.known_tokens else 0
             written = None, None, None, input_tokens, output_tokens
             times_s = call.ready_s, generation.began_s, first_s
-            prefill = Span(id - 1, request, work.after, "prefill", "llm", "completed", *times_s, *read)
+            prefill = Span(
+                id - 1, request, work.after, "prefill", "llm", "completed", *times_s, *read, *again
+            )
             times_s = first_s, first_s, self._clock.now_s
             decode = Span(id, request, (id - 1,), "decode", "llm", "completed", *times_s, *written)
             for sink in self._sinks:

@@ -73,7 +73,7 @@ class PrefillSimulation(Simulation):
             return
         assert self.fleet is not None
         now_s, ticket, usage = self._clock.now_s, _Ticket(), self._scheduler.usage
-        outlook = self._forecast.outlook(now_s, demand)
+        outlook = self._forecast.outlook(now_s, demand, flight.request.trail)
         outlook = outlook._replace(delay_s=outlook.tokens * self._tokenize_s)
         self._gpu_alarm.set(self.fleet.next_s())
         cpu_s = self._pace.of(self._forecast.size.cpu_flops(outlook.tokens))

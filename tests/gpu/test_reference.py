@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import pytest
 
 from agentsched.core.demand import LlmDemand
+from agentsched.core.kv.shelf import Shelf
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.generation import Prefilled
+from agentsched.gpu.kept_replica import KeptReplica
 from agentsched.gpu.profile import GpuProfile, StepTime
 
 
@@ -200,9 +202,11 @@ def drive(fleet, calls, peeks_s):
     return generations, returned, seen
 
 
-def compare(seed):
+def compare(seed, shelved=False):
     profile, calls, rng = workload(seed)
     fleet = Fleet(profile, replicas=rng.choice([1, 1, 3]))
+    if shelved and profile.prefix_cache:
+        fleet._replicas = [KeptReplica(profile, Shelf()) for _ in fleet._replicas]
     peeks_s = [rng.uniform(0, calls[-1].arrival_s + 1) for _ in range(rng.choice([0, 5]))]
     generations, returned, seen = drive(fleet, calls, peeks_s)
 
@@ -228,3 +232,8 @@ def compare(seed):
 def test_agrees_with_the_step_by_step_reference(first_seed):
     preemptions, hits, aborts = map(sum, zip(*map(compare, range(first_seed, first_seed + 50)), strict=True))
     assert min(preemptions, hits, aborts) > 30, "the workloads must reach the hard paths"
+
+
+def test_the_engines_lru_shelf_agrees_too():
+    """The model's own LRU is a faster form of it."""
+    assert min(map(sum, zip(*(compare(seed, shelved=True) for seed in range(100)), strict=True))) > 30

@@ -2,6 +2,8 @@
 
 - Completions start in the order in which they came, when their prompt and `max_tokens` fit the KV budget.
   That room is reserved, so whatever has started can finish, and nothing overtakes a large one.
+  Under the rule `ttl` the order is the shelf's, and they also wait for other programs' pins.
+- A completion prefills only what follows the longest prefix in the cache, and leaves its own behind.
 - A step is a prefill or a decode. When both have work they take turns, so a long prompt holds the
   others up for one chunk at a time.
 - A completion that brings its prompt's cache goes straight to the decodes. It passes those that wait for
@@ -15,14 +17,17 @@ from typing import Literal
 import torch
 
 from agentsched.core.errors import InputError, LlmError, check_count
+from agentsched.core.kv import KvRule, check_rule
+from agentsched.core.kv.shelf import Advice
 from agentsched.llm.engine import sampling
 from agentsched.llm.engine.completion import Completion
 from agentsched.llm.engine.kv import Extent, KvPool, PromptCache, affordable_tokens
 from agentsched.llm.engine.model import Model, first_line
 from agentsched.llm.engine.packed import Chunk
+from agentsched.llm.engine.reuse import KvStore, blocks_of
 from agentsched.llm.engine.text import TextStream, hidden_tokens
 from agentsched.llm.messages import Prompt
-from agentsched.llm.steps import EngineInfo, Progress, Step
+from agentsched.llm.steps import Begun, EngineInfo, Progress, Step
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
@@ -41,7 +46,10 @@ class Engine:
         kv_tokens: int | None = None,
         max_seqs: int = 256,
         prefill_tokens: int | None = None,
+        prefix_cache: bool = True,
+        kv: KvRule = "lru",
     ) -> None:
+        check_rule(kv, prefix_cache)
         check_count("kv_tokens", kv_tokens, minimum=2)
         check_count("max_seqs", max_seqs)
         check_count("prefill_tokens", prefill_tokens)
@@ -49,6 +57,8 @@ class Engine:
         self._runner = model.runner
         self._hidden = hidden_tokens(model.tokenizer)
         self._pool = self._make_pool(kv_tokens, max_seqs)
+        self._store = KvStore(self._pool, kv, prefix_cache)
+        self._begun: list[Begun] = []
         self.prefill_tokens = prefill_tokens or PREFILL_TOKENS[self._runner.device.type]
         self._waiting: OrderedDict[int, Completion] = OrderedDict()
         self._running: dict[int, tuple[Completion, Extent]] = {}
@@ -75,17 +85,24 @@ class Engine:
     @property
     def kv_used(self) -> int:
         """The tokens of the KV budget that running completions have reserved."""
-        return self._pool.used
+        return self._store.held
+
+    @property
+    def resident(self) -> dict[int, int]:
+        """How many leading tokens of each completion are in the cache, whether it runs or has ended."""
+        return self._store.resident() | {id: extent.filled for id, (_, extent) in self._running.items()}
 
     @property
     def room(self) -> int:
         """The KV tokens that one more completion could reserve now, as well as the first that waits."""
-        first = next(iter(self._waiting.values()), None)
+        first = self._first()
         if len(self._running) + (first is not None) >= self.info.max_seqs:
             return 0
-        return max(0, self._pool.tokens - self._pool.used - (first.kv_tokens if first else 0))
+        return max(0, self._pool.tokens - self._store.held - (first.kv_tokens if first else 0))
 
-    def add(self, id: int, prompt: Prompt, cache: PromptCache | None = None) -> None:
+    def add(
+        self, id: int, prompt: Prompt, cache: PromptCache | None = None, program: int | None = None
+    ) -> None:
         """Queue a completion, or raise LlmError if it can never run. With a `cache` it needs no prefill."""
         if id in self._waiting or id in self._running:
             raise LlmError(f"completion {id} is already under way")
@@ -103,27 +120,38 @@ class Engine:
             sampler=sampling.Sampler(params, config, len(tokens), prompt.max_tokens, self._runner.device),
             stream=TextStream(self.model.tokenizer, self._hidden, stop, tools),
             prefilled=cache is not None,
+            program=program,
+            blocks=blocks_of(tokens),
         )
         if cache is not None:
             self._caches[id] = cache
 
     def abort(self, id: int) -> None:
-        """Forget a completion, and free its KV cache. No later step mentions it."""
+        """Forget a completion. No later step mentions it."""
         self._waiting.pop(id, None)
         self._caches.pop(id, None)
         if id in self._running:
-            self._pool.release(self._running.pop(id)[1])
+            self._store.stop(*self._running.pop(id), finished=False)
 
-    def step(self) -> Step:
-        """Run one forward pass. An engine that is not busy returns an empty step."""
+    def advise(self, at_s: float, advice: Advice) -> None:
+        self._store.shelf.advise(at_s, advice)
+
+    def forget(self) -> None:
+        """Drop what ended completions left, and all advice."""
+        self._store.clear()
+
+    def step(self, now_s: float = 0.0) -> Step:
+        """Run one forward pass. An idle engine returns an empty step. Only advice needs the time."""
+        self._store.now_s = now_s
         with torch.inference_mode():
             kind, batch = self._choose()
             chunks = tuple((len(chunk.tokens), chunk.extent.filled) for _, chunk in batch)
             progress = self._run(batch, decode=kind == "decode") if batch else []
         for entry in progress:
             if entry.reply or entry.error:
-                self.abort(entry.id)
-        return Step(kind, tuple(progress), chunks)
+                self._store.stop(*self._running.pop(entry.id), finished=True, keep=not entry.error)
+        begun, self._begun = self._begun, []
+        return Step(kind, tuple(progress), chunks, tuple(begun))
 
     def warm_up(self) -> None:
         self.model.warm_up()
@@ -160,23 +188,31 @@ class Engine:
         return batch
 
     def _start_next(self) -> tuple[Completion, Extent] | None:
-        return self._start(next(iter(self._waiting.values()))) if self._waiting else None
+        return self._start(first) if (first := self._first()) else None
+
+    def _first(self) -> Completion | None:
+        shelf, now_s = self._store.shelf, self._store.now_s
+        if not shelf.pins:
+            return next(iter(self._waiting.values()), None)
+        return min(self._waiting.values(), key=lambda each: shelf.place(now_s, each.program), default=None)
 
     def _start_prefilled(self) -> None:
         for id in list(self._caches):
             completion = self._waiting[id]
-            first = completion is next(iter(self._waiting.values()))
+            first = completion is self._first()
             if not ((first or completion.kv_tokens <= self.room) and self._start(completion)):
                 return
 
     def _start(self, completion: Completion) -> tuple[Completion, Extent] | None:
         if len(self._running) >= self.info.max_seqs:
             return None
-        extent = self._pool.reserve(completion.kv_tokens)
+        extent = self._store.start(completion, self._running.values())
         if extent is None:
             return None
         del self._waiting[completion.id]
         self._running[completion.id] = completion, extent
+        cached = 0 if completion.prefilled else extent.filled
+        self._begun.append(Begun(completion.id, len(completion.tokens), cached, completion.blocks))
         if cache := self._caches.pop(completion.id, None):
             self._pool.fill(extent, cache)
         return completion, extent

@@ -1,6 +1,6 @@
 """One completion, from its prompt's tokens to its reply."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from agentsched.llm.engine.sampling import Sampler
@@ -11,7 +11,7 @@ from agentsched.llm.steps import Progress
 
 @dataclass(eq=False)
 class Completion:
-    """`tokens` begins as the prompt, and grows by the output."""
+    """`tokens` begins as the prompt, and grows by the output. `blocks` identify the prompt."""
 
     id: int
     tokens: list[int]
@@ -20,6 +20,8 @@ class Completion:
     sampler: Sampler
     stream: TextStream
     prefilled: bool = False
+    program: int | None = None
+    blocks: Sequence[int] = ()
     output_tokens: int = field(default=0, init=False)
 
     @property

@@ -1,9 +1,11 @@
 """The KV cache: one pool of token slots, in which each sequence owns a contiguous run."""
 
 import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +34,14 @@ class Extent:
     start: int
     size: int
     filled: int = 0
+
+
+class _Window(NamedTuple):
+    """The gaps from `first` to `last`, which become one when the extents between them are moved."""
+
+    moves: int
+    first: int
+    last: int
 
 
 @dataclass(frozen=True)
@@ -82,18 +92,39 @@ class KvPool:
         self.layers = [(empty(shape, shape.key_dim), empty(shape, shape.value_dim)) for shape in shapes]
         self._extents: list[Extent] = []  # in slot order
 
-    def reserve(self, size: int) -> Extent | None:
-        """An extent, whenever that many slots are free. Not to be called during a forward pass."""
-        if self.used + size > self.tokens:
-            return None
-        index, start = self._first_gap(size)
-        if start + size > self.tokens:
-            self._compact()
-            start = self.used
-        extent = Extent(start, size)
-        self._extents.insert(index, extent)
+    def reserve(self, size: int) -> Extent:
+        """That many slots must be free. Neither this nor `grow` is to be called during a forward pass."""
+        window = self._window(size)
+        extent = Extent(self._compact(window, window.last), size)
+        self._extents.insert(window.last, extent)
         self.used += size
         return extent
+
+    def grow(self, extent: Extent, size: int) -> Extent:
+        """One of this size with the same contents, in its place or elsewhere, whichever moves less."""
+        window = self._window(size - extent.size, extent)
+        if window.moves > self._window(size).moves + extent.filled:
+            self.copy(extent, larger := self.reserve(size), extent.filled)
+            self.release(extent)
+            return larger
+        self._compact(window, self._extents.index(extent) + 1)
+        self.used += size - extent.size
+        extent.size = size
+        return extent
+
+    def moves(self, size: int, grown: Extent | None = None) -> int:
+        """The filled slots that `reserve`, or `grow`, would have to move."""
+        if grown is None:
+            return self._window(size).moves
+        return min(self._window(size - grown.size, grown).moves, self._window(size).moves + grown.filled)
+
+    def shrink(self, extent: Extent, size: int) -> None:
+        self.used -= extent.size - size
+        extent.size, extent.filled = size, min(extent.filled, size)
+
+    def copy(self, source: Extent, target: Extent, count: int) -> None:
+        self._copy(source.start, target.start, count)
+        target.filled = count
 
     def takes(self, cache: PromptCache) -> bool:
         """Whether it was made by a model of this shape."""
@@ -112,22 +143,44 @@ class KvPool:
         self._extents.remove(extent)
         self.used -= extent.size
 
-    def _first_gap(self, size: int) -> tuple[int, int]:
-        """The list index and slot of the first gap that fits, or else of the end of the last extent."""
-        start = 0
-        for index, extent in enumerate(self._extents):
-            if extent.start - start >= size:
-                return index, start
-            start = extent.start + extent.size
-        return len(self._extents), start
+    def _gaps(self) -> list[int]:
+        """The free slots before each extent, and after the last."""
+        ends = [0, *(extent.start + extent.size for extent in self._extents)]
+        starts = [*(extent.start for extent in self._extents), self.tokens]
+        return [start - end for start, end in zip(starts, ends, strict=True)]
 
-    def _compact(self) -> None:
-        start = 0
-        for extent in self._extents:
-            if extent.start != start:
-                for layer in self.layers:
-                    for cache in layer:
-                        moved = cache.narrow(2, extent.start, extent.filled).clone()  # The two may overlap.
-                        cache.narrow(2, start, extent.filled).copy_(moved)
-                extent.start = start
+    def _window(self, slots: int, after: Extent | None = None) -> _Window:
+        """The cheapest row of gaps with this many slots, and the lowest of those. It is to touch `after`."""
+        free = [0, *accumulate(self._gaps())]
+        filled = [0, *accumulate(extent.filled for extent in self._extents)]
+        at = None if after is None else self._extents.index(after) + 1
+        best = _Window(self.tokens + 1, 0, 0)
+        for first in range(len(filled) if at is None else at + 1):
+            last = max(bisect_left(free, free[first] + slots) - 1, first if at is None else at)
+            if last < len(filled) and filled[last] - filled[first] < best.moves:
+                best = _Window(filled[last] - filled[first], first, last)
+        return best
+
+    def _compact(self, window: _Window, at: int) -> int:
+        """Join a window's gaps into the one before extent `at`, and return where that begins."""
+        extents, (_, first, last) = self._extents, window
+        start = extents[first - 1].start + extents[first - 1].size if first else 0
+        for extent in extents[first:at]:
+            self._move(extent, start)
             start += extent.size
+        end = extents[last].start if last < len(extents) else self.tokens
+        for extent in reversed(extents[at:last]):
+            end -= extent.size
+            self._move(extent, end)
+        return start
+
+    def _move(self, extent: Extent, start: int) -> None:
+        if extent.start != start:
+            self._copy(extent.start, start, extent.filled)
+            extent.start = start
+
+    def _copy(self, source: int, target: int, count: int) -> None:
+        for layer in self.layers:
+            for cache in layer:
+                part = cache.narrow(2, source, count)
+                cache.narrow(2, target, count).copy_(part.clone() if abs(source - target) < count else part)

@@ -74,6 +74,8 @@ class HttpLlm:
                     raise InputError(message)
             elif fault is not None:
                 raise fault
+        # A policy has to know the size of the KV cache before it admits the first batch.
+        await asyncio.gather(*(self._poll(each) for each in unchecked if each.checked))
 
     def begin(self, cores: Cores) -> None:
         self._served_before |= any(replica.calls for replica in self._replicas)
@@ -83,7 +85,7 @@ class HttpLlm:
             replica.calls, replica.resting_until_s, replica.peak = 0, None, None
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
-        replica = choose(self._replicas, time.monotonic())
+        replica = choose(self._replicas, time.monotonic(), meter.trail)
         meter.remote, meter.node = True, replica.endpoint.name
         relay = _Relay(on_text, meter, self._redactor, replica)
         replica.outstanding += 1
@@ -109,14 +111,22 @@ class HttpLlm:
         return dataclasses.replace(reply, text=hide(reply.text), tool_calls=calls)
 
     def load(self) -> dict[str, ServerLoad]:
-        """What each replica that has gauges reported last. They are read only while calls are out."""
+        """What each replica with gauges reported last. They are read at first, and while calls are out."""
         return {each.endpoint.name: each.load for each in self._replicas if each.load is not None}
 
     def pressure(self) -> LlmLoad:
         loads = self.load().values()
         queues = [load.waiting for load in loads if load.waiting is not None]
         usages = [load.kv_usage for load in loads if load.kv_usage is not None]
-        return LlmLoad(round(sum(queues)) if queues else None, sum(usages) / len(usages) if usages else None)
+        waiting = round(sum(queues)) if queues else None
+        sized = [(load.kv_usage or 0.0, load.kv_tokens) for load in loads if load.kv_tokens]
+        if not sized:
+            return LlmLoad(waiting, sum(usages) / len(usages) if usages else None)
+        size = sum(tokens for _, tokens in sized)
+        usage = sum(share * tokens for share, tokens in sized) / size if usages else None
+        # A replica that is up and does not tell is taken to be like the others.
+        up = max(len(sized), sum(each.healthy for each in self._replicas))
+        return LlmLoad(waiting, usage, size * up // len(sized))
 
     def gpu_busy_s(self) -> float | None:
         return None

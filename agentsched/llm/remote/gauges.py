@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 _WAITING = ("vllm:num_requests_waiting", "llamacpp:requests_deferred", "sglang:num_queue_reqs")
 _KV_USAGE = ("vllm:kv_cache_usage_perc", "sglang:token_usage")
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_NUMBER = r"\d+\.?\d*(?:[eE][-+]?\d+)?"
+_MOST_DIGITS = 12
 
 
 @dataclass(frozen=True)
 class ServerLoad:
-    """`kv_usage` runs from 0 to 1. A figure that the server does not give is None."""
+    """`kv_usage` runs from 0 to 1, of `kv_tokens`. A figure that the server does not give is None."""
 
     waiting: float | None = None
     kv_usage: float | None = None
+    kv_tokens: int | None = None
 
     def peak(self, other: "ServerLoad") -> "ServerLoad":
         return ServerLoad(_larger(self.waiting, other.waiting), _larger(self.kv_usage, other.kv_usage))
@@ -29,13 +33,35 @@ def read_load(metrics: str) -> ServerLoad | None:
     waiting, kv_usage = _samples(metrics, _WAITING), _samples(metrics, _KV_USAGE)
     if not waiting and not kv_usage:
         return None
-    return ServerLoad(sum(waiting) if waiting else None, max(kv_usage, default=None))
+    return ServerLoad(sum(waiting) if waiting else None, max(kv_usage, default=None), _kv_tokens(metrics))
+
+
+def _kv_tokens(metrics: str) -> int | None:
+    """Data-parallel engines have a cache each. The ranks that share one engine all report the same one."""
+    sizes = {}
+    for labels, _ in _labelled(metrics, "vllm[:_]cache_config_info"):
+        # Blocks of several sizes make the product wrong for a hybrid model, and newer servers give the sum.
+        blocks, block_tokens = _whole(labels.get("num_gpu_blocks")), _whole(labels.get("block_size"))
+        sizes[labels.get("engine")] = _whole(labels.get("kv_cache_size_tokens")) or blocks * block_tokens
+    for labels, value in _labelled(metrics, "sglang[:_]max_total_num_tokens"):
+        sizes[labels.get("dp_rank")] = int(value) if value < 10**_MOST_DIGITS else 0
+    return sum(sizes.values()) or None
+
+
+def _labelled(metrics: str, name: str) -> list[tuple[dict[str, str], float]]:
+    found = re.findall(rf"\n{name}(\{{.*\}})? +({_NUMBER})", f"\n{metrics}")
+    return [(dict(_LABEL.findall(labels)), float(value)) for labels, value in found]
+
+
+def _whole(text: str | None) -> int:
+    """0 for "None", which vLLM has given for a size that it did not know."""
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS else 0
 
 
 def _samples(metrics: str, names: tuple[str, ...]) -> list[float]:
     # A full parser would spend the driver's time on hundreds of lines of histograms.
     name = "|".join(names).replace(":", "[:_]")
-    found = re.findall(rf"\n(?:{name})(?:\{{.*\}})? +(\d+\.?\d*(?:[eE][-+]?\d+)?)", f"\n{metrics}")
+    found = re.findall(rf"\n(?:{name})(?:\{{.*\}})? +({_NUMBER})", f"\n{metrics}")
     return [value for value in map(float, found) if math.isfinite(value)]
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from agentsched.core.kv.trail import Trail, returns
+from agentsched.core.policy import N_MAX
 from agentsched.llm.remote.connection import Connection
 from agentsched.llm.remote.endpoint import Endpoint
 from agentsched.llm.remote.gauges import ServerLoad
@@ -30,8 +32,26 @@ class Replica:
     def healthy(self) -> bool:
         return self.resting_until_s is None
 
+    @property
+    def fullness(self) -> float:
+        """Of its KV cache or of a GPU-sized batch. If it reports only a queue, any queue is full."""
+        load = self.load or ServerLoad()
+        return max(
+            self.outstanding / N_MAX, float(bool(load.waiting)) if load.kv_usage is None else load.kv_usage
+        )
 
-def choose(replicas: Sequence[Replica], now_s: float) -> Replica:
+
+def choose(replicas: Sequence[Replica], now_s: float, trail: Trail | None = None) -> Replica:
+    """A sticky request returns to its last replica, unless that has failed or is overloaded."""
+    other = _least_busy(replicas, now_s)
+    if trail is None or not trail.sticky:
+        return other
+    home = next((replica for replica in replicas if replica is trail.replica and replica.healthy), None)
+    trail.replica = chosen = home if home and returns(home.fullness, other.fullness) else other
+    return chosen
+
+
+def _least_busy(replicas: Sequence[Replica], now_s: float) -> Replica:
     """The fewest outstanding calls, then the fewest calls so far. One that has rested gets a single trial."""
     ready = [
         replica

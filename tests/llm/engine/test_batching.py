@@ -111,13 +111,13 @@ def test_ignore_eos(tiny, llama, drain):
 
 
 def test_a_tight_budget_changes_no_token(llama, drain, monkeypatch):
-    compactions, compact = [], KvPool._compact
-    monkeypatch.setattr(KvPool, "_compact", lambda pool: compactions.append(compact(pool)))
+    moves, compact = [], KvPool._compact
+    monkeypatch.setattr(KvPool, "_compact", lambda pool, *to: moves.append(to[0].moves) or compact(pool, *to))
     rng = random.Random(0)
     prompts = [prompt(rng.randint(1, 25), rng.randint(1, 15)) for _ in range(24)] + [prompt(50, 10)]
     engine = load(llama, kv_tokens=60, max_seqs=3, prefill_tokens=8)
     assert tokens_of(drain(engine, prompts)) == generate(llama, prompts)
-    assert compactions
+    assert any(moves)
 
 
 def test_small_prompts_do_not_overtake_a_large_one(llama):

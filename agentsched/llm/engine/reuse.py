@@ -1,0 +1,147 @@
+"""Keeps what ended completions computed, and starts new ones from the longest prefix that it has.
+
+A sequence's slots are one run, so a prefix is not shared: a program's next turn takes its own cache over,
+and any other completion gets a copy. What is kept gives way to what runs, in the shelf's order.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from agentsched.core.kv import KvRule
+from agentsched.core.kv.shelf import Resident, Shelf, shelf_for
+from agentsched.core.kv.trail import shared
+from agentsched.llm.engine.completion import Completion
+from agentsched.llm.engine.kv import Extent, KvPool
+from agentsched.llm.steps import BLOCK_TOKENS
+
+_DEAREST_MOVE = 16
+"""Rather than move this many slots for each that it needs, it evicts more."""
+
+
+def blocks_of(tokens: Sequence[int]) -> list[int]:
+    """An id for each whole block, which stands for all the tokens up to its end."""
+    starts = range(0, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS)
+    pieces = (tokens[start : start + BLOCK_TOKENS] for start in starts)
+    return list(accumulate(pieces, lambda before, piece: hash((before, *piece)), initial=0))[1:]
+
+
+class _Kept(Resident):
+    def __init__(self, completion: Completion, extent: Extent) -> None:
+        super().__init__(completion.program, extent.filled)
+        self.id = completion.id
+        self.sequence = completion.tokens
+        self.blocks = blocks_of(completion.tokens)
+        self.extent = extent
+
+
+class KvStore:
+    """`now_s` is whatever its owner last said. With `keeps` false, it is the pool and no more."""
+
+    def __init__(self, pool: KvPool, rule: KvRule, keeps: bool) -> None:
+        self.shelf: Shelf[_Kept] = shelf_for(rule)
+        self.now_s = 0.0
+        self.held = 0
+        """The slots that running completions have reserved."""
+        self._pool = pool
+        self._rule = rule
+        self._keeps = keeps
+
+    def clear(self) -> None:
+        for kept in self.shelf:
+            self._pool.release(kept.extent)
+        self.shelf = shelf_for(self._rule)
+
+    def resident(self) -> dict[int, int]:
+        """The tokens that are left of each ended completion."""
+        return {kept.id: kept.tokens for kept in self.shelf}
+
+    def start(self, completion: Completion, running: Iterable[tuple[Completion, Extent]]) -> Extent | None:
+        """Its slots, with `filled` at the tokens that were reused, or None if it has to wait."""
+        size, program = completion.kv_tokens, completion.program
+        pins = (kept.tokens for kept in self.shelf.pinned(self.now_s) if kept.program != program)
+        if self.held + size + (sum(pins) if self.held else 0) > self._pool.tokens:
+            return None
+        count, source, kept = self._longest(completion, running) if self._keeps else (0, None, None)
+        # The last token is always computed: its logits give the next one.
+        count = min(count, len(completion.tokens) - 1)
+        self.shelf.began(program)
+        carried_on = [own for own in self.shelf.of(program) if _carries_on(completion, own)]
+        for own in carried_on:
+            if own is not kept:
+                self.shelf.spend(own)
+        taken = kept is not None and kept.program == program and _carries_on(completion, kept)
+        if kept is not None and taken:
+            self._take(kept, count)
+        while self._lacks(size, source if taken else None):
+            if (victim := self.shelf.victim(self.now_s)) is kept:
+                self._take(victim, count)
+                taken = True
+            else:
+                self._trim(victim, self._pool.used + size - self._pool.tokens - (count if taken else 0))
+        self.held += size
+        if source is not None and taken:
+            return self._pool.grow(source, size)
+        extent = self._pool.reserve(size)
+        if source is not None and not completion.prefilled:
+            self._pool.copy(source, extent, count)
+        return extent
+
+    def stop(self, completion: Completion, extent: Extent, *, finished: bool, keep: bool = True) -> None:
+        self.held -= extent.size
+        if self._keeps and keep and extent.filled:
+            self._pool.shrink(extent, extent.filled)
+            self.shelf.add(self.now_s, _Kept(completion, extent), finished)
+        else:
+            self._pool.release(extent)
+
+    def _longest(
+        self, completion: Completion, running: Iterable[tuple[Completion, Extent]]
+    ) -> tuple[int, Extent | None, _Kept | None]:
+        """Of two that are equally long, the program's own, since that needs no copy."""
+        best: tuple[int, Extent | None, _Kept | None] = 0, None, None
+        for kept in self.shelf:
+            count = _common(completion, kept.sequence, kept.blocks, kept.tokens, best[0])
+            if count > best[0] or (count and count == best[0] and kept.program == completion.program):
+                best = count, kept.extent, kept
+        for other, extent in running:
+            if (count := _common(completion, other.tokens, other.blocks, extent.filled, best[0])) > best[0]:
+                best = count, extent, None
+        return best
+
+    def _lacks(self, size: int, grown: Extent | None) -> bool:
+        """Whether to evict more before a new extent, or the one to be `grown`, can have this size."""
+        if self._pool.used + size - (grown.size if grown else 0) > self._pool.tokens:
+            return True
+        loose = len(self.shelf) > len(self.shelf.pinned(self.now_s))
+        return loose and self._pool.moves(size, grown) > _DEAREST_MOVE * size
+
+    def _take(self, kept: _Kept, count: int) -> None:
+        self.shelf.remove(kept)
+        self._pool.shrink(kept.extent, count)
+
+    def _trim(self, kept: _Kept, tokens: int) -> None:
+        """Evict this many from its end, or all of it if no number is called for."""
+        if 0 < tokens < kept.tokens:
+            kept.tokens -= tokens
+            self._pool.shrink(kept.extent, kept.tokens)
+        else:
+            self.shelf.remove(kept)
+            self._pool.release(kept.extent)
+
+
+def _carries_on(completion: Completion, kept: _Kept) -> bool:
+    """With less than half in common, it is another conversation that opens alike."""
+    return 2 * _common(completion, kept.sequence, kept.blocks, kept.tokens) >= kept.tokens
+
+
+def _common(
+    completion: Completion, tokens: list[int], blocks: Sequence[int], filled: int, at_least: int = 0
+) -> int:
+    """The leading tokens of its prompt that another sequence has computed. Below `at_least`, it may say 0."""
+    ours, most = completion.tokens, min(len(completion.tokens), filled)
+    count = min(most, shared(completion.blocks, blocks) * BLOCK_TOKENS)
+    if count + BLOCK_TOKENS < at_least or ours[:count] != tokens[:count]:  # The second is a hash's collision.
+        return 0
+    while count < most and ours[count] == tokens[count]:
+        count += 1
+    return count
