@@ -11,7 +11,8 @@ from agentsched.cli import flags
 from agentsched.core.errors import InputError
 
 _TRACED = 10_000
-_SIGNATURES = (b'<meta name="generator" content="agentsched">', b'{"otherData": {"generator": "agentsched"')
+_IN_PAGE = b'<meta name="generator" content="agentsched">'
+_ENDS_TRACE = b'"generator": "agentsched"}}'
 
 
 def main(argv: Sequence[str]) -> int:
@@ -62,7 +63,9 @@ def _check_replaceable(path: Path) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(200)
-            if not head or any(signature in head for signature in _SIGNATURES):
+                file.seek(max(0, path.stat().st_size - 200))
+                tail = file.read()
+            if not head or _IN_PAGE in head or tail.rstrip().endswith(_ENDS_TRACE):
                 return
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -75,7 +75,7 @@ def _rows(path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
 
 
 def _request(row: dict[str, Any]) -> RequestRecord:
-    row["name"] = str(row.pop("class"))
+    row["name"], row["kind"] = str(row.pop("class")), str(row["kind"])
     row["marks"] = tuple(map(str, row.get("marks") or ()))
     if row["status"] not in STATUSES:
         raise ValueError(f"status is {row['status']!r:.40}")
@@ -84,7 +84,8 @@ def _request(row: dict[str, Any]) -> RequestRecord:
 
 
 def _span(row: dict[str, Any]) -> Span:
-    row["after"], row["name"] = tuple(map(int, row["after"])), str(row["name"])
+    row["after"] = tuple(map(int, row["after"]))
+    row["name"], row["status"] = str(row["name"]), str(row["status"])
     if row["kind"] not in _SPAN_KINDS:
         raise ValueError(f"kind is {row['kind']!r:.40}")
     if type(together := row.get("together", 1)) is not int or not 1 <= together <= LARGEST:
@@ -105,4 +106,6 @@ def _known(row: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError) and "\n" not in error.doc.rstrip():
+        return f"it is not one JSON object ({error.msg}, at character {error.pos + 1})"
     return f"{error} is missing" if isinstance(error, KeyError) else str(error)

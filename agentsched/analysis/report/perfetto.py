@@ -38,14 +38,14 @@ class _Strand(NamedTuple):
 
 
 def write(folder: Folder, most_requests: int, file: TextIO) -> None:
-    about = {"generator": "agentsched", "format": FORMAT, "environment": plain(folder.environment)}
-    file.write(f'{{"otherData": {json.dumps(about)}, "displayTimeUnit": "ms", "traceEvents": [')
+    about = {"environment": plain(folder.environment), "format": FORMAT, "generator": "agentsched"}
+    file.write('{"traceEvents": [')  # First, so that a reader meets no key of ours before them.
     events = (
         event for pid, case in enumerate(folder.cases, 1) for event in _events(pid, case, most_requests)
     )
     for number, event in enumerate(events):
         file.write(("," if number else "") + "\n" + json.dumps(event, separators=(",", ":")))
-    file.write("\n]}\n")
+    file.write(f'\n], "displayTimeUnit": "ms", "otherData": {json.dumps(about)}}}\n')
 
 
 def _events(pid: int, case: Case, most_requests: int) -> Iterator[Event]:

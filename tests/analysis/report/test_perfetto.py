@@ -1,4 +1,4 @@
-"""Against the rules of the Trace Event Format. test_browser.py gives a trace to Chromium's own importer."""
+"""Against the rules of the Trace Event Format. Perfetto's Python package has to download its parser."""
 
 import json
 from collections import defaultdict
