@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError, check_count
 from agentsched.core.feedback import LlmLoad
 from agentsched.core.kv import KvRule, check_rule
-from agentsched.core.kv.shelf import Advice, shelf_for
+from agentsched.core.kv.shelf import Advice, Shelf, shelf_for
 from agentsched.core.kv.trail import Trail, returns
 from agentsched.gpu.generation import Generation
+from agentsched.gpu.kept_cache import Kept
 from agentsched.gpu.kept_replica import KeptReplica
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.replica import Replica
@@ -25,11 +26,15 @@ _END = attrgetter("end_s")
 class Fleet:
     """`now_s` must never go back. After any call that takes it, ask `next_s` again."""
 
-    def __init__(self, profile: GpuProfile, replicas: int = 1, kv: KvRule = "lru") -> None:
+    def __init__(
+        self, profile: GpuProfile, replicas: int = 1, kv: KvRule | Callable[[], Shelf[Kept]] = "lru"
+    ) -> None:
         check_count("replicas", replicas)
-        check_rule(kv, profile.prefix_cache)
+        if not callable(kv):
+            check_rule(kv, profile.prefix_cache)
         self.profile = profile
-        self._kept = [] if kv == "lru" else [KeptReplica(profile, shelf_for(kv)) for _ in range(replicas)]
+        shelves: Iterator[Shelf[Kept]] = (kv() if callable(kv) else shelf_for(kv) for _ in range(replicas))
+        self._kept = [] if kv == "lru" else [KeptReplica(profile, shelf) for shelf in shelves]
         self._replicas: Sequence[Replica] = self._kept or [Replica(profile) for _ in range(replicas)]
         self._newcomers = [0] * replicas
         self._inputs: Counter[int] = Counter()

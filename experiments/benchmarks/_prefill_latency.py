@@ -70,7 +70,11 @@ async def _first_token(prompt: Prompt) -> tuple[float, str, bool]:
 async def _ask_both(
     name: str, threads: int, first: Prompt, prompts: Mapping[int, Sequence[Prompt]]
 ) -> tuple[dict[str, Any], dict[int, list[dict[str, tuple[float, str]]]]]:
-    machine: dict[str, Any] = {"model": name, "reserve_cores": usable_cores() - threads}
+    machine: dict[str, Any] = {
+        "model": name,
+        "reserve_cores": usable_cores() - threads,
+        "prefix_cache": False,
+    }
     paths: dict[str, dict[str, Any]] = {"engine": {}, "job": {"prefill": "cpu", "prefill_threads": threads}}
     runtimes: dict[str, ags.Runtime] = {}
     cold = {}

@@ -76,6 +76,7 @@ def drain():
     def run(engine: Engine, prompts, gap=0, caches=()):
         due, replies, texts, counts = list(enumerate(prompts)), {}, {}, {}
         caches = dict(enumerate(caches))
+        engine.forget()  # Or a run would be compared with what the one before it left in the cache.
         for now in range(10_000):
             while due and due[0][0] * gap <= now:
                 id, prompt = due.pop(0)
