@@ -4,9 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -16,96 +15,19 @@ from agentsched.core.feedback import LlmLoad, Watcher
 from agentsched.core.kv.trail import Trail
 from agentsched.core.prefill import Outlook
 from agentsched.core.records import Basis
-from agentsched.llm.advising import Adviser, Briefing
+from agentsched.llm.advising import Adviser
 from agentsched.llm.backend import Cores, Meter, OnText
 from agentsched.llm.forecast import EngineForecast
 from agentsched.llm.handover import Recipe
 from agentsched.llm.hub import fetch_model
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.steps import EngineInfo, Step
-from agentsched.runtime.actors import Actor, Resident, Surroundings
+from agentsched.runtime.actors import Actor, Surroundings
+from agentsched.runtime.engine_host import RemoteHost
 
 _MAX_THREADS = 16
 """Beyond this, threads of a small model mostly wait for each other."""
 _STEP_TIMEOUT_S = 600.0
-_FETCH_TIMEOUT_S = 60.0
-
-
-@dataclass(frozen=True)
-class _Report:
-    refused: Mapping[int, str]
-    step: Step | None
-    wall_s: float
-    cpu_s: float
-    load: LlmLoad
-    room: int
-    lost: Sequence[int]
-    """The sequences whose cache could not be fetched, and which are prefilled here after all."""
-    resident: Mapping[int, int]
-
-
-class _Host(Resident):
-    def load(self, folder: Path, options: Mapping[str, Any]) -> EngineInfo | str:
-        from agentsched.llm.engine import Engine
-
-        try:
-            self._engine = Engine(folder, **options)
-        except InputError as error:
-            return str(error)
-        self._engine.warm_up()
-        self._probed = False
-        return self._engine.info
-
-    def probe(self, folder: Path, attention: str) -> tuple[Recipe, int, float]:
-        """What a prefill worker has to know, and the tokens and seconds of one full prefill step."""
-        model, info, start_s = self._engine.model, self._engine.info, time.monotonic()
-        tokens = model.probe(self._engine.prefill_tokens)
-        seconds, self._probed = time.monotonic() - start_s, True
-        return (
-            Recipe(model.size(), folder, attention, info.dtype, info.kv_tokens, 4 * model.weights),
-            tokens,
-            seconds,
-        )
-
-    def step(
-        self,
-        added: Mapping[int, Prompt],
-        caches: Mapping[int, Any],
-        aborted: Sequence[int],
-        threads: int,
-        briefing: Briefing,
-    ) -> _Report:
-        import torch
-
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
-        start_s, cpu_s = time.monotonic(), time.process_time()
-        refused, lost = {}, []
-        if briefing.new_run:
-            self._engine.forget()
-        for at_s, advice in briefing.advice:
-            self._engine.advise(at_s, advice)
-        for id, prompt in added.items():
-            try:
-                cache = ray.get(caches[id][0], timeout=_FETCH_TIMEOUT_S) if id in caches else None
-            except ray.exceptions.RayError:  # It goes with the worker that made it.
-                cache = None
-                lost.append(id)
-            try:
-                self._engine.add(id, prompt, cache, briefing.programs.get(id))
-            except LlmError as error:
-                refused[id] = str(error)
-        for id in aborted:
-            self._engine.abort(id)
-        step = self._engine.step(briefing.now_s) if self._engine.busy else None
-        size = self._engine.info.kv_tokens
-        load = LlmLoad(self._engine.waiting, self._engine.kv_used / size, size)
-        wall_s, cpu_s = time.monotonic() - start_s, time.process_time() - cpu_s
-        resident = self._engine.resident if self._probed else {}  # Only the placing of prefills reads it.
-        return _Report(refused, step, wall_s, cpu_s, load, self._engine.room, lost, resident)
-
-
-_RemoteHost = ray.remote(_Host)
 
 
 @dataclass(slots=True)
@@ -151,7 +73,7 @@ class LocalLlm:
                 return
             self._folder = folder = await asyncio.to_thread(fetch_model, self._model)
             gpus = 1 if ray.available_resources().get("GPU", 0) >= 1 else 0
-            actor = Actor(_RemoteHost, num_gpus=gpus)
+            actor = Actor(RemoteHost, num_gpus=gpus)
             try:
                 await actor.settle(self._surroundings, self._threads)
                 info = await actor.handle.load.remote(folder, self._options)
@@ -272,7 +194,9 @@ class LocalLlm:
         asked_s = time.monotonic()
         briefing = self._adviser.briefing(asked_s, {id: self._sequences[id].meter for id in added})
         async with asyncio.timeout(_STEP_TIMEOUT_S):
-            report = await self._actor.handle.step.remote(added, caches, aborted, threads, briefing)
+            report = await self._actor.handle.step.remote(
+                added, caches, aborted, threads, briefing, self._forecast is not None
+            )
         self._busy_s += report.wall_s
         self._load = report.load
         if report.step is not None:
