@@ -1,0 +1,178 @@
+"""The rules for the KV cache, and sticky replicas, in the GPU model and in whole simulated runs."""
+
+import dataclasses
+import json
+import random
+
+import pytest
+
+import agentsched as ags
+from agentsched import policies
+from agentsched.cli.main import main
+from agentsched.core.demand import LlmDemand
+from agentsched.core.errors import InputError
+from agentsched.core.kv.shelf import Advice
+from agentsched.core.kv.trail import Trail
+from agentsched.experiments.benchmarks import _foresight
+from agentsched.gpu.fleet import Fleet, Generation
+from agentsched.gpu.profile import GpuProfile, StepTime
+from agentsched.sim import sources
+
+PROFILE = GpuProfile("t", StepTime(0.01), kv_tokens=1000)
+
+
+def agents(requests=12, tool=None, **system):
+    tool = {"tool": "bash", "cpu_s": {"mean": 0.5, "cv": 0.5}} | (tool or {})
+    turn = {"input_tokens": 256, "output_tokens": 64, "continues": True}
+    steps = [
+        {"input_tokens": 4096, "shared_tokens": 128, "output_tokens": 64},
+        {"repeat": 4, "steps": [tool, turn]},
+    ]
+    return {
+        "format": 1,
+        "system": {"cores": 4, "kv_tokens": 24_000, **system},
+        "load": {"requests": requests},
+        "class": [{"name": "agent", "steps": steps}],
+    }
+
+
+def send(fleet, now_s, trail, tokens, output_tokens=1, opening=0):
+    blocks = [block if block < opening else 1000 * trail.id + block for block in range(tokens // 10)]
+    fleet.advise(now_s, Advice(trail.id, "back"))
+    fleet.add(now_s, generation := Generation(LlmDemand(tokens, output_tokens, blocks, 10), None, trail))
+    return generation
+
+
+def run_out(fleet, **away):
+    while (now_s := fleet.next_s()) is not None:
+        for generation in fleet.advance(now_s):
+            fleet.advise(now_s, Advice(generation.program, "away", **away))
+
+
+@pytest.mark.parametrize(("rule", "cached"), [("lru", 200), ("ttl", 399), ("workflow", 399)])
+def test_the_rule_chooses_whose_cache_goes(rule, cached):
+    fleet, first = Fleet(PROFILE, kv=rule), Trail(1)
+    for now_s, trail in enumerate([first, Trail(2), Trail(3)]):
+        send(fleet, now_s, trail, 400)
+        run_out(fleet, pin_s=10 * (trail is first))
+        if trail.id == 2:
+            fleet.advise(1.5, Advice(2, "gone"))
+    again = send(fleet, 3, first, 400)
+    run_out(fleet)
+    assert (again.cached_tokens, again.recomputed_tokens) == (cached, 399 - cached)
+
+
+def test_a_shared_opening_outlives_the_finished_program_that_used_it_last():
+    fleet, first = Fleet(PROFILE, kv="workflow"), Trail(1)
+    for now_s, trail in enumerate([first, Trail(2)]):
+        send(fleet, now_s, trail, 400, opening=20)
+        run_out(fleet)
+    fleet.advise(2, Advice(2, "gone"))
+    send(fleet, 2, Trail(3), 650)
+    run_out(fleet)
+    again = send(fleet, 3, first, 400, opening=20)
+    run_out(fleet)
+    assert again.cached_tokens == 350
+
+
+def test_a_call_waits_for_a_pin_to_lapse_and_a_pinned_program_passes_it():
+    fleet, first, second = Fleet(PROFILE, kv="ttl"), Trail(4), Trail(5)
+    for trail in (first, second):
+        send(fleet, 0, trail, 200)
+    run_out(fleet, pin_s=2)
+    send(fleet, 1, Trail(0), 10, 300)
+    blocked, passing = send(fleet, 1, Trail(1), 600), send(fleet, 1.5, second, 210)
+    assert fleet.pressure().kv_usage < 0.1, "pinned memory is not held"
+    run_out(fleet, pin_s=10)
+    assert passing.began_s == pytest.approx(1.5, abs=0.02) and passing.cached_tokens == 200
+    assert blocked.began_s == pytest.approx(2.01, abs=0.02)
+
+
+@pytest.mark.parametrize("rule", ["ttl", "workflow"])
+@pytest.mark.parametrize("seed", range(8))
+def test_the_books_balance_through_preemptions_and_aborts(rule, seed):
+    rng, trails = random.Random(seed), [Trail(id) for id in range(1, 7)]
+    fleet, sent, ended = (
+        Fleet(dataclasses.replace(PROFILE, kv_tokens=500, max_batch_tokens=64), kv=rule),
+        [],
+        0,
+    )
+    replica = fleet._replicas[0]
+    for now_s in (step / 3 for step in range(120)):
+        while (due_s := fleet.next_s()) is not None and due_s <= now_s:
+            for generation in fleet.advance(due_s):
+                assert generation.end_s == pytest.approx(due_s)
+                fleet.advise(
+                    due_s, Advice(generation.program, rng.choice(["away", "away", "gone"]), rng.random())
+                )
+                ended += 1
+        if rng.random() < 0.1 and sent:
+            fleet.abort(now_s, sent[-1])
+        else:
+            sent.append(send(fleet, now_s, rng.choice(trails), rng.randint(5, 200), rng.randint(1, 150), 3))
+        cache = replica._cache
+        assert cache.idle_tokens == sum(cache._idle.values()) and cache._idle.keys() <= cache._keepers.keys()
+        assert cache._pinned_tokens == sum(cache._idle.get(key, 0) for key in cache._pins)
+    run_out(fleet)
+    assert all(each.end_s or each.aborted for each in sent) and replica.held_tokens == 0
+    assert ended and fleet.preemptions
+
+
+@pytest.mark.parametrize(
+    ("sticky", "busy_tokens", "home"), [(True, 500, True), (True, 850, False), (False, 500, False)]
+)
+def test_a_sticky_program_returns_unless_its_replica_is_overloaded(sticky, busy_tokens, home):
+    fleet, trail, neighbour = Fleet(PROFILE, 2), Trail(1, sticky), Trail(2)
+    first = send(fleet, 0, trail, 100)
+    run_out(fleet)
+    assert send(fleet, 1, neighbour, busy_tokens, 40).replica == first.replica
+    again = send(fleet, 1.1, trail, 110)
+    run_out(fleet)
+    assert (again.replica == first.replica, again.recomputed_tokens) == (home, 0 if home else 100)
+
+
+def test_auto_keeps_programs_on_their_replicas():
+    scenario = agents(gpus=3, kv_tokens=100_000)
+    spread, sticky = (ags.simulate(scenario, policy=name).summary["kv"] for name in ("per-core", "auto"))
+    assert sticky["recomputed_tokens"] == 0 < spread["recomputed_tokens"]
+
+
+@pytest.mark.parametrize("policy", policies.known())
+def test_with_ample_memory_the_rules_recompute_nothing(policy):
+    lru, *others = (
+        ags.simulate(agents(kv_tokens=100_000), policy=policy, kv=rule).summary["kv"]
+        for rule in ("lru", "ttl", "workflow")
+    )
+    assert others == [lru, lru] and lru["recomputed_tokens"] == 0 and lru["hit_rate"] > 0.7
+
+
+def test_with_scarce_memory_pins_and_foresight_beat_lru():
+    lru, ttl = (ags.simulate(agents(24, kv=rule), policy="per-core") for rule in ("lru", "ttl"))
+    known = _foresight.summary(sources.read_source(agents(24)), policies.resolve("per-core"))
+    lost = lru.summary["kv"]["recomputed_tokens"]
+    assert lost == sum(span.recomputed_tokens or 0 for span in lru.spans)
+    assert ttl.summary["kv"]["recomputed_tokens"] < lost / 2 and known["kv"]["recomputed_tokens"] < lost
+    assert ttl.summary["latency_s"]["total"]["mean"] < lru.summary["latency_s"]["total"]["mean"]
+
+
+def test_a_resident_turn_is_not_prefilled_on_the_cpu():
+    def on_cpu(**system):
+        return ags.simulate(agents(2, prefill="cpu", **system), policy="fcfs").summary["prefill"]["on_cpu"]
+
+    assert (on_cpu(), on_cpu(prefix_cache=False)) == (2, 10)
+
+
+def test_the_flags(capsys):
+    def run(*words):
+        status = main(["simulate", "swe_agent", "--requests", "4", "--policy", "per-core", *words])
+        return status, capsys.readouterr()
+
+    report = json.loads(run("--kv", "ttl", "--no-kv-core-wait", "--json")[1].out)
+    assert (report["environment"]["kv"], report["environment"]["kv_core_wait"]) == ("ttl", False)
+    assert "hit rate" in run("--kv", "workflow")[1].out
+    off = json.loads(run("--no-prefix-cache", "--json")[1].out)["runs"][0]["kv"]
+    assert off["hit_rate"] == 0 < off["recomputed_tokens"]
+    status, printed = run("--kv", "ttl", "--no-prefix-cache")
+    assert status == 2 and "prefix cache is off" in printed.err
+    with pytest.raises(InputError, match="workflow"):
+        ags.simulate(agents(kv="workflows"))
