@@ -167,6 +167,7 @@ class Runtime:
             "workers": driver.calls.pools.workers if driver else 0,
             "cpu_clock": driver.power.clock if driver else 1.0,
             "counts": dict(scheduler.counts) if scheduler else dict.fromkeys(("offered", *STATUSES), 0),
+            "speculation": driver.speculator.ledger.figures() if driver and driver.speculator else None,
             **self._live.snapshot(),
         }
 

@@ -29,6 +29,11 @@ def main(argv: Sequence[str]) -> int:
     flags.add_load(parser)
     flags.add_policy(parser)
     power.add_flags(parser, real=True)
+    group = parser.add_argument_group("speculation")
+    group.add_argument(
+        "--speculate", action="store_true", default=None, help="run likely tool calls early, on idle cores"
+    )
+    group.add_argument("--speculate-from", metavar="DIR", help="the same, from what an earlier run learned")
     flags.add_output(parser, "folder for the result (default: a new one under results/)")
     parser.add_argument(
         "--no-store-text", action="store_true", help="keep inputs and outputs out of the result"

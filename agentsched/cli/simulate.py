@@ -1,5 +1,6 @@
 """Simulate a scenario, a preset, a trace or a recorded run, once under each policy, and compare them."""
 
+import argparse
 import dataclasses
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -51,6 +52,9 @@ def main(argv: Sequence[str]) -> int:
     group.add_argument(
         "--trim-cost", type=flags.whole(0), metavar="N", help=f"output tokens each time ({Trim.cost_tokens})"
     )
+    # Known only so that they are refused with the reason.
+    parser.add_argument("--speculate", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--speculate-from", dest="speculate", help=argparse.SUPPRESS)
     flags.add_output(parser, "folder for the result (default: none)")
     args = parser.parse_args(argv)
 
@@ -58,6 +62,7 @@ def main(argv: Sequence[str]) -> int:
     scenario = sources.adjust(
         sources.read_source(args.source, max_gap_s=args.max_gap, cpu_share=args.cpu_share),
         warmup_s=args.warmup,
+        speculate=args.speculate,
         dvfs=power.governor(args.dvfs),
         dvfs_target_s=args.dvfs_target_s,
         power=args.power,

@@ -39,6 +39,10 @@ class Learner(Protocol):
     def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
         """A running call's work has stopped. It has no `cost` if it failed or was cut short."""
 
+    def call_adopted(self, call: Call, cost: Cost) -> None:
+        """A guess has answered this call, which is either still new or has just ended with no cost."""
+        return None
+
     def request_left(self, request: Request, status: Status) -> None:
         """A request has its outcome. Calls of it may still be running."""
 

@@ -6,6 +6,9 @@ from agentsched.core.work import Kind, Status
 
 Basis = Literal["measured", "emulated-llm", "simulated"]
 
+WASTED_GUESS = " (wasted guess)"
+"""Ends the name of such a span, which keeps it apart from the tool's own calls."""
+
 
 class RequestRecord(NamedTuple):
     """How one request ended. `name` is its class, and `arrival_s` its intended arrival."""
@@ -33,6 +36,7 @@ class Span(NamedTuple):
     Tool calls that ran as one have the same start and end, an equal share each of the CPU time, and their
     number in `together`. Of a prompt, `cached_tokens` were found in the KV cache, and `recomputed_tokens`
     were not, although the request had sent them before.
+    A tool call that speculation began is a `guess`. The agent asked for an adopted one at `asked_s`.
     """
 
     id: int
@@ -55,6 +59,8 @@ class Span(NamedTuple):
     node: str | None = None
     together: int = 1
     recomputed_tokens: int | None = None
+    guess: Literal["adopted", "wasted"] | None = None
+    asked_s: float | None = None
 
 
 class Sink(Protocol):

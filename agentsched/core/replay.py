@@ -16,7 +16,7 @@ _SHORTEST_PAUSE_S = 0.005
 
 def programs(requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int) -> list[Program]:
     """One for each request, in the same order. `cores` are those of the recorded machine."""
-    spans = without_failed_batches(spans)
+    spans = without_failed_batches([span for span in spans if span.guess != "wasted"])
     by_request = defaultdict(list)
     for span in spans:
         by_request[span.request].append(span)
@@ -77,7 +77,9 @@ def _program(
     steps: list[Demand] = []
     after: list[Sequence[int]] = []
     step_of: dict[int, int] = {}
-    end_s = {span.id: span.end_s for span in spans}
+    # An adopted guess is the call that it answered, at the time when that was made.
+    end_s = {span.id: max(span.end_s, span.asked_s or 0.0) for span in spans}
+    spans = [span if span.asked_s is None else span._replace(ready_s=span.asked_s) for span in spans]
     decodes = {span.after[0]: span for span in spans if span.kind == "decode" and span.after}
     began_s = request.arrival_s if request.admitted_s is None else request.admitted_s
 

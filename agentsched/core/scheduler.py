@@ -159,6 +159,12 @@ class Scheduler:
         if request.state == "leaving" and not request.calls:
             self._release(request)
 
+    def adopted(self, call: Call, cost: Cost) -> None:
+        """Work that began on an idle core has answered the call. If it had ended, the call is still new."""
+        call.request.used_tool = True
+        if self._learner is not None:
+            self._learner.call_adopted(call, cost)
+
     def report(self, now_s: float, load: LlmLoad, busy_cores: float | None = None) -> None:
         if self._learner is not None:
             self._learner.server_reported(now_s, load)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from agentsched.core.records import Basis, RequestRecord, Span
+from agentsched.core.records import WASTED_GUESS, Basis, RequestRecord, Span
 from agentsched.core.work import STATUSES
 
 
@@ -145,8 +145,9 @@ class Tally:
     def _bottleneck(self) -> dict[str, Any] | None:
         """The tools or the LLM, whichever calls spent longer in, queueing included."""
         spent_s = {"tools": 0.0, "llm": 0.0}
-        for (kind, _), stage in self._stages.items():
-            spent_s["tools" if kind == "tool" else "llm"] += stage.queued_s + stage.running_s
+        for (kind, name), stage in self._stages.items():
+            if not name.endswith(WASTED_GUESS):
+                spent_s["tools" if kind == "tool" else "llm"] += stage.queued_s + stage.running_s
         resource = max(spent_s, key=spent_s.__getitem__)
         if spent_s[resource] <= 0:
             return None

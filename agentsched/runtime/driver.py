@@ -11,6 +11,7 @@ from agentsched.core.errors import InputError, Rejected
 from agentsched.core.history import History
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
+from agentsched.core.speculation.patterns import Patterns
 from agentsched.core.work import Request, Status
 from agentsched.host.load import CoreWatch
 from agentsched.llm.backend import OnText
@@ -20,6 +21,8 @@ from agentsched.runtime.calls import Calls, Clock, Machine
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.plan import Order
 from agentsched.runtime.power import Power
+from agentsched.runtime.speculation.idle import IdleCores
+from agentsched.runtime.speculation.speculator import Speculator
 
 T = TypeVar("T")
 
@@ -27,7 +30,7 @@ T = TypeVar("T")
 class Flight:
     """A request from its arrival to its outcome. `landed` resolves, never with an error, when it has one."""
 
-    def __init__(self, order: Order, request: Request, calls: Calls) -> None:
+    def __init__(self, order: Order, request: Request, calls: Calls | Speculator) -> None:
         self.order = order
         self.request = request
         self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -87,11 +90,16 @@ class Driver:
         sinks: Sequence[Sink],
         power: Power,
         max_queue: int | None = None,
+        patterns: Patterns | None = None,
     ) -> None:
         self.clock = Clock()
         self.power = power
         self.scheduler = power.scheduler(rules, max_queue)
         self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
+        self.speculator: Speculator | None = None
+        if patterns is not None:
+            idle = IdleCores(machine, self.calls.pools, self.scheduler.usage, power.llm_on_cpu)
+            self.speculator = Speculator(patterns, self.calls, self.scheduler, self.clock, idle)
         self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
         self._history = History()
@@ -107,7 +115,7 @@ class Driver:
         """Call `act` once every request of this instant has arrived."""
         kind = order.kind if order.declared else self._history.begin(id, order.name, order.kind)
         request = Request(id, order.name, kind, arrival_s, deadline_s)
-        self._flights[id] = flight = Flight(order, request, self.calls)
+        self._flights[id] = flight = Flight(order, request, self.speculator or self.calls)
         if self._watch is not None and len(self._flights) == 1:
             self.scheduler.report(self.clock.now_s(), self._backend.pressure())
         self.scheduler.arrive(request)
@@ -140,6 +148,8 @@ class Driver:
                 case Wake(at_s):
                     self._wake_at(at_s)
         self.calls.supply_workers()
+        if self.speculator is not None:
+            self.speculator.act()
 
     async def close(self) -> None:
         """Cancel what is left, and return once no worker is."""
@@ -156,6 +166,8 @@ class Driver:
                     self.cancel(flight)
                 await asyncio.wait([flight.landed for flight in self._flights.values()], timeout=1.0)
         finally:
+            if self.speculator is not None:
+                await self.speculator.close()
             await self.calls.pools.close()
             await self.calls.drain()
             self._closed = True
@@ -163,6 +175,8 @@ class Driver:
                 self._timer.cancel()
 
     def _take_off(self, flight: Flight) -> None:
+        if self.speculator is not None:
+            self.speculator.admitted(flight.request, flight.order.input)
         flight.task = asyncio.get_running_loop().create_task(flight.fly(), context=flight.context)
         flight.task.add_done_callback(lambda task: self._agent_ended(flight, task))
 
@@ -179,6 +193,8 @@ class Driver:
         else:
             status, flight.output = "completed", task.result()
         self.calls.abandon(flight.request)
+        if self.speculator is not None:
+            self.speculator.left(flight.request, status)
         self.scheduler.leave(flight.request, status)
         self._land(flight, status, error)
         self.act()

@@ -1,5 +1,6 @@
 """The settings of real execution that do not depend on the policy, checked before anything starts."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypedDict
@@ -9,6 +10,8 @@ from agentsched.core.governors import Governor, governor_for
 from agentsched.core.kv import KvRule, check_rule
 from agentsched.core.power import PowerModel
 from agentsched.core.prefill import Mode, Placement
+from agentsched.core.speculation.patterns import Patterns
+from agentsched.formats.patterns import read_patterns
 from agentsched.gpu.handover import size_of
 from agentsched.gpu.server import Server
 from agentsched.host import throttle
@@ -39,6 +42,8 @@ class OptionNames(TypedDict, total=False):
     prefill: Mode
     prefill_cap: int | None
     prefill_threads: int | None
+    speculate: bool
+    speculate_from: str | os.PathLike[str] | None
     dvfs: str | Governor
     dvfs_target_s: float | None
     dvfs_write: bool
@@ -73,6 +78,8 @@ class Options:
     prefill: Mode = "gpu"
     prefill_cap: int | None = None
     prefill_threads: int | None = None
+    speculate: bool | None = None
+    speculate_from: str | os.PathLike[str] | None = None
     dvfs: str | Governor = "off"
     dvfs_target_s: float | None = None
     dvfs_write: bool = False
@@ -113,6 +120,7 @@ class Options:
         self._check_kv()
         self._check_prefill()
         self._check_power()
+        self.patterns()
 
     @property
     def backend(self) -> Literal["local", "emulated", "http"]:
@@ -154,6 +162,18 @@ class Options:
     def cpus(self) -> list[int]:
         """Those that the workers run on."""
         return allowed_cpus()[: self.cores]
+
+    def patterns(self) -> Patterns | None:
+        """What speculation starts from, or None if it is off."""
+        if not isinstance(self.speculate, bool | None):
+            raise InputError(
+                f"speculate must be True or False, not {self.speculate!r:.40}: a path is speculate_from"
+            )
+        if self.speculate_from is None:
+            return Patterns() if self.speculate else None
+        if not isinstance(self.speculate_from, str | os.PathLike):
+            raise InputError(f"speculate_from must be a path, not {self.speculate_from!r:.40}")
+        return None if self.speculate is False else read_patterns(self.speculate_from)
 
     def placement(self) -> Placement:
         return Placement.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)

@@ -1,6 +1,7 @@
 """A cluster and an LLM back end, on which policies run one after another."""
 
 import asyncio
+import copy
 import dataclasses
 import importlib.metadata
 import os
@@ -16,6 +17,7 @@ from agentsched.core.prefill import CPU_PREFILL
 from agentsched.core.records import Memory, Sink
 from agentsched.core.result import Result
 from agentsched.core.summary import Tally
+from agentsched.formats.results import Log
 from agentsched.host import cores
 from agentsched.runtime import power
 from agentsched.runtime.actors import Surroundings
@@ -31,6 +33,7 @@ from agentsched.runtime.tools import Tool
 class Session:
     def __init__(self, options: Options, environment: dict[str, str | None]) -> None:
         self.options = options
+        self.patterns = options.patterns()
         cpus = None if options.cores is None else options.cpus()
         surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
         backend = make_backend(options, surroundings)
@@ -56,6 +59,8 @@ class Session:
             "max_workers": self.options.max_workers,
             **{name: getattr(self.options, name) for name in ("prefill", "prefill_cap", "prefill_threads")},
             **(self.machine.prefills.settings() if self.machine.prefills else {}),
+            "speculate": self.patterns is not None,
+            "speculate_from": self.options.speculate_from and os.path.abspath(self.options.speculate_from),
             **power.describe(self.options),
             **self.machine.backend.settings(),
             # A profile's own name does not lead back to its file.
@@ -72,11 +77,13 @@ class Session:
     ) -> AsyncIterator[Driver]:
         """Each driver has new workers, so that no policy gains from what another left in their caches."""
         with power.open_power(self.options, self.machine.backend) as opened:
-            driver = Driver(self.machine, rules, sinks, opened, max_queue)
+            driver = Driver(self.machine, rules, sinks, opened, max_queue, copy.deepcopy(self.patterns))
             try:
                 yield driver
             finally:
                 await driver.close()
+                if driver.speculator is not None:
+                    driver.speculator.store(sink for sink in sinks if isinstance(sink, Log))
 
     async def warm(
         self, driver: Driver, rules: Rules, tools: Sequence[Tool[..., Any]], uses_llm: bool, requests: int
@@ -90,6 +97,8 @@ class Session:
             for task in work:
                 task.cancel()
             await asyncio.wait(work)
+        if driver.speculator is not None:
+            await driver.speculator.warm(tools)
         if self.machine.prefills is not None:
             await self.machine.prefills.open()  # Last, because it times the engine.
 
@@ -121,6 +130,8 @@ class Session:
                 f"{pools.limited_by} allows no more" if pools.limited_by else "workers were still starting"
             )
             notes.append(f"Workers limited {policy.name}: calls waited for one ({calls}), because {cause}.")
+        ledger = driver.speculator.ledger if driver.speculator else None
+        notes += [ledger.note(policy.name)] if ledger else []
         if driver.sink_error is not None:
             notes.append(f"Some records could not be stored: {driver.sink_error}")
         workers = {
@@ -135,6 +146,7 @@ class Session:
             **energy,
             "limits": dict(rules.limits),
             "learned": learned,
+            "speculation": ledger.figures() if ledger else None,
             "workers": workers,
             "notes": [*notes, *energy_notes],
         }

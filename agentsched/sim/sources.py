@@ -128,6 +128,8 @@ def _replay(
     system = recorded_system(environment, source)
     if system.gpu is None and any(span.kind != "tool" for span in spans):
         notes.append("LLM calls keep their token counts, and run on the modelled GPU.")
+    if any(span.guess for span in spans):
+        notes.append("The run used speculation. The replay makes each call when its agent asked for it.")
     programs = replay.programs(completed, spans, system.cores)
     if "source" in environment:
         # The CPU times of a simulated run include every slowdown of its machine, which must not count twice.
@@ -193,6 +195,10 @@ def adjust(
     **system: Any,
 ) -> Scenario:
     """The scenario with these settings in place of its own. None changes nothing."""
+    if system.pop("speculate", None) or system.pop("speculate_from", None):
+        raise InputError(
+            "speculation needs real calls, and a simulated one has no arguments to predict: use run"
+        )
     check_count("requests", requests)
     check_amount("warmup_s", warmup_s, zero=True)
     if requests is not None and requests > MAX_REQUESTS:

@@ -30,6 +30,7 @@ _SPAN = (
     "cpu_s",
     "on_core_s",
     "runqueue_s",
+    "asked_s",
 )
 _SLOWEST = 3
 _MOST_ERRORS = 1000
@@ -73,7 +74,9 @@ class Recording:
         first_token_s = start_s if span.first_token_s is None else span.first_token_s
         costs_s = cpu_s, cpu_s * span.together / (threads or 1), runqueue_s or 0.0
         number = self.names.setdefault(name, len(self.names))
-        self._spans.extend((request, _KINDS[kind], number, ready_s, start_s, end_s, first_token_s, *costs_s))
+        asked_s = math.inf if span.guess == "wasted" else span.asked_s or ready_s
+        times_s = ready_s, start_s, end_s, first_token_s
+        self._spans.extend((request, _KINDS[kind], number, *times_s, *costs_s, asked_s))
         if len(self._first) < self._keep or request <= -self._first[0][0]:
             self.first_spans.append(span)
 

@@ -28,9 +28,9 @@ def time_spent_s(recording: Recording, name: str | None = None) -> dict[str, flo
 
     # A call may outlast the request that gave up on it.
     marks_s = np.array([spans[key][mine] for key in ("ready_s", "start_s", "first_token_s", "end_s")])
-    marks_s = np.clip(
-        np.maximum.accumulate(marks_s), requests["admitted_s"][owner], requests["finished_s"][owner]
-    )
+    # A guess delays its request only once that has asked for it.
+    from_s = np.maximum(requests["admitted_s"][owner], spans["asked_s"][mine])
+    marks_s = np.clip(np.maximum.accumulate(marks_s), from_s, requests["finished_s"][owner])
     queued_s, first_s, rest_s = _shared_s(owner, marks_s)
     running_s, tool = first_s + rest_s, kind == TOOL
     wall_s = np.maximum(spans["end_s"][mine] - spans["start_s"][mine], 1e-12)

@@ -143,6 +143,13 @@ class Stages(Dispatch, Learner):
                 self._forecast.spent(call, cost.cpu_s)
         self._note()
 
+    def call_adopted(self, call: Call, cost: Cost) -> None:
+        """Its CPU time is what the call costs. How long it took says nothing of the tool."""
+        if call.state == "new":
+            self._forecast.place(call)
+        if cost.cpu_s is not None:
+            self._forecast.spent(call, cost.cpu_s)
+
     def request_left(self, request: Request, status: Status) -> None:
         self._places.pop(request, None)
         self._forecast.ended(request, status == "completed")

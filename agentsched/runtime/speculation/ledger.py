@@ -1,0 +1,45 @@
+"""What speculation gained and wasted. docs/speculation.md describes the figures."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Ledger:
+    calls: int = 0
+    guesses: int = 0
+    adopted: int = 0
+    wasted: int = 0
+    failed: int = 0
+    pauses: int = 0
+    head_start_s: float = 0.0
+    adopted_cpu_s: float = 0.0
+    wasted_cpu_s: float = 0.0
+    worker_start_cpu_s: float = 0.0
+    obstacle: str | None = None
+
+    def figures(self) -> dict[str, Any]:
+        settled = self.adopted + self.wasted
+        return dataclasses.asdict(self) | {
+            "hit_rate": self.adopted / settled if settled else None,
+            "coverage": self.adopted / self.calls if self.calls else None,
+        }
+
+    def note(self, policy: str) -> str:
+        if self.guesses:
+            starts = f", and {self.worker_start_cpu_s:.2f} s on starting workers" * bool(
+                self.worker_start_cpu_s
+            )
+            what = (
+                f"{self.adopted} of {self.guesses} guesses were adopted "
+                f"(hit rate {self.adopted / self.guesses:.0%}), for {self.calls} calls that may be guessed. "
+                f"It wasted {self.wasted_cpu_s:.2f} s of CPU time{starts}."
+            )
+        elif self.calls:
+            what = "no guess was made, for want of a pattern or of an idle core during an LLM call."
+        else:
+            what = (
+                'no tool that was called declares effects="none" or "reads", so there was nothing to guess.'
+            )
+        return f"Speculation under {policy}: {what}" + (f" Also, {self.obstacle}." if self.obstacle else "")
