@@ -39,13 +39,13 @@ class _Strand(NamedTuple):
 
 def write(folder: Folder, most_requests: int, file: TextIO) -> None:
     about = {"environment": plain(folder.environment), "format": FORMAT, "generator": "agentsched"}
-    file.write('{"traceEvents": [')  # First, so that a reader meets no key of ours before them.
+    file.write('{"traceEvents": [')
     events = (
         event for pid, case in enumerate(folder.cases, 1) for event in _events(pid, case, most_requests)
     )
     for number, event in enumerate(events):
         file.write(("," if number else "") + "\n" + json.dumps(event, separators=(",", ":")))
-    file.write(f'\n], "displayTimeUnit": "ms", "otherData": {json.dumps(about)}}}\n')
+    file.write(f'\n], "otherData": {json.dumps(about)}}}\n')
 
 
 def _events(pid: int, case: Case, most_requests: int) -> Iterator[Event]:

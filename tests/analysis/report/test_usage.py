@@ -36,6 +36,20 @@ def test_time_is_split_as_worked_out_by_hand(store):
     )
 
 
+def test_a_guessed_call_counts_only_while_the_request_waits_for_it(store):
+    records = [
+        RequestRecord(0, "a", "cpu", "completed", 0.0, 0.0, 5.0),
+        Span(1, 0, (), "decode", "llm", "completed", 0.0, 0.0, 4.0),
+        Span(2, 0, (), "tool", "t", "completed", 1.0, 1.0, 5.0, 1, 4.0, guess="adopted", asked_s=4.0),
+        Span(3, 0, (), "tool", "t", "completed", 1.0, 1.0, 3.0, 1, 2.0, guess="wasted"),
+    ]
+    spent_s = usage.time_spent_s(recording(store(records)))
+    assert {key: part_s for key, part_s in spent_s.items() if part_s} == {
+        "LLM decode": 4,
+        "tool computing": 1,
+    }
+
+
 def test_a_class_with_no_completed_request_has_no_split(store):
     assert usage.time_spent_s(recording(store(RECORDS)), "b") is None
 
