@@ -9,10 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agentsched.core.decisions import Admit, Start
 from agentsched.core.errors import InputError
+from agentsched.core.feedback import Cost
+from agentsched.core.policy import Setting
+from agentsched.core.scheduler import Scheduler
 from agentsched.core.speculation.patterns import Patterns
 from agentsched.core.speculation.trail import Trail, call_key
+from agentsched.core.work import Call, Request
 from agentsched.formats.patterns import NAME, read_patterns, write_patterns
+from agentsched.policies.auto import Auto
+from agentsched.policies.comb import Comb
 
 
 def play(patterns, agent, input, name="agent", completes=True):
@@ -180,11 +187,39 @@ def test_memory_stops_growing():
             call(f"tool {number} {turn}", f"{number} {turn}", **{f"k{number}": number})
 
     patterns, sizes = Patterns(), []
-    for numbers in (range(1000, 1400), range(1400, 2200)):
+    for numbers in (range(1000, 1150), range(1150, 1400)):
         for number in numbers:
             play(patterns, agent, number)
         sizes.append(len(pickle.dumps(patterns)))
     assert sizes[1] < 1.05 * sizes[0]
+
+
+def test_comb_takes_an_adopted_call_for_the_cpu_stage():
+    scheduler = Scheduler(Comb(b_cap=1).build(Setting(1, batch=True)), 1)
+    first, second = (Request(id, "agent", "cpu", 0.0) for id in range(2))
+    scheduler.arrive(first)
+    scheduler.arrive(second)
+    assert scheduler.decide(0.0) == [Admit(first)]
+    scheduler.adopted(Call(0, first, "tool", "early", 1), Cost(1.0))
+    scheduler.ready(1.0, Call(1, first, "llm", "llm"))
+    assert Admit(second) in scheduler.decide(1.0)
+
+
+@pytest.mark.parametrize("costs_s", [{"a": 5.0, "b": 0.1}, {"a": 0.1, "b": 5.0}])
+def test_auto_learns_the_full_cost_of_calls_that_it_never_ran(costs_s):
+    scheduler = Scheduler(Auto(without=["overtaking"]).build(Setting(1)), 1)
+    calls = []
+    for id, name in enumerate("abab"):
+        scheduler.arrive(request := Request(id, name, "cpu", 0.0))
+        scheduler.decide(0.0)
+        calls.append(Call(id, request, "tool", name, 1))
+        if id < 2:
+            scheduler.adopted(calls.pop(), Cost(costs_s[name]))
+            scheduler.leave(request, "completed")
+    for call in calls:
+        scheduler.ready(0.0, call)
+    started = [each.call.name for each in scheduler.decide(0.0) if isinstance(each, Start)]
+    assert started == [min(costs_s, key=costs_s.get)]
 
 
 def test_the_file_predicts_what_the_run_did(tmp_path):

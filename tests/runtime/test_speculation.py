@@ -14,6 +14,7 @@ from agentsched.cli.main import main
 from agentsched.core.demand import ToolDemand
 from agentsched.core.replay import programs
 from agentsched.formats.stored import read_folder
+from agentsched.host.cores import usable_cores
 from agentsched.runtime import processes
 
 real = pytest.mark.usefixtures("cluster")
@@ -168,6 +169,26 @@ def test_a_guess_is_not_adopted_after_a_write_or_a_failure_and_does_not_outlive_
     assert not any(span.guess for span in spans if span.name.startswith("undeclared"))
     wasted = [span.status for span in spans if span.guess == "wasted"]
     assert wasted[-5:] == ["completed", "failed", "failed", "cancelled", "cancelled"]
+
+
+@real
+@pytest.mark.skipif(usable_cores() < 2, reason="needs an idle core beside the writer")
+def test_no_guess_reads_while_a_write_goes_on_even_if_its_agent_has_given_up(tmp_path):
+    async def scenario(runtime, request, count):
+        writer = request("writer", undeclared)
+        writer.ask()
+        await writer.process()
+        waiting = request("reader", reader, go="")
+        await asyncio.sleep(0.1)
+        writer.answer.cancel()
+        await asyncio.sleep(0.1)
+        assert count("guesses") == 0
+        writer.go()
+        await waiting.process()
+        await waiting.ask()
+        assert count("adopted") == 1
+
+    serve(tmp_path, scenario, reader, undeclared, cores=2, max_workers=1)
 
 
 @real

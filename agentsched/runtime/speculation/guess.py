@@ -71,11 +71,11 @@ class Guess:
         return self.active_s + (time.monotonic() - self._since_s if self.state == "running" else 0.0)
 
     def pause(self) -> None:
-        self._spare.signal(signal.SIGSTOP)
+        self._spare.send(signal.SIGSTOP)
         self._enter("paused")
 
     def resume(self) -> None:
-        self._spare.signal(signal.SIGCONT)
+        self._spare.send(signal.SIGCONT)
         self._enter("running")
 
     def start(self, finished: Finished) -> None:
@@ -99,7 +99,7 @@ class Guess:
 
     def _kill(self) -> None:
         # Stopped first, so that the core is free at once and its CPU time can still be read.
-        self._spare.signal(signal.SIGSTOP)
+        self._spare.send(signal.SIGSTOP)
         cpu_s = self._spare.cpu_s(running_children=True)
         if cpu_s is not None and self._cpu_before_s is not None:
             self.cpu_s = max(0.0, cpu_s - self._cpu_before_s)
@@ -110,7 +110,7 @@ class Guess:
         if not self.under_way:
             return
         if self.state == "paused":  # The answer was already on its way.
-            self._spare.signal(signal.SIGCONT)
+            self._spare.send(signal.SIGCONT)
         for stretch in outcome.stretches:
             self.cpu_s, self._runqueue_s = stretch.figures.get("cpu_s"), stretch.figures.get("runqueue_s")
         self.value = outcome.value

@@ -51,7 +51,7 @@ class IdleCores:
 
     def fit(self) -> None:
         """Older guesses keep their cores, so that few are ever half done."""
-        if not (self._under_way or self.wishes):
+        if not (self._under_way or any(self.wishes.values())):
             return
         idle = self._idle()
         for guess in self._under_way:
@@ -82,13 +82,13 @@ class IdleCores:
         return idle
 
     def _start_some(self, idle: int) -> None:
-        workerless = None
+        workerless = []
         for wish in sorted((wish for wishes in self.wishes.values() for wish in wishes), key=self._rank):
             request, tool, prediction = wish
             if tool.threads > idle or not self._may_start(tool):
                 continue
             if (spare := self.spares.idle(tool)) is None:
-                workerless = workerless or tool
+                workerless.append(tool)
                 continue
             self.wishes[request] = [other for other in self.wishes[request] if other is not wish]
             arguments = prediction.args, prediction.kwargs
@@ -101,8 +101,8 @@ class IdleCores:
             self.ledger.guesses += 1
             # Not the prediction's key: the agent may have changed these objects since.
             self._started(guess, call_key(*arguments))
-        if workerless is not None and idle > 0:
-            self.spares.grow(workerless)
+        for tool in workerless[self.spares.starting :][: max(0, idle)]:
+            self.spares.grow(tool)
 
     def _rank(self, wish: Wish) -> tuple[int, float]:
         """PASTE's probability x time saved / cost, among the calls that are equally far ahead."""

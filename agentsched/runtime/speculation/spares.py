@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from agentsched.host import memory
 from agentsched.runtime import processes
 from agentsched.runtime.calls import Machine
-from agentsched.runtime.pool import Pool
+from agentsched.runtime.pool import Pool, ToolJob
 from agentsched.runtime.pools import Pools
 from agentsched.runtime.speculation.ledger import Ledger
 from agentsched.runtime.tools import Tool
@@ -22,6 +22,7 @@ from agentsched.runtime.tools import Tool
 _WARM = 2
 _MEMORY_SHARE = 0.15
 """Of the available memory. It is apart from the real workers' share, which it must not eat into."""
+_UNMEASURED_BYTES = 200 << 20
 _MOST_FAILURES = 3
 
 
@@ -35,7 +36,11 @@ class Spare(Pool):
         self.beside = beside
         self.process: psutil.Process | None = None
 
-    def signal(self, number: signal.Signals) -> None:
+    def retire(self, member: Any, culprit: ToolJob | None, reason: str) -> None:
+        self._closed = True  # Its replacement has to wait for an idle core.
+        super().retire(member, culprit, reason)
+
+    def send(self, number: signal.Signals) -> None:
         """To the worker and the processes that it has started."""
         if self.process is not None and self.process.is_running():
             with suppress(OSError):
@@ -90,8 +95,8 @@ class Spares:
         return None
 
     def grow(self, tool: Tool[..., Any]) -> None:
-        """A core is idle, and a guess has no worker. One starts at a time, since that takes the core."""
-        if not self.starting and self._has_room(beside := self._pools.of(tool)):
+        """A core is idle, and a guess has no worker. Starting one takes that core for a while."""
+        if self._has_room(beside := self._pools.of(tool)):
             self._start(beside, [tool])
 
     def discard(self, spare: Spare) -> None:
@@ -110,7 +115,7 @@ class Spares:
     def resized(self, pool: Pool) -> None:
         assert isinstance(pool, Spare)
         if pool.process is not None or not pool.members:
-            self.discard(pool)  # It died. The next starts when a core is idle, and not at once.
+            self.discard(pool)  # It died.
         elif (process := pool.members[0].process) is None:
             self.broken(pool, OSError("its process cannot be signalled from here"))
         else:
@@ -127,7 +132,7 @@ class Spares:
 
     def _start(self, beside: Pool, tools: list[Tool[..., Any]]) -> asyncio.Task[None]:
         spare = Spare(beside, tools[0], self._machine, self)
-        for tool in tools:
+        for tool in tools[1:]:
             spare.code(tool)
         self._spares[spare] = None
         return spare.spawn()
@@ -142,9 +147,10 @@ class Spares:
         # An agent that makes a new set-up for each request must not leave a worker behind each time.
         for spare in [each for each in spares if not (each.beside.size or each.in_use)]:
             self.discard(spare)
-        if beside.worker_bytes is None:  # No real worker has shown that it can start, or how large it is.
+        if not beside.members:  # No real worker has shown that it can start, or how large it is.
             return False
-        if sum(each.beside.worker_bytes or 0 for each in spares) + beside.worker_bytes > self._budget_bytes:
+        pools = [beside, *(each.beside for each in spares)]
+        if sum(pool.worker_bytes or _UNMEASURED_BYTES for pool in pools) > self._budget_bytes:
             self._ledger.obstacle = "memory allowed no more workers for guesses"
             return False
         return True
