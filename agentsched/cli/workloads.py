@@ -131,8 +131,14 @@ def prepare(
     shares = [part.share for part in parts]
     requests = args.requests or default_requests
     if lines is not None:
-        inputs[0] = lines
-        requests = args.requests or round(len(lines) * sum(shares) / shares[0])
+        takes_text = not parts[0].own and inputs[0] and all(isinstance(each, str) for each in inputs[0])
+        inputs[0] = lines.texts(parts[0].name) if takes_text else lines.values
+        wanted = args.requests or len(lines.values) * sum(shares) / shares[0]
+        if wanted > arrivals.MAX_REQUESTS:
+            raise InputError(
+                f"in this mix, {args.inputs} passes the limit of {arrivals.MAX_REQUESTS:,} requests"
+            )
+        requests = round(wanted)
 
     classes = arrivals.mix(shares, requests, load.seed)
     notes = [note for workload in workloads for note in workload.notes]

@@ -12,6 +12,8 @@ from agentsched.core.work import Kind
 
 MAX_STEPS = 100_000
 BLOCK_TOKENS = 64
+MAX_CONVERSATION_TOKENS = 1_000_000_000
+"""Over all prompts of a request that continues its conversation, since each prompt lists its blocks."""
 _BLOCKS_APART = 1 << 32
 
 
@@ -77,7 +79,17 @@ class Recorded:
 class _Draft:
     """A program being laid out. `after` stays None for as long as it is a plain chain."""
 
-    __slots__ = ("after", "conversation", "draws", "own_blocks", "shared_blocks", "steps", "tips")
+    __slots__ = (
+        "after",
+        "conversation",
+        "draws",
+        "own_blocks",
+        "shared_blocks",
+        "steps",
+        "tips",
+        "tokens",
+        "turns",
+    )
 
     def __init__(self, draws: Draws, shared_blocks: int, own_blocks: int | None) -> None:
         self.draws = draws
@@ -86,6 +98,7 @@ class _Draft:
         self.steps: list[Demand] = []
         self.after: list[Sequence[int]] | None = None
         self.tips: Sequence[int] = ()
+        self.tokens = self.turns = 0
         self.conversation: tuple[int, Sequence[int]] = 0, ()
         """The tokens of the last LLM call with its answer, and the blocks of its prompt."""
 
@@ -139,6 +152,11 @@ class LlmStep:
         if draft.own_blocks is not None:
             if self.continues and draft.conversation[0]:
                 prompt, blocks = prompt + draft.conversation[0], draft.conversation[1]
+            draft.tokens += prompt
+            if draft.tokens > MAX_CONVERSATION_TOKENS:
+                raise InputError(
+                    f"a conversation's prompts pass the limit of {MAX_CONVERSATION_TOKENS:,} tokens"
+                )
             new = range(draft.own_blocks, draft.own_blocks + prompt // BLOCK_TOKENS - len(blocks))
             blocks, draft.own_blocks = [*blocks, *new], new.stop
             draft.conversation = prompt + answer, blocks
@@ -159,7 +177,12 @@ class Repeat:
     steps: Sequence[Step]
 
     def lay(self, draft: _Draft) -> None:
-        for _ in range(round(self.turns.draw(draft.draws))):
+        turns = round(self.turns.draw(draft.draws))
+        # Turns that add no step escape the count of steps. Nested repeats count a step once at each level.
+        draft.turns += turns
+        if draft.turns > 20 * MAX_STEPS:
+            raise InputError(f"a request has more than the limit of {MAX_STEPS:,} steps")
+        for _ in range(turns):
             for step in self.steps:
                 step.lay(draft)
 
@@ -203,6 +226,32 @@ def leaves(steps: Sequence[Step]) -> Iterator[Step]:
                 yield from leaves([inner_step for branch in lists for inner_step in branch])
             case _:
                 yield step
+
+
+def usual_steps(steps: Sequence[Step]) -> float:
+    """The mean number of steps in a request, with a turn that adds none counted as one."""
+    total = 0.0
+    for step in steps:
+        match step:
+            case Repeat(turns, inner):
+                total += _mean(turns) * max(1.0, usual_steps(inner))
+            case Parallel(branches):
+                total += sum(map(usual_steps, branches))
+            case OneOf(choices):
+                total += sum(map(usual_steps, choices)) / len(choices)
+            case _:
+                total += 1
+    return total
+
+
+def _mean(amount: Amount) -> float:
+    match amount:
+        case Fixed(mean) | Gamma(mean):
+            return mean
+        case Uniform(low, high):
+            return (low + high) / 2
+    assert isinstance(amount, Recorded)
+    return sum(amount.values) / len(amount.values)
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from agentsched.core.errors import InputError
 from agentsched.formats import cells
-from agentsched.formats.tables import MAX_ROWS, simplify
+from agentsched.formats.limits import MAX_DEPTH, MAX_ROWS, TOO_DEEP, too_deep
+from agentsched.formats.tables import simplify
 from agentsched.formats.text import read_text
-
-MAX_DEPTH = 100
 
 # Between values: white space, comments, Markdown fences, and the marks left by joining files.
 _BETWEEN = re.compile(r"(?:[\s\ufeff\x1e]+|(?:#|//|```)[^\n]*)*+")
 _SPACE = re.compile(r"\s*")
+_SCALAR_END = re.compile(r"[ \t]*(?:[\n\]]|\Z|,[ \t]*(?:\n|\Z))")
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[{\[\]]')
 _simple = lru_cache(maxsize=4096)(simplify)
 
@@ -94,26 +95,43 @@ def read_objects(path: str | os.PathLike[str]) -> list[Entry]:
     return list(parse_objects(path, read_text(path)))
 
 
+def read_object(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The one object that a file holds."""
+    values = list(islice(parse_values(path, read_text(path), open_list=False), 2))
+    if len(values) != 1 or not isinstance(document := values[0][1], dict):
+        raise InputError(f"{path} does not hold a JSON object" + ", but several values" * (len(values) > 1))
+    return document
+
+
 def parse_objects(path: str | os.PathLike[str], text: str) -> Iterator[Entry]:
     """`read_objects` for text that has been read already. Each object is parsed when it is asked for."""
+    return (_entry(f"{path}, line {line}", value) for line, value in parse_values(path, text))
+
+
+def parse_values(
+    path: str | os.PathLike[str], text: str, *, open_list: bool = True
+) -> Iterator[tuple[int, Any]]:
+    """Each value with the line in which it begins. With `open_list`, a list gives its items."""
     decoder = json.JSONDecoder()
     line, counted = 1, 0
     in_list = False
     rows = 0
     at = _skip(_BETWEEN, text, 0)
     while at < len(text):
-        if text[at] == ("]" if in_list else "["):
+        if open_list and text[at] == ("]" if in_list else "["):
             in_list = not in_list
             at = _skip(_BETWEEN, text, at + 1)
             continue
         line, counted = line + text.count("\n", counted, at), at
         where = f"{path}, line {line}"
         value, end = _decode(decoder, str(path), where, text, at)
-        if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and _too_deep(value):
+        if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and too_deep(value):
             raise _nested(where)
         if (rows := rows + 1) > MAX_ROWS:
             raise InputError(f"{path} holds more than the limit of {MAX_ROWS:,} rows")
-        yield _entry(where, value)
+        if not in_list and type(value) not in (dict, list, str) and not _SCALAR_END.match(text, end):
+            raise InputError(f"{where}: not valid JSON: text needs quotes, and a number a decimal point")
+        yield line, value
         at = _skip(_SPACE, text, end)
         at = _skip(_BETWEEN, text, at + text.startswith(",", at))
     if in_list:
@@ -142,17 +160,7 @@ def _decode(decoder: json.JSONDecoder, path: str, where: str, text: str, at: int
 
 
 def _nested(where: str) -> InputError:
-    return InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels")
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        inner = (outer.values() if type(outer) is dict else outer for outer in level)
-        level = [item for items in inner for item in items if type(item) is dict or type(item) is list]
-        if not level:
-            return False
-    return True
+    return InputError(f"{where}: {TOO_DEEP}")
 
 
 def _entry(where: str, value: Any) -> Entry:

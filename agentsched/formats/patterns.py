@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from agentsched.core.speculation.patterns import (
 )
 from agentsched.core.speculation.values import CONVERSIONS, DEEPEST, Place, is_small
 from agentsched.formats.fields import Fields
-from agentsched.formats.text import read_text
+from agentsched.formats.json_values import read_object
 
 FORMAT = 1
 NAME = "patterns.json"
@@ -106,12 +105,8 @@ def read_patterns(source: str | os.PathLike[str]) -> Patterns:
         if not found:
             raise InputError(f"{path} holds no {NAME}: only a run with --speculate writes one")
         path = max(found, key=lambda file: (file.stat().st_mtime_ns, file))
-    text = read_text(path)
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a file of patterns: {error}") from None
-    if not isinstance(document, Mapping) or not {"format", "contexts"} & document.keys():
+    document = read_object(path)
+    if not {"format", "contexts"} & document.keys():
         raise InputError(f"{path} is not a file of patterns: it has no format and no contexts")
     if (version := document.get("format")) != FORMAT:
         raise InputError(f"{path} has format {version!r:.40}, and this version of agentsched reads {FORMAT}")

@@ -1,6 +1,7 @@
 """Scenario files. docs/scenarios.md describes the format."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from agentsched.core.governors import governor_for
 from agentsched.core.kv import KV_RULES
 from agentsched.core.power import PowerModel
 from agentsched.core.prefill import MODES
-from agentsched.core.sampling import SampledClass, ToolStep, leaves
+from agentsched.core.sampling import MAX_STEPS, SampledClass, ToolStep, leaves, usual_steps
 from agentsched.core.scenario import Phase, Scenario, System
 from agentsched.core.work import KINDS, Kind
 from agentsched.formats.fields import Fields
@@ -76,7 +77,7 @@ CAPS: dict[str, _Reader] = {
 
 
 def read_scenario(path: Path) -> Scenario:
-    document = read_toml(path)
+    document = read_toml(path, named=("shares", "mixes"))
     try:
         return parse_scenario(document, str(path), path.parent)
     except InputError as error:
@@ -92,8 +93,8 @@ def parse_scenario(document: Mapping[str, Any], source: str, folder: Path) -> Sc
     top = Fields(document, "the scenario", ("format", "note", "system", "load", "policy", "power", "class"))
     classes = [_class(entry, number) for number, entry in enumerate(top.items("class"), 1)]
     names = [entry.name for entry in classes]
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if count > 1:
             raise InputError(f"two classes are named {name!r}")
     if not any(entry.share for entry in classes):
         raise InputError("every class has a share of 0")
@@ -154,6 +155,10 @@ def _class(table: object, number: int) -> SampledClass:
     name = entry.text("name")
     entry.where = f"class {name!r}"
     steps = read_steps(entry.raw("steps"), entry.where)
+    if (usual := usual_steps(steps)) > MAX_STEPS:
+        raise InputError(
+            f"{entry.where}: a request would have {usual:.6g} steps, over the limit of {MAX_STEPS:,}"
+        )
     kind: Kind = "cpu" if any(isinstance(step, ToolStep) for step in leaves(steps)) else "gpu"
     if "kind" in entry:
         kind = entry.raw("kind")

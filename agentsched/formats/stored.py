@@ -1,6 +1,7 @@
 """Reads a result folder back."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,9 @@ from agentsched.core.errors import InputError
 from agentsched.core.records import RequestRecord, Span
 from agentsched.core.work import STATUSES
 from agentsched.formats.fields import LARGEST
+from agentsched.formats.json_values import read_object
 from agentsched.formats.results import FORMAT
-from agentsched.formats.text import read_json_lines, read_text
+from agentsched.formats.text import plain_or_packed, read_json_lines
 
 T = TypeVar("T")
 _SPAN_KINDS = ("tool", "prefill", "decode", "llm")
@@ -36,25 +38,40 @@ class Stored:
 
     def each_request(self, policy: str) -> Iterator[RequestRecord]:
         """In the order in which they ended, one at a time."""
-        return _rows(self.path / policy / "requests.jsonl", _request)
+        return _rows(plain_or_packed(self.path / policy / "requests.jsonl"), _request)
+
+    def has_spans(self, policy: str) -> bool:
+        return plain_or_packed(self.path / policy / "spans.jsonl").exists()
 
     def each_span(self, policy: str) -> Iterator[Span]:
-        return _rows(self.path / policy / "spans.jsonl", _span)
+        return _rows(plain_or_packed(self.path / policy / "spans.jsonl"), _span)
+
+
+def locate(path: Path) -> tuple[Path, str | None] | None:
+    """The result folder that `path` is, or is the summary or one policy's folder of, and that policy."""
+
+    def holds(folder: Path, name: str) -> bool:
+        return os.path.isfile(plain_or_packed(folder / name))
+
+    if path.name.removesuffix(".gz") == "summary.json" and os.path.isfile(path):
+        return path.parent, None
+    if holds(path, "summary.json"):
+        return path, None
+    if holds(path, "requests.jsonl") and holds(path.resolve().parent, "summary.json"):
+        return path.resolve().parent, path.resolve().name
+    return None
 
 
 def read_folder(path: Path) -> Stored:
-    file = path / "summary.json"
+    summary = read_object(file := plain_or_packed(path / "summary.json"))
     try:
-        summary = json.loads(read_text(file))
         version, environment = summary["format"], dict(summary["environment"])
         runs = {run["policy"]: run for run in summary["runs"]}
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is not a result's summary: {_cause(error)}") from None
     if version != FORMAT:
         raise InputError(f"{file} has format {version!r:.40}, and this version of agentsched reads {FORMAT}")
-    found = sorted(log.parent.name for log in path.glob("*/requests.jsonl"))
+    found = sorted({log.parent.name for end in ("", ".gz") for log in path.glob(f"*/requests.jsonl{end}")})
     return Stored(
         path,
         environment,

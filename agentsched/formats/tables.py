@@ -17,10 +17,11 @@ from itertools import islice
 
 from agentsched.core.errors import InputError
 from agentsched.formats import cells, dates
+from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.text import read_text
 
-MAX_ROWS = 20_000_000
 HEADER_LINES = 100
+_NO_DELIMITER = "\x1f"
 
 
 def simplify(name: str) -> str:
@@ -156,8 +157,13 @@ def find_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     aliases: Mapping[str, Sequence[str]] | None = None,
+    *,
+    free_text: bool = False,
 ) -> Table | None:
-    """`read_table` for text that has been read already, with None if it has no such header."""
+    """`read_table` for text that has been read already, with None if it has no such header.
+
+    With `free_text` a cell may say anything, so no row is taken for a comment or a total.
+    """
     headings = _headings([*required, *optional], aliases)
     for line, delimiter, header in _possible_headers(text):
         if any(headings[name].isdisjoint(header) for name in required):
@@ -169,7 +175,9 @@ def find_table(
                 raise InputError(f"{path}, line {line}: {len(found)} columns stand for {name}: keep one")
             if found:
                 places[name] = found[0]
-        return _read_rows(str(path), text, line, delimiter, header, places)
+        # Under a lone heading nothing parts cells, so a comma needs no quotes.
+        delimiter = _NO_DELIMITER if len(header) == 1 else delimiter
+        return _read_rows(str(path), text, line, delimiter, header, places, free_text)
     return None
 
 
@@ -179,18 +187,28 @@ def _headings(names: Sequence[str], aliases: Mapping[str, Sequence[str]] | None)
 
 def _possible_headers(text: str) -> Iterator[tuple[int, str, list[str]]]:
     for line, content in enumerate(text[: 1 << 18].split("\n")[:HEADER_LINES], 1):
-        for delimiter in ",;\t|":
-            row = next(csv.reader([content[: 1 << 15]], delimiter=delimiter, skipinitialspace=True), [])
+        rows = {
+            mark: next(csv.reader([content[: 1 << 15]], delimiter=mark, skipinitialspace=True), [])
+            for mark in ",;\t|"
+        }
+        # "input;" is a heading and an empty cell, though it would also pass for one heading.
+        for delimiter, row in sorted(rows.items(), key=lambda pair: len(pair[1]) < 2):
             yield line, delimiter, [simplify(cell) for cell in row]
 
 
 def _read_rows(
-    path: str, text: str, header_line: int, delimiter: str, header: list[str], places: dict[str, int]
+    path: str,
+    text: str,
+    header_line: int,
+    delimiter: str,
+    header: list[str],
+    places: dict[str, int],
+    free_text: bool,
 ) -> Table:
     if text.count("\n") > MAX_ROWS + header_line:
         raise InputError(f"{path} holds more than the limit of {MAX_ROWS:,} rows")
     body = islice(io.StringIO(text), header_line, None)
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=False)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=free_text)
     columns: dict[str, list[str]] = {name: [] for name in places}
     targets = [(columns[name].append, place) for name, place in places.items()]
     first, width = min(places.values()), len(header)
@@ -200,12 +218,16 @@ def _read_rows(
     try:
         for row in reader:
             line, end = end + 1, header_line + reader.line_num
-            if line != end and any(cell.count(delimiter) >= width - 1 and "\n" in cell for cell in row):
+            if (
+                line != end
+                and not free_text
+                and any(cell.count(delimiter) >= width - 1 and "\n" in cell for cell in row)
+            ):
                 raise InputError(f"{path}, line {line}: a quote opens here and runs over the next rows")
             if len(row) != width or not row[first][:1].isdigit():
                 if not "".join(row).strip():
                     continue
-                if _is_remark(row, header):
+                if [*map(simplify, row)] == header if free_text else _is_remark(row, header):
                     skipped.append(line)
                     continue
                 if "".join(row[width:]).strip():
@@ -216,7 +238,9 @@ def _read_rows(
             for append, place in targets:
                 append(row[place])
     except csv.Error as error:
-        raise InputError(f"{path}, line {end + 1}: {error}") from None
+        raise InputError(
+            f"{path}, line {end + 1}: a quote is out of place, or a cell too long: {error}"
+        ) from None
     if not lines:
         raise InputError(f"{path} has no rows under the header in line {header_line}")
     note = f"Left out {len(skipped)} comment, total or repeated header row(s), the first in line"

@@ -1,19 +1,64 @@
 """TOML files, as users write them."""
 
+import math
 import os
+import re
 import tomllib
+from collections.abc import Collection
 from typing import Any
 
 from agentsched.core.errors import InputError
-from agentsched.formats.text import read_text
+from agentsched.formats import cells, limits
+from agentsched.formats.text import read_within
+
+# The parser's time and memory grow with the square of a dotted key's length, so one is looked for first.
+_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{limits.MAX_DEPTH}}}", re.MULTILINE)
+_PLACE = re.compile(r"\(at line (\d+), column \d+\)")
+_DECIMAL_COMMA = re.compile(r"=\s*[+-]?\d+,\d")
 
 
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's top-level table. Raises `InputError`, with the line, if it is not TOML."""
-    text = read_text(path)
+def read_toml(path: str | os.PathLike[str], named: Collection[str] = ()) -> dict[str, Any]:
+    """The file's top-level table. Raises `InputError`, with the line, if it is not TOML.
+
+    Keys come back in lower case and with underscores, except in the tables `named`, whose keys are names.
+    """
+    text = read_within(path, limits.MAX_SETTINGS_BYTES)
+    if key := _LONG_KEY.search(text):
+        line = text.count("\n", 0, key.end()) + 1
+        raise InputError(f"{path}, line {line}: {limits.TOO_DEEP}")
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
     except RecursionError:
-        raise InputError(f"{path} is not usable TOML: its values nest too deeply") from None
+        raise InputError(f"{path}: {limits.TOO_DEEP}") from None
     except ValueError as error:  # TOMLDecodeError, or a number with too many digits
-        raise InputError(f"{path} is not valid TOML: {' '.join(str(error).split())[:200]}") from None
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is not valid TOML: {cause}{_hint(text, cause)}") from None
+    if limits.too_deep(document):
+        raise InputError(f"{path}: {limits.TOO_DEEP}")
+    tidy: dict[str, Any] = _tidy(document, "", named, path)
+    return tidy
+
+
+def _hint(text: str, cause: str) -> str:
+    place = _PLACE.search(cause)
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    if _DECIMAL_COMMA.search(line):
+        return ". Write numbers with a decimal point, and with no thousands mark"
+    return '. Write quotes as ", not curly' if re.search("[\u201c\u201d\u2018\u2019]", line) else ""
+
+
+def _tidy(value: Any, key: str, named: Collection[str], path: str | os.PathLike[str]) -> Any:
+    if isinstance(value, list):
+        return [_tidy(item, key, named, path) for item in value]
+    if isinstance(value, dict):
+        table: dict[str, Any] = {}
+        for given, item in value.items():
+            name = given if key in named else re.sub("[- ]", "_", given.strip().lower())
+            if name in table:
+                raise InputError(f"{path}: the key {cells.shown(name)} is there in two spellings: keep one")
+            table[name] = _tidy(item, name, named, path)
+        return table
+    if isinstance(value, int | float) and cells.MAX_AMOUNT < abs(value) < math.inf:
+        raise InputError(f"{path}: {key[:60]} is too large: no number may pass {cells.MAX_AMOUNT:g}")
+    return value

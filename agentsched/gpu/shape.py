@@ -1,13 +1,12 @@
 """What a transformer's config.json says about its size."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from agentsched.core.errors import InputError, check_count
-from agentsched.formats.text import read_text
+from agentsched.formats.json_values import read_object
 
 _UNGATED = {
     "bloom",
@@ -55,13 +54,7 @@ class ModelShape:
 
 
 def read_shape(path: str | os.PathLike[str]) -> ModelShape:
-    text = read_text(path)
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} does not hold a JSON object")
+    config = read_object(path)
     try:
         return shape_of(config)
     except InputError as error:

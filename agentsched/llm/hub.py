@@ -1,12 +1,11 @@
 """Turns a model's name or folder into a folder that holds the whole model."""
 
-import json
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
 from agentsched.core.errors import InputError
-from agentsched.formats.text import read_text
+from agentsched.formats.json_values import read_object
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -68,7 +67,7 @@ def _missing(folder: Path) -> str | None:
         return "config.json"
     if not (folder / "model.safetensors").is_file():
         index = folder / "model.safetensors.index.json"
-        shards = _read_object(index).get("weight_map") if index.is_file() else None
+        shards = read_object(index).get("weight_map") if index.is_file() else None
         if not shards or not isinstance(shards, dict):
             return "model.safetensors"
         for shard in sorted(set(map(str, shards.values()))):
@@ -79,20 +78,9 @@ def _missing(folder: Path) -> str | None:
     return None
 
 
-def _read_object(path: Path) -> dict[str, object]:
-    text = read_text(path)
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return value
-
-
 def _optional(folder: Path) -> list[str]:
     """The files that change a model's output and that a repository may still go without."""
-    architectures = str(_read_object(folder / "config.json").get("architectures"))
+    architectures = str(read_object(folder / "config.json").get("architectures"))
     generates = "CausalLM" in architectures or "LMHead" in architectures
     return ["tokenizer_config.json", *["generation_config.json"] * generates]
 

@@ -22,14 +22,14 @@ from agentsched.core.sampling import RecordedClass, SampledClass
 from agentsched.core.scenario import Scenario, System
 from agentsched.core.trimming import Trim, TrimmedClass
 from agentsched.formats.scenario import CAPS, check_system, parse_scenario, read_scenario
-from agentsched.formats.stored import read_folder
+from agentsched.formats.stored import locate, read_folder
 from agentsched.formats.text import read_text
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Result
 
 TRACE_CORES = 16
 _PRESETS = Path(__file__).with_name("presets")
-_SCENARIO_LINE = re.compile(r"^\s*(format\s*=|\[system\]|\[\[class\]\])", re.MULTILINE)
+_SCENARIO_LINE = re.compile(r"^[ \t]*(format[ \t]*=|\[system\]|\[\[class\]\])", re.MULTILINE | re.IGNORECASE)
 
 
 def preset_names() -> list[str]:
@@ -63,19 +63,15 @@ def _read_own(source: Source) -> Scenario | None:
         raise InputError(f"cannot simulate {source!r:.60}: give a path, a preset's name, a dict or a Result")
     path = Path(source)
     if re.split("[:,]", os.fspath(source))[0] in preset_names() and not (
-        os.path.isfile(path) or os.path.isfile(path / "summary.json")
+        os.path.isfile(path) or locate(path)
     ):
         return _presets(os.fspath(source))
     if not os.path.exists(path):
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"cannot read {path}: there is no such file or folder")
         raise unknown("file or preset", str(path), preset_names())
-    if path.name == "summary.json":
-        return _stored(path.parent, None)
-    if (path / "summary.json").is_file():
-        return _stored(path, None)
-    if (path / "spans.jsonl").is_file() and (path.absolute().parent / "summary.json").is_file():
-        return _stored(path.absolute().parent, path.absolute().name)
+    if found := locate(path):
+        return _stored(*found)
     if path.is_file() and (path.suffix.lower() == ".toml" or _SCENARIO_LINE.search(read_text(path)[:65_536])):
         return read_scenario(path)
     return None

@@ -1,10 +1,11 @@
 """A figure as data. Its picture and its CSV file are both made from this, so they cannot disagree."""
 
-import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from agentsched.formats.export import write_csv
 
 TOOL_COLOR, LLM_COLOR, OTHER_COLOR = "#8A6D1D", "#0072B2", "#D0D0D0"
 HUES = ("#0072B2", "#8A6D1D", "#7B5EA7", "#44546A", "#A6B83A", "#B5485D")
@@ -57,13 +58,6 @@ class Plate:
     basis: str
     rows: Sequence[Sequence[Panel]]
     caption: str = ""
-
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows([f"{cell:.6g}" if isinstance(cell, float) else cell for cell in row] for row in rows)
 
 
 def write_plate(plate: Plate, folder: Path) -> None:

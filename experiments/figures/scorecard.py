@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from agentsched.analysis.colors import policy_color
 from agentsched.analysis.table import table
+from agentsched.formats.export import write_csv
 
 from .causes import cause_of
 from .claims import CLAIMS, LOSSES, Claim
-from .plates import Panel, Plate, Point, Series, write_csv
+from .plates import Panel, Plate, Point, Series
 from .streams import Gain
 
 FORMAT = 1

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from agentsched.formats.export import write_csv
+
 from . import parameters, profiles, scorecard
 from .baselines import Baselines
 from .batches import POLICIES, Batches, caps
@@ -11,7 +13,7 @@ from .claims import CLAIMS, ENDS_S
 from .mixed import FIGURES, Mix, Mixed
 from .mixed import POLICIES as MIX_POLICIES
 from .model import Model
-from .plates import Plate, write_csv, write_plate
+from .plates import Plate, write_plate
 from .streams import Gain, Sweep
 
 

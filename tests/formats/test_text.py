@@ -14,7 +14,7 @@ TEXT = "What is a café?\r\n\r\n  Why “yield”?  \r\n"
 )
 def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, pack):
     (path := tmp_path / "mes questions é.txt").write_bytes(pack(TEXT.encode(encoding)))
-    assert read_inputs(str(path)) == ["What is a café?", "Why “yield”?"]
+    assert read_inputs(str(path)).values == ["What is a café?", "Why “yield”?"]
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,9 @@ def test_an_unusable_file_is_named_with_the_cause(tmp_path, data, cause):
     with pytest.raises(InputError, match=cause) as error:
         read_inputs(str(path))
     assert str(path) in str(error.value)
+
+
+def test_joined_files_keep_each_line_readable(tmp_path):
+    parts = ["café\n".encode(encoding) for encoding in ("utf-8-sig", "cp1252", "utf-8-sig")]
+    (path := tmp_path / "all.txt").write_bytes(b"".join(parts) + b"\x1a")
+    assert read_inputs(str(path)).values == ["café"] * 3

@@ -1,8 +1,10 @@
 """Where the text comes from: the Python language reference, or a folder of the user's files."""
 
 import contextlib
+import gzip
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +18,7 @@ from .passages import paragraphs
 
 _HTML = (".html", ".htm")
 _SUFFIXES = (".txt", ".md", ".markdown", *_HTML)
+MAX_CHARACTERS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -62,22 +65,31 @@ def read_corpus(root: Path) -> Corpus:
         raise ags.InputError(f"the corpus {root} does not exist")
     texts: dict[str, str] = {}
     skipped: list[str] = []
-    other_files = 0
+    other_files = characters = 0
     base, paths = (root, _walk(root, skipped)) if root.is_dir() else (root.parent, iter([root]))
     for path in paths:
-        if path.suffix.lower() not in _SUFFIXES:
+        if _suffix(path) not in _SUFFIXES:
             other_files += 1
             continue
         try:
-            texts[_printable(path.relative_to(base).as_posix())] = _read(path)
+            text = texts[_printable(path.relative_to(base).as_posix())] = _read(path)
         except ags.InputError as error:
             skipped.append(_printable(str(error)))
+            continue
+        if (characters := characters + len(text)) > MAX_CHARACTERS:
+            raise ags.InputError(
+                f"the corpus {root} holds more than the limit of {MAX_CHARACTERS:,} characters"
+            )
     if not texts:
         cause = "it holds no .txt, .md or .html file"
         if skipped:
             cause = skipped[0] + (f" (and {len(skipped) - 1} more)" if len(skipped) > 1 else "")
         raise ags.InputError(f"the corpus {root} is empty: {cause}")
     return Corpus(_printable(str(root.resolve())), dict(sorted(texts.items())), tuple(skipped), other_files)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _walk(root: Path, skipped: list[str]) -> Iterator[Path]:
@@ -101,7 +113,7 @@ def _walk(root: Path, skipped: list[str]) -> Iterator[Path]:
 def _read(path: Path) -> str:
     if os.path.exists(path) and not path.is_file():  # opening a named pipe would wait for ever
         raise ags.InputError(f"{path} is not a regular file")
-    text = _visible_text(_read_html(path), path) if path.suffix.lower() in _HTML else read_text(path)
+    text = _visible_text(_read_html(path), path) if _suffix(path) in _HTML else read_text(path)
     if not any(character.isalnum() for character in text):
         raise ags.InputError(f"{path} holds no text")
     return text
@@ -111,16 +123,17 @@ def _read_html(path: Path) -> str:
     """Honour a declared legacy charset, such as Shift JIS, which the bytes alone do not give away."""
     from bs4.dammit import EncodingDetector
 
-    with contextlib.suppress(OSError, LookupError, UnicodeError), path.open("rb") as file:
-        head = file.read(4096)
-        charset = EncodingDetector.find_declared_encoding(head, is_html=True)
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    # Whatever is wrong with the file itself is raised again by the last line.
+    with (
+        contextlib.suppress(OSError, EOFError, zlib.error, LookupError, ValueError),
+        opener(path, "rb") as file,
+    ):
+        charset = EncodingDetector.find_declared_encoding(file.read(4096), is_html=True)
         # Browsers read Latin-1 as Windows-1252, and so does read_text.
         if charset and not charset.startswith("utf") and charset not in ("iso-8859-1", "latin1", "latin-1"):
-            data = head + file.read()
-            try:
-                data.decode("utf-8")  # editors often convert a page and leave its declaration behind
-            except UnicodeDecodeError:
-                return data.decode(charset)
+            # It tries UTF-8 first: editors often convert a page and leave its declaration behind.
+            return read_text(path, charset=charset)
     return read_text(path)
 
 

@@ -9,7 +9,7 @@ from agentsched.analysis.report.recording import Recording
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.summary import Tally
 from agentsched.formats.fields import LARGEST, is_number
-from agentsched.formats.stored import Stored, read_folder
+from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.summary_shape import checked_run
 
 
@@ -34,13 +34,11 @@ class Folder:
 
 def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -> Folder:
     """`path` is a result folder, its summary.json, or one policy's folder in it."""
-    if path.name == "summary.json":
-        path = path.parent
-    elif (path / "requests.jsonl").is_file() and (path.resolve().parent / "summary.json").is_file():
-        path, policies = path.resolve().parent, policies or [path.resolve().name]
-    if not (path / "summary.json").is_file():
+    if (found := locate(path)) is None:
         cause = "it holds no summary.json" if path.is_dir() else "there is no such folder"
         raise InputError(f"{path} is not a result: {cause}. Give the --out folder of run or simulate")
+    path, only = found
+    policies = policies or (None if only is None else [only])
     stored = read_folder(path)
     names = list(dict.fromkeys([*stored.runs, *stored.policies]))
     if not names:
@@ -61,7 +59,7 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
         for record in stored.each_request(name):
             tally.add_request(record)
             recording.add_request(record)
-        if (stored.path / name / "spans.jsonl").exists():
+        if stored.has_spans(name):
             for span in stored.each_span(name):
                 tally.add_span(span)
                 recording.add_span(span)

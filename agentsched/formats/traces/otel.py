@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from agentsched.core.demand import Pause, Trace
 from agentsched.core.errors import InputError
-from agentsched.formats.json_values import MAX_DEPTH, Entry
+from agentsched.formats.json_values import Entry
+from agentsched.formats.limits import MAX_DEPTH
 from agentsched.formats.traces.spans import LLM_OPERATIONS, TOOL_OPERATION, Span, spans_in
 from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
 
