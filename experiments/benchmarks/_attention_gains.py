@@ -7,7 +7,8 @@ from typing import Any
 
 from agentsched.analysis.table import table
 from agentsched.attention._dispatch import compiled
-from agentsched.experiments.benchmarks._attention_timing import (
+
+from ._attention_timing import (
     Case,
     Side,
     label,

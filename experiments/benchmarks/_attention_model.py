@@ -5,8 +5,9 @@ import time
 from typing import Any
 
 from agentsched.core.errors import InputError
-from agentsched.experiments.benchmarks._attention_timing import ratio, turns
 from agentsched.llm.hub import fetch_model
+
+from ._attention_timing import ratio, turns
 
 NEW_TOKENS = 8
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from agentsched.analysis.table import printable, table
 from agentsched.attention import attention
-from agentsched.experiments.benchmarks._attention_timing import (
+
+from ._attention_timing import (
     Case,
     Side,
     label,

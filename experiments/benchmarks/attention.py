@@ -11,11 +11,12 @@ from agentsched.attention import kernel_name
 from agentsched.attention._backend import backend
 from agentsched.attention._checks import MAX_THREADS
 from agentsched.core.errors import InputError, check_count, unknown
-from agentsched.experiments.benchmarks import _attention_gains as gains
-from agentsched.experiments.benchmarks import _attention_model as model
-from agentsched.experiments.benchmarks import _attention_speed as speed
-from agentsched.experiments.benchmarks._attention_timing import Case, torch_threads
 from agentsched.llm.hub import DEFAULT_MODEL
+
+from . import _attention_gains as gains
+from . import _attention_model as model
+from . import _attention_speed as speed
+from ._attention_timing import Case, torch_threads
 
 PARTS = ("speed", "threads", "techniques", "model")
 DTYPES = ("float32", "bfloat16", "float16")
