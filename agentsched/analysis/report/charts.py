@@ -286,7 +286,7 @@ def energy(cases: Sequence[Case]) -> Figure | None:
         return None
     parts = [case.summary["energy"] for case in cases]
     devices = [device for device in ("cpu", "gpu") if any(part["per_request_j"][device] for part in parts)]
-    figure, panels = _panels(len(devices), 0.85 + 0.32 * len(cases), sharex=True)
+    figure, panels = _panels(len(devices), 0.85 + 0.32 * len(cases))
     for axes, device in zip(panels, devices, strict=True):
         for row, (case, part) in enumerate(zip(cases, parts, strict=True)):
             if (each_j := part["per_request_j"][device]) and (total_j := case.summary["energy_j"][device]):

@@ -191,7 +191,11 @@ def settings(environment: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _text(value: Any) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{key} = {_text(item)}" for key, item in value.items() if item is not None)
+        return ", ".join(
+            f"{key} ({_text(item)})" if isinstance(item, Mapping) else f"{key} = {_text(item)}"
+            for key, item in value.items()
+            if item is not None
+        )
     if isinstance(value, float):
         return f"{value:.6g}"
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 2000)
