@@ -21,9 +21,9 @@ from agentsched.policies.auto import Auto
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import Options
 from agentsched.runtime.plan import Agent, Order, Plan
-from agentsched.workloads.chemcrow import tools, workload
-from agentsched.workloads.chemcrow.molecules import LIBRARY, SETS
-from agentsched.workloads.tool_loop import Call, ToolLoop
+from agentsched.workloads.chemcrow import tools, workload  # type: ignore[import-untyped]
+from agentsched.workloads.chemcrow.molecules import LIBRARY, SETS  # type: ignore[import-untyped]
+from agentsched.workloads.tool_loop import Call, ToolLoop  # type: ignore[import-untyped]
 
 from ._neighbours import Neighbours
 
@@ -57,7 +57,8 @@ CASES = {
 
 def measure(args: argparse.Namespace, names: Sequence[str] = tuple(CASES)) -> dict[str, Any]:
     """`args.rounds` pairs of runs for each case. Each round has other molecules, and swaps the order."""
-    cores, cases = min(_CORES, usable_cores()), {}
+    cores = min(_CORES, usable_cores())
+    cases: dict[str, Any] = {}
     for gpu in dict.fromkeys(CASES[name].gpu for name in names):
         chosen = {name: CASES[name] for name in names if CASES[name].gpu == gpu}
         cases |= asyncio.run(_on_one_gpu(Options(llm="emulated", gpu=gpu, cores=cores), chosen, args.rounds))
@@ -119,7 +120,7 @@ def _backwards() -> Agent:
 
     async def agent(smiles: str) -> dict[str, Any]:
         script = [[Call(action.name, {"smiles": smiles})] for action in reversed(loop.actions)]
-        return (await loop.run(workload._TASK.format(smiles), script)).as_dict()
+        return dict((await loop.run(workload._TASK.format(smiles), script)).as_dict())
 
     return agent
 

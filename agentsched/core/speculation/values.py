@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -52,7 +52,7 @@ class Parts:
     """A value's first few parts, the shallow ones first, indexed by what they hold."""
 
     def __init__(self, value: Any) -> None:
-        self._scalars: defaultdict[Hashable, list[Place]] = defaultdict(list)
+        self._scalars: defaultdict[tuple[type, Any], list[Place]] = defaultdict(list)
         self._others: list[tuple[Any, list[Place]]] = []
         with suppress(Exception):  # A user's object may raise anything, or change under another thread.
             for part, paths in islice(_walk(value), _MOST_PARTS):
@@ -113,7 +113,7 @@ class _Hashed:
         self.hash.update(view)
 
 
-def _key(scalar: Any) -> Hashable:
+def _key(scalar: Any) -> tuple[type, Any]:
     return type(scalar), scalar.hex() if type(scalar) is float else scalar
 
 
