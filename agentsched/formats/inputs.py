@@ -71,6 +71,9 @@ def _filled(texts: _Numbered) -> _Numbered:
 
 
 def _json_values(path: str, text: str, open_list: bool) -> _Numbered:
+    if not open_list and text.lstrip().startswith("[") and "\n" in text.strip():
+        # One list over several lines is not JSON lines, whatever the file is called.
+        open_list = len(list(islice(parse_values(path, text, open_list=False), 2))) == 1
     for line, value in parse_values(path, text, open_list=open_list):
         if not _finite(value):
             raise InputError(f"{path}, line {line}: NaN and infinite numbers are not JSON")

@@ -2,6 +2,8 @@
 
 import heapq
 import os
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,7 +90,8 @@ def read_measurements(paths: Sequence[str | os.PathLike[str]]) -> list[Series]:
     for path in map(Path, paths):
         for part in _read(path):
             labels = {name: value for name, value in part.labels.items() if value}
-            series = found.setdefault(tuple(labels.items()), Series(labels, limits=part.limits))
+            key = tuple((name, _spelling(value)) for name, value in labels.items())
+            series = found.setdefault(key, Series(labels, limits=part.limits))
             if part.limits != series.limits:
                 raise InputError(f"{path} was measured with other engine limits than {series.files[0]}")
             series.points += part.points
@@ -97,6 +100,11 @@ def read_measurements(paths: Sequence[str | os.PathLike[str]]) -> list[Series]:
             if path.name not in series.files:
                 series.files.append(path.name)
     return list(found.values())
+
+
+def _spelling(label: str) -> str:
+    """A label that was typed in another case or spacing must not split its series in two."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
 
 
 def _read(path: Path) -> list[Series]:
@@ -124,6 +132,8 @@ def _from_sweep(table: Table) -> list[Series]:
     counts = [table.counts(name, minimum=1) for name in _SWEEP[:3]]
     times_s = [[ms / 1e3 for ms in table.amounts(name)] for name in _SWEEP[3:]]
     labels = {name: table.texts(name) for name in _LABELS if name in table}
+    if "tp" in labels:  # A spreadsheet may save 2 as 2.0.
+        labels["tp"] = [re.sub(r"[.,]0+$", "", cell) for cell in labels["tp"]]
     parts = []
     for row, values in enumerate(zip(*counts, *times_s, strict=True)):
         point = Point(*values)

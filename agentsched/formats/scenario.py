@@ -77,7 +77,7 @@ CAPS: dict[str, _Reader] = {
 
 
 def read_scenario(path: Path) -> Scenario:
-    document = read_toml(path, named=("shares", "mixes"))
+    document = read_toml(path, named=("shares", "mixes"), words=("kind", "kv", "prefill", "dvfs"))
     try:
         return parse_scenario(document, str(path), path.parent)
     except InputError as error:

@@ -141,7 +141,7 @@ def load_profile(name_or_path: str | os.PathLike[str] = DEFAULT) -> GpuProfile:
         path = _PRESETS / f"{given.lower()}.toml"
     elif not (os.path.isfile(path) or os.sep in given or given.lower().endswith((".toml", ".gz"))):
         raise unknown("GPU preset", given, preset_names())
-    table = read_toml(path)
+    table = read_toml(path, words=("basis",))
     try:
         return _parse(table, path.stem)
     except InputError as error:

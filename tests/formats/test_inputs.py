@@ -26,6 +26,7 @@ def read(tmp_path):
         ("a.csv", 'id,Text\n1,"Why ""yield"", and when?"\n2,# of cafés; total?\nid,Text\n3,Total'),
         ("a.tsv", 'query\tid\nWhy "yield", and when?\t1\n# of cafés; total?\t2\nTotal\t3'),
         ("a.json", '[\n"Why \\"yield\\", and when?", "# of cafés; total?",\n "Total"]'),
+        ("a.jsonl", '[\n"Why \\"yield\\", and when?",\n"# of cafés; total?",\n"Total"\n]'),
         ("a.ndjson", '"Why \\"yield\\", and when?"\n{"id": 2,\n"Prompt": "# of cafés; total?"}\n"Total"'),
     ],
 )

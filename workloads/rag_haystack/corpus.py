@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import os
 import sys
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -116,7 +117,7 @@ def _read(path: Path) -> str:
     text = _visible_text(_read_html(path), path) if _suffix(path) in _HTML else read_text(path)
     if not any(character.isalnum() for character in text):
         raise ags.InputError(f"{path} holds no text")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def _read_html(path: Path) -> str:

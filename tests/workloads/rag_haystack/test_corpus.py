@@ -1,3 +1,4 @@
+import gzip
 import os
 from collections import Counter
 
@@ -70,3 +71,10 @@ def test_shared_text_stays_in_the_most_specific_topic():
     assert [topic for topic, text in texts.items() if sentence in text] == ["while"]
     long = Counter(block for text in texts.values() for block in paragraphs(text) if len(block) > 200)
     assert sum(count > 1 for count in long.values()) < len(long) / 50
+
+
+def test_gzipped_files_are_read_in_their_own_charset(tmp_path):
+    (tmp_path / "a.MD.gz").write_bytes(gzip.compress("cafe\u0301".encode()))
+    page = '<meta charset="shift_jis"><p>日本語</p>'
+    (tmp_path / "b.html.gz").write_bytes(gzip.compress(page.encode("shift_jis")))
+    assert [text.strip() for text in read_corpus(tmp_path).texts.values()] == ["café", "日本語"]
