@@ -94,7 +94,9 @@ class Fleet:
         replicas, index, trail = self._replicas, 0, generation.trail
         if trail is not None:
             tokens, _, blocks, block_tokens = generation.demand
-            known = trail.add(blocks[: tokens // block_tokens] if block_tokens else (), tokens) * block_tokens
+            if len(blocks) * block_tokens > tokens:
+                blocks = blocks[: tokens // block_tokens]
+            known = trail.add(blocks, tokens) * block_tokens
             generation.known_tokens = known if known < tokens else generation.input_tokens - 1
         if trail is not None and trail.sticky and len(replicas) > 1:
             index = replicas.index(self.next_replica(now_s, generation.demand, trail))

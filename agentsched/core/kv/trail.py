@@ -45,6 +45,11 @@ class Trail:
 
     def add(self, blocks: Sequence[int], tokens: int) -> int:
         """A new prompt. Returns how many of its leading blocks the request has sent before."""
+        self.prompt_tokens, prompts = tokens, self._prompts
+        known = len(prompts[0]) if len(prompts) == 1 else 0
+        if 0 < known <= len(blocks) and prompts[0][-1] == blocks[known - 1]:
+            prompts[0] = blocks  # One conversation that has grown: the simulator's inner loop.
+            return known
         known, prompts = 0, [blocks]
         for earlier in self._prompts:
             count = shared(earlier, blocks)
@@ -52,7 +57,7 @@ class Trail:
                 known = count
             if count < len(earlier) and len(prompts) < _MOST_CONVERSATIONS:
                 prompts.append(earlier)
-        self._prompts, self.prompt_tokens = prompts, tokens
+        self._prompts = prompts
         return known
 
     def resident(self, cached_tokens: int) -> bool:

@@ -15,7 +15,10 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 async def talks(word):
-    messages, texts = [{"role": "user", "content": f"w{word} " * 160}], []
+    messages, texts = (
+        [{"role": "system", "content": "w3"}, {"role": "user", "content": f"w{word} " * 160}],
+        [],
+    )
     for _ in range(2):
         reply = await ags.chat(messages, max_tokens=4)
         messages += [reply.message, {"role": "user", "content": "w1 w2"}]
