@@ -104,7 +104,9 @@ def build(cache, compiler, flags, layers):
         *flags,
     ]
     digest = hashlib.sha256(repr((command, layers)).encode())
-    for source in sorted([DRIVER, *KERNELS.rglob("*.cpp"), *KERNELS.rglob("*.h")]):
+    for source in sorted(
+        [DRIVER, *KERNELS.rglob("*.cpp"), *KERNELS.rglob("*.h"), *DRIVER.parent.rglob("*.h")]
+    ):
         digest.update(source.read_bytes())
     folder = cache / digest.hexdigest()[:16]
     if not (folder / "driver").exists():
@@ -122,7 +124,7 @@ def build(cache, compiler, flags, layers):
 
 @pytest.fixture(scope="session")
 def standalone(pytestconfig, tmp_path_factory):
-    """Starts "qemu-neon", "asan" (the CPU's widest layer) or "asan-16-lanes" (the portable one, widened)."""
+    """Starts "qemu-neon", "emulated-avx512", "asan" (the CPU's widest layer) or "asan-16-lanes"."""
     cache = getattr(pytestconfig, "cache", None)
     folder = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
     running = {}
@@ -133,6 +135,12 @@ def standalone(pytestconfig, tmp_path_factory):
                 pytest.skip("needs qemu-aarch64")
             flags, layers = ["-static", "-DAGENTSCHED_ARM64"], {"neon": ["-O1"], "portable": []}
             return ["qemu-aarch64", build(folder, "aarch64-linux-gnu-g++", flags, layers), "neon"]
+        if name == "emulated-avx512":
+            if not X86:
+                pytest.skip("the stand-in for the intrinsics is written for x86")
+            # It takes the portable layer's place, which every CPU is taken to run.
+            layers = {"avx512": ["-O1", f"-I{DRIVER.with_name('emulated')}", "-DkAvx512=kPortable"]}
+            return [build(folder, "c++", [], layers), "avx512"]
         layers = {"portable": ["-DAGENTSCHED_16_LANES", "-Og"]}
         for layer, options in (X86_LAYERS if X86 else {"neon": []}).items():
             layers[layer] = [*options, "-Og" if layer == widest else "-O0"]
