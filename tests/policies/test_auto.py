@@ -77,6 +77,37 @@ def test_short_calls_do_not_wait_behind_long_ones_that_hold_every_core():
     assert mean_s(simulate(2, load, ags.Auto(without=["overtaking"]), **classes), "short") > 3
 
 
+def test_a_call_that_only_waits_does_not_use_up_the_room_for_overtaking():
+    classes = {
+        "long": (0.1, [tool("slow", 30)]),
+        "remote": (0.2, [{"tool": "fetch", "wait_s": 20}, tool("slow", 30)]),
+        "short": (0.7, [tool("quick", 0.05)]),
+    }
+    result = simulate(2, {"requests": 200, "rate": 0.4, "warmup_s": 150}, **classes)
+    assert mean_s(result, "short") < 0.15
+
+
+def test_a_long_call_is_not_starved_by_short_ones_of_its_own_class():
+    choices = [[tool("quick", 0.1)]] * 199 + [[tool("slow", 1)]]
+    steps = [{"one_of": choices, "in_turn": True}]
+    result = simulate(1, {"requests": 1200, "concurrency": 16}, a=(1, steps))
+    assert max(span.start_s - span.ready_s for span in result.spans if span.name == "slow") < 40
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(2, 1), (8, 3)])
+def test_looking_for_a_slowdown_costs_a_small_machine_little(cores, threads):
+    for requests in (64, 400):
+        result = simulate(cores, {"requests": requests}, a=(1, [tool("work", threads, threads=threads)]))
+        assert result.summary["makespan_s"] < 1.025 * requests / 2
+
+
+def test_a_requests_short_branches_do_not_go_before_the_last_branch_of_another():
+    branches = [[tool("long", 2, 0.3)], [tool("short", 0.5, 0.3)], [tool("middle", 1, 0.3)]]
+    classes = {"a": (1, [{"parallel": branches}])}
+    ours, plain = (simulate(8, {"requests": 48}, policy, **classes) for policy in ("auto", "per-core"))
+    assert mean_s(ours) < 1.05 * mean_s(plain)
+
+
 def test_cheap_and_dear_calls_of_one_class_are_told_apart():
     def result(policy):
         steps = [tool("first", 1), tool("second", 0.1)]
@@ -117,6 +148,17 @@ def test_the_window_follows_the_servers_queue_and_holds_between_the_thresholds()
     assert window.limit == 62
     window.reported(LlmLoad(5, 0.99), held=True)
     assert (window.limit, window.cause) == (46, "kv")
+
+
+@pytest.mark.parametrize("load", [LlmLoad(), LlmLoad(20, 0.95)], ids=["no figures", "others' queue"])
+def test_the_window_opens_again_when_the_figures_say_nothing_of_our_calls(load):
+    window = Window(learned=True)
+    window.running = 100
+    window.reported(LlmLoad(waiting=100), held=True)
+    assert window.limit == 5
+    window.running = 5
+    window.reported(load, held=True)
+    assert window.limit == N_MAX
 
 
 class Service:

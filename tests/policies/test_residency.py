@@ -58,3 +58,13 @@ def test_a_shared_prefix_is_not_counted_once_for_each_request_for_long():
     steps = [{"input_tokens": 8200, "shared_tokens": 8000, "output_tokens": 100}]
     ours, plain = (simulate(policy, steps, 100_000, requests=400) for policy in ("auto", "per-core"))
     assert mean_s(ours) == pytest.approx(mean_s(plain), rel=0.15)
+
+
+def test_small_contexts_do_not_keep_the_cores_idle_while_their_tools_run_for_long():
+    steps = [
+        {"input_tokens": 3000, "output_tokens": 30},
+        {"tool": "build", "cpu_s": {"mean": 20, "cv": 0.3}},
+        TURN,
+    ]
+    ours, plain = (simulate(policy, steps, 50_000, requests=64) for policy in ("auto", "per-core"))
+    assert mean_s(ours) < 1.05 * mean_s(plain)

@@ -16,6 +16,7 @@ _SHORT = 4
 """A call is short beside those that take this many times as long."""
 _FIRST_LOOK_S = 0.5
 _IDLE_BELOW = 0.5
+_WAITS_BELOW = 0.25
 
 
 def spare_threads(cores: int) -> int:
@@ -59,7 +60,7 @@ class Cores:
         So may the `last` few calls of a long batch, which would otherwise run while other cores idle.
         """
         tool = self.tools[call.name]
-        if tool.parked or sum(other.threads for other in self._overtakers) + call.threads > self._spare:
+        if tool.parked or self._spare_taken(tool) + call.threads > self._spare:
             return False
         if last is not None and last <= self._spare and tool.cpu_s.count >= 1.5 * self.usage.cores:
             return True
@@ -122,6 +123,15 @@ class Cores:
         root = (spread + math.sqrt(spread**2 + 4 * weight * max(0.0, cores - weight / 2))) / (2 * weight)
         calls = int(root * root) + 1 if share < 1 else max(1, cores // tool.width)
         return min(calls, tool.knee.limit or calls) if self._learned else calls
+
+    def _spare_taken(self, tool: Tool) -> int:
+        """An overtaker that mostly waits may do so for long, and must not keep out one that computes."""
+        waits = self._share(tool) < _WAITS_BELOW
+        return sum(
+            other.threads
+            for other in self._overtakers
+            if waits or self._share(self.tools[other.name]) >= _WAITS_BELOW
+        )
 
     def _share(self, tool: Tool) -> float:
         return tool.share if self._learned else 1.0

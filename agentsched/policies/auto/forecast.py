@@ -5,6 +5,7 @@ for tools and tokens for the LLM. The two are never compared, because each stage
 """
 
 from collections.abc import Hashable
+from itertools import islice
 
 from agentsched.core.work import Call, Request
 from agentsched.policies.auto.estimates import Mean, Table
@@ -12,6 +13,7 @@ from agentsched.policies.auto.estimates import Mean, Table
 PROMPT_TOKEN = 0.1
 """What a token of a prompt counts for, beside one of an answer."""
 _LAST_TURN = 32
+_MOST_BRANCHES = 16
 
 Place = tuple[str, str, str, int]
 
@@ -42,7 +44,7 @@ class Forecast:
 
     def left(self, place: Hashable, call: Call) -> float:
         """This call and all later ones of its kind. A new call counts for little, so it is soon known."""
-        own = self.cost(call) or PROMPT_TOKEN * call.tokens
+        own = (self.cost(call) or PROMPT_TOKEN * call.tokens) + self.beside(call)
         known = self._left.get(place)
         return own if known is None else max(own, known.value)
 
@@ -51,6 +53,17 @@ class Forecast:
         costs = self._costs
         known = costs.get((call.kind, call.name, call.request.name)) or costs.get((call.kind, call.name))
         return None if known is None else known.value
+
+    def beside(self, call: Call) -> float:
+        """The work of the other tool calls that its request is waiting to start, which it needs as well."""
+        calls = call.request.calls
+        if len(calls) < 2 or call.kind == "llm":
+            return 0.0
+        return sum(
+            self.cost(other) or 0.0
+            for other in islice(calls.values(), _MOST_BRANCHES)
+            if other is not call and other.kind == "tool" and other.state != "running"
+        )
 
     def turns(self, call: Call) -> int:
         """How many calls of this name its request has made."""

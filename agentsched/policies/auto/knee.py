@@ -19,6 +19,8 @@ _MOST_LOST = 0.02
 _PROBE_WAVES = 24
 """A trial of fewer calls loses part of a wave of them, so it comes only after this many full waves."""
 _PROBE_SHARE = 0.7
+_PROBE_COST = 0.02
+"""With few cores a trial loses whole waves. It then waits until that is at most this share of them."""
 _STALE_WAVES = 200
 
 
@@ -31,6 +33,12 @@ class _Level:
     @property
     def rate(self) -> float:
         return self.calls.value / self.own_s.value
+
+
+def _waves_lost(calls: int) -> float:
+    """To a trial below this many calls, if the tool turns out to have no knee."""
+    fewer = max(1, int(_PROBE_SHARE * calls))
+    return max(fewer, _LEAST_CALLS) * (1 / fewer - 1 / calls)
 
 
 class Knee:
@@ -58,7 +66,7 @@ class Knee:
         elif self._ended % 4 == 0:
             self._found = self._search()
             self._waves = self._waves + 4 / calls if backlog else 0.0
-            if self._waves >= _PROBE_WAVES:
+            if self._waves >= _PROBE_WAVES and _PROBE_COST * self._waves >= _waves_lost(calls):
                 self._try_below(calls)
         self.limit = self._trial or self._found
 

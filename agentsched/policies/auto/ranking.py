@@ -1,7 +1,8 @@
 """The ready calls of one stage, least remaining work first. Two rules keep any from starving.
 
-Ageing: a call's score falls as its request gets older. Shares: the classes that are passed over earn a fifth
-of all work that starts, between them, and one that has earned its next call goes first.
+Ageing: a call's score falls as its request gets older, and far younger ones of its class stop passing it.
+Shares: the classes that are passed over earn a fifth of all work that starts, between them, and one that has
+earned its next call goes first.
 """
 
 from collections.abc import Hashable
@@ -14,6 +15,8 @@ _SHARE = 0.2
 _FAVOUR = 4
 _PATIENCE = 8
 """A score has halved when the request is this many times older than its remaining work is long."""
+_OVERDUE = 32
+"""No request is passed by one of its class that arrived this many times its remaining work later."""
 
 
 _Key = tuple[Hashable, str | None, int, bool]
@@ -78,7 +81,7 @@ class Ranking:
     def candidates(self, now_s: float, evenly: bool = False) -> list[Call]:
         """The first call of each line, best first.
 
-        `evenly` goes by the waiting call alone, and then favours the request that has had the fewest turns.
+        `evenly` goes by a request's waiting calls alone, and then favours the one with the fewest turns.
         """
         firsts = [line.first() for line in self._lines.values()]
         if len(firsts) < 2:
@@ -86,8 +89,10 @@ class Ranking:
         if not self._by_work:
             return sorted(firsts, key=lambda call: call.id)
         if evenly:
-            return sorted(firsts, key=lambda call: (self._work(call), self._forecast.turns(call), call.id))
+            beside, turns = self._forecast.beside, self._forecast.turns
+            return sorted(firsts, key=lambda call: (self._work(call) + beside(call), turns(call), call.id))
         firsts.sort(key=lambda call: (self._score(now_s, call), call.request.id, call.id))
+        self._promote_overdue(firsts)
         if len(self._waiting) > 1:
             best = {call.request.name: call for call in reversed(firsts)}
             due = [call for name, call in best.items() if self._earned.get(name, 0.0) >= self._work(call)]
@@ -105,6 +110,16 @@ class Ranking:
         for other in self._waiting:
             gain = -work if other == name else work * _SHARE / (1 - _SHARE) / others
             self._earned[other] = max(0.0, self._earned.get(other, 0.0) + gain)
+
+    def _promote_overdue(self, firsts: list[Call]) -> None:
+        """Scores alone would let quick calls hold back one that is k times as long for k squared of them."""
+        leaders: dict[str, Call] = {}
+        for index, call in enumerate(firsts):
+            leader = leaders.setdefault(call.request.name, call)
+            lag_s = leader.request.arrival_s - call.request.arrival_s
+            if lag_s > 0 and lag_s > _OVERDUE * self._unit_s * self._forecast.left(self._keys[call][0], call):
+                firsts.insert(firsts.index(leader), firsts.pop(index))
+                leaders[call.request.name] = call
 
     def _work(self, call: Call) -> float:
         """Never 0, or a stream of calls that cost nothing would earn the others nothing."""

@@ -19,6 +19,8 @@ _CHEAP_TOKENS = 1024
 """A shorter context costs less to compute again than to wait for."""
 _SLACK_USAGE = 0.3
 _SLACK_S = 2.0
+_DEAR_TOKENS = 16_384
+"""Smaller contexts are quicker to compute again, so the GPU need not be slack for as long to risk them."""
 _LEAST_REQUESTS = 4
 
 
@@ -80,13 +82,16 @@ class Residency:
             self._slack_s = None
         elif self._slack_s is None:
             self._slack_s = now_s
-        elif self.line and self._size and now_s >= self._slack_s + _SLACK_S:
+        elif self.line and self._size and now_s >= self._slack_s + self._patience_s():
             self._slack_s, self._overbook = now_s, (_SLACK_USAGE - usage) * self._size
 
     def left(self, request: Request, completed: bool) -> None:
         self._taken -= self._seats.pop(request, 0)
         if (turns := self._turns.pop(request, None)) and completed:
             self._converses[request.name].add(turns[1])
+
+    def _patience_s(self) -> float:
+        return _SLACK_S * min(1.0, self._taken / max(1, len(self._seats)) / _DEAR_TOKENS)
 
     def _seat(self, request: Request) -> None:
         tokens = sum(call.tokens for call in request.calls.values())

@@ -27,9 +27,11 @@ class Window:
 
     def reported(self, load: LlmLoad, held: bool) -> None:
         """`held` says that calls wait here. Between the thresholds, the limit stays."""
-        if not self._learned or (load.waiting is None and load.kv_usage is None):
-            return
         waiting, usage = load.waiting or 0, load.kv_usage or 0.0
+        if not self._learned or (load.waiting is None and load.kv_usage is None) or waiting > self.running:
+            # A queue longer than our calls is an old figure or other clients': holding back cannot end it.
+            self.limit, self.cause = max(self.limit, N_MAX), "llm"
+            return
         begun = max(1, self.running - waiting)
         queue = max(_LEAST_QUEUE, begun // 4)
         if usage > _KV_FULL and waiting:
