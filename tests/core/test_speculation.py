@@ -245,8 +245,8 @@ def test_without_text_the_file_holds_no_value_and_constants_are_soon_learned_aga
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "not a file of patterns"),
-        ("[]", "not a file of patterns"),
+        ("", "does not hold a JSON object"),
+        ("[]", "does not hold a JSON object"),
         ('{"format": 1, "runs": []}', "no contexts"),
         ('{"format": 2, "contexts": []}', "has format 2"),
         ('{"format": 1, "contexts": [{"clas": "a"}]}', "Did you mean 'class'"),
