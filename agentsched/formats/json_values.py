@@ -95,11 +95,12 @@ def read_objects(path: str | os.PathLike[str]) -> list[Entry]:
     return list(parse_objects(path, read_text(path)))
 
 
-def read_object(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The one object that a file holds."""
+def read_object(path: str | os.PathLike[str], meant: str = "usable") -> dict[str, Any]:
+    """The one object that a file holds. `meant` is what the file should be, for the message."""
     values = list(islice(parse_values(path, read_text(path), open_list=False), 2))
     if len(values) != 1 or not isinstance(document := values[0][1], dict):
-        raise InputError(f"{path} does not hold a JSON object" + ", but several values" * (len(values) > 1))
+        several = ", but several values" * (len(values) > 1)
+        raise InputError(f"{path} is not {meant}: it does not hold a JSON object{several}")
     return document
 
 

@@ -105,7 +105,7 @@ def read_patterns(source: str | os.PathLike[str]) -> Patterns:
         if not found:
             raise InputError(f"{path} holds no {NAME}: only a run with --speculate writes one")
         path = max(found, key=lambda file: (file.stat().st_mtime_ns, file))
-    document = read_object(path)
+    document = read_object(path, "a file of patterns")
     if not {"format", "contexts"} & document.keys():
         raise InputError(f"{path} is not a file of patterns: it has no format and no contexts")
     if (version := document.get("format")) != FORMAT:

@@ -124,6 +124,10 @@ def check_system(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     return _read(Fields(values, where, _SYSTEM), _SYSTEM)
 
 
+def check_caps(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    return _read(Fields(values, where, CAPS), CAPS)
+
+
 def _read(fields: Fields, readers: Mapping[str, _Reader]) -> dict[str, Any]:
     return {key: read(fields, key) for key, read in readers.items() if key in fields}
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _SPAN_KINDS = ("tool", "prefill", "decode", "llm")
 _REQUEST_KEYS, _SPAN_KEYS = frozenset(RequestRecord._fields), frozenset(Span._fields)
 _SPAN_FIGURES = ("threads", *(key for key in Span._field_defaults if key.endswith(("_s", "_tokens"))))
+_SPAN_COUNTS = tuple(key for key in _SPAN_FIGURES if not key.endswith("_s"))
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,13 @@ def _span(row: dict[str, Any]) -> Span:
     if type(together := row.get("together", 1)) is not int or not 1 <= together <= LARGEST:
         raise ValueError(f"together must be a whole number of at least 1, not {together!r:.40}")
     _check(row, ("id", "request", "ready_s", "start_s", "end_s"), _SPAN_FIGURES)
+    for key in _SPAN_COUNTS:
+        if type(value := row.get(key)) is float:
+            if not value.is_integer():
+                raise ValueError(f"{key} must be a whole number, not {value!r}")
+            row[key] = int(value)
+    if not isinstance(row.get("prefix"), str | None):
+        raise ValueError(f"prefix must be text, not {row['prefix']!r:.40}")
     return Span(**_known(row, _SPAN_KEYS))
 
 

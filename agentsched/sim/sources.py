@@ -21,7 +21,7 @@ from agentsched.core.result import Result
 from agentsched.core.sampling import RecordedClass, SampledClass
 from agentsched.core.scenario import Scenario, System
 from agentsched.core.trimming import Trim, TrimmedClass
-from agentsched.formats.scenario import CAPS, check_system, parse_scenario, read_scenario
+from agentsched.formats.scenario import CAPS, check_caps, check_system, parse_scenario, read_scenario
 from agentsched.formats.stored import locate, read_folder
 from agentsched.formats.text import read_text
 
@@ -104,9 +104,11 @@ def _stored(folder: Path, policy: str | None) -> Scenario:
     caps: dict[str, float] = {}
     for name in names:
         limits = stored.runs.get(name, {}).get("limits") or {}
+        if not isinstance(limits, Mapping):
+            raise InputError(f"{folder}: the limits of {name} must be a table, not {limits!r:.40}")
         defaults = policies.resolve(name).build(Setting(scenario.system.cores)).limits
         caps |= {cap: limits[cap] for cap in CAPS if limits.get(cap) not in (None, defaults.get(cap))}
-    return dataclasses.replace(scenario, policies=names, caps=caps)
+    return dataclasses.replace(scenario, policies=names, caps=check_caps(caps, str(folder)))
 
 
 def _replay(
@@ -130,12 +132,15 @@ def _replay(
     if "source" in environment:
         # The CPU times of a simulated run include every slowdown of its machine, which must not count twice.
         system = dataclasses.replace(system, cpu_speed=1.0, smt=None, contention=0.0)
-    load = Load(None, environment.get("concurrency"), environment.get("seed") or 0)
+    try:
+        load = Load(None, environment.get("concurrency"), environment.get("seed") or 0)
+        power = PowerModel().changed(environment.get("power"))
+    except (InputError, OverflowError) as error:
+        raise InputError(f"{source}: {error}") from None
     first_s = completed[0].arrival_s
     arrivals_s = None if load.concurrency else [request.arrival_s - first_s for request in completed]
     if environment.get("dvfs", "off") not in ("off", "phase") and environment.get("dvfs_write", True):
         notes.append("The run was made under DVFS, so its costs are those of a lowered clock.")
-    power = PowerModel().changed(environment.get("power"))
     return dataclasses.replace(_recorded(source, system, programs, arrivals_s, notes), load=load, power=power)
 
 

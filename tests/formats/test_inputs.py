@@ -1,6 +1,10 @@
+from argparse import Namespace
+
 import pytest
 
 from agentsched import InputError
+from agentsched.cli import workloads
+from agentsched.core.arrivals import Load
 from agentsched.formats import inputs
 
 QUESTIONS = ['Why "yield", and when?', "# of cafés; total?", "Total"]
@@ -68,3 +72,12 @@ def test_the_limit_on_requests(read, monkeypatch, name, text):
     monkeypatch.setattr(inputs, "MAX_REQUESTS", 2)
     with pytest.raises(InputError, match="limit of 2 "):
         read(name, text)
+
+
+def test_a_built_in_workload_gets_the_text_of_an_object(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"id": 1, "question": "Why?"}')
+    args = Namespace(inputs=str(path), requests=None, llm="emulated", model=None)
+    mix = workloads.prepare(workloads.parse("chat"), args, Load(), 16)
+    assert [order.input for order in mix.plan.orders] == ["Why?"]
+    with pytest.raises(InputError, match="limit of 10,000,000 requests"):
+        workloads.prepare(workloads.parse("chat:0.00000001,toolformer:1"), args, Load(), 16)
