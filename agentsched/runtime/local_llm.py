@@ -91,13 +91,12 @@ class LocalLlm:
         await self.open()
         assert self._actor is not None
         attention = self._options.get("attention", "agentsched")
-        recipe: Recipe
         try:
-            recipe, tokens, seconds = await self._actor.handle.probe.remote(self._folder, attention)
+            probed: tuple[Recipe, int, float] = await self._actor.handle.probe.remote(self._folder, attention)
         except ray.exceptions.RayError as error:
             raise InputError(f"cannot run the model {self._model}: {_cause(error)}") from error
-        self._forecast = EngineForecast(recipe, tokens, seconds)
-        return recipe
+        self._forecast = EngineForecast(*probed)
+        return probed[0]
 
     def outlook(self, prompt: Prompt, trail: Trail | None = None) -> Outlook:
         assert self._forecast is not None

@@ -12,10 +12,11 @@ from agentsched.analysis.table import table
 from agentsched.core.kv import KV_RULES
 from agentsched.core.policy import Policy, Rules, Setting
 from agentsched.core.scenario import Scenario
-from agentsched.experiments.benchmarks import _foresight, _weka
 from agentsched.policies.auto import Auto
 from agentsched.policies.per_core import PerCore
 from agentsched.sim import runs, sources
+
+from . import _foresight, _weka
 
 FORESIGHT = "knows the future"
 GAPS_S = {"capped at 60 s": 60.0, "as recorded": None}
