@@ -15,7 +15,9 @@ from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.work import Kind
+from agentsched.formats.interrupted import open_folder
 from agentsched.formats.results import ResultFolder
+from agentsched.runtime import resuming
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import OptionNames, Options
 from agentsched.runtime.plan import Agent, Order, Plan
@@ -36,17 +38,20 @@ def run(
     tools: Sequence[Tool[..., Any]] = (),
     out: str | os.PathLike[str] | None = None,
     store_text: bool = True,
+    resume: bool = False,
     **options: Unpack[OptionNames],
 ) -> Result:
     """Run `agent` once for each input, and return when all have ended. One that fails does not stop the rest.
 
     The inputs arrive as one batch, at a Poisson `rate` a second, or from `concurrency` clients in a
     closed loop. `tools` names those to warm up that reading the agent's code would not find. `out` is a
-    folder for the result files, which hold no input or output if `store_text` is false.
-    The other options are listed in docs/api.md.
+    folder for the result files, which hold no input or output if `store_text` is false. With `resume`,
+    only the requests that an interrupted run in `out` has left are run. The other options are in docs/api.md.
     """
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
         raise InputError("inputs must be a list with one input for each request")
+    if resume and out is None:
+        raise InputError("resume needs out, the folder of the run that was interrupted")
     needs = discover(agent)
     chosen, settings = policies.resolve(policy), Options.of(options)
     orders = [Order(agent, input, needs.name, needs.kind(kind), kind is not None) for input in inputs]
@@ -54,11 +59,14 @@ def run(
 
     async def main(folder: ResultFolder | None) -> Result:
         async with open_session(settings) as session:
-            return Result._of(await session.run(chosen, plan, [folder.log(chosen.name)] if folder else []))
+            if folder is None:
+                return Result._of(await session.run(chosen, plan))
+            return Result._of(await resuming.run_into(folder, session, chosen, plan))
 
     if out is None:
         return wait_for(main(None))
-    with ResultFolder(out, store_text) as folder:
+    with open_folder(out, store_text, resume) as folder:
+        folder.begin(resuming.job(plan))
         result = wait_for(main(folder))
         folder.add(result.summary, result.environment)
     return result

@@ -17,7 +17,9 @@ from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.result import Result
+from agentsched.formats.interrupted import open_folder
 from agentsched.formats.results import ResultFolder, summary_json
+from agentsched.runtime import resuming
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import Options
 
@@ -38,15 +40,19 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--no-store-text", action="store_true", help="keep inputs and outputs out of the result"
     )
+    parser.add_argument("--resume", action="store_true", help="run only what the run in --out has left to do")
     parts, args = real.parse(parser, argv)
+    if args.resume and args.out is None:
+        raise InputError("--resume needs --out, the folder of the run that was interrupted")
     chosen = flags.chosen_policies(args, f"fcfs,per-core,comb,{'mas,' * (len(parts) > 1)}auto")
     args.dvfs = power.governor(args.dvfs)
     load = Load(args.rate, args.concurrency, args.seed or 0)
 
     # Whatever an agent prints must not end up in the JSON.
-    with _folder(args.out, parts, not args.no_store_text) as folder, redirect_stdout(sys.stderr):
+    with _folder(args.out, parts, not args.no_store_text, args.resume) as folder, redirect_stdout(sys.stderr):
         options = real.options(args, parts)
         mix = workloads.prepare(parts, args, load, _REQUESTS)
+        folder.begin(resuming.job(mix.plan))
         results = real.until_signalled(_compare(chosen, mix, options, folder))
         draw_timeline(results, folder.path / "timeline.png")
 
@@ -72,8 +78,8 @@ async def _compare(
     async with open_session(options) as session:
         for policy in chosen:
             with closing(RequestBar(policy.name, len(mix.plan.orders))) as bar:
-                result = await session.run(policy, mix.plan, [folder.log(policy.name), bar], bar.begin)
-            result.summary["notes"] += mix.notes
+                result = await resuming.run_into(folder, session, policy, mix.plan, [bar], bar.begin)
+            result.summary["notes"] += [note for note in mix.notes if note not in result.summary["notes"]]
             result = dataclasses.replace(
                 result, environment={**result.environment, "workloads": mix.settings}
             )
@@ -82,9 +88,9 @@ async def _compare(
     return results
 
 
-def _folder(out: str | None, parts: Sequence[workloads.Part], store_text: bool) -> ResultFolder:
+def _folder(out: str | None, parts: Sequence[workloads.Part], store_text: bool, resume: bool) -> ResultFolder:
     if out is not None:
-        return ResultFolder(out, store_text)
+        return open_folder(out, store_text, resume)
     stem = "-".join([time.strftime("%Y%m%d-%H%M%S"), *(part.name for part in parts)])
     for number in itertools.count(1):
         path = Path("results", stem if number == 1 else f"{stem}-{number}")

@@ -1,11 +1,12 @@
 """The result folder: summary.json, and POLICY/requests.jsonl and POLICY/spans.jsonl for each policy."""
 
 import dataclasses
+import fcntl
 import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,12 +48,13 @@ def summary_json(environment: Mapping[str, Any], runs: Sequence[Mapping[str, Any
 class Log:
     """A sink that appends each record to its file at once, so that a crash loses no finished request."""
 
-    def __init__(self, folder: Path, store_text: bool) -> None:
+    def __init__(self, folder: Path, store_text: bool, append: bool = False) -> None:
         self.store_text = store_text
         self.folder = folder
-        folder.mkdir()
-        self._requests = (folder / "requests.jsonl").open("x", encoding="ascii", buffering=1)
-        self._spans = (folder / "spans.jsonl").open("x", encoding="ascii", buffering=1)
+        folder.mkdir(exist_ok=append)
+        mode = "a" if append else "x"
+        self._requests = (folder / "requests.jsonl").open(mode, encoding="ascii", buffering=1)
+        self._spans = (folder / "spans.jsonl").open(mode, encoding="ascii", buffering=1)
         self.empty = True
 
     def add_request(self, record: RequestRecord) -> None:
@@ -88,14 +90,21 @@ class ResultFolder:
         self._runs: list[Mapping[str, Any]] = []
         self._logs: list[Log] = []
         self._made = not self.path.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            # Exclusive creation also settles a race between two runs that were given the same folder.
-            with self._summary.open("x") as file:
-                file.write(summary_json({}, []) + "\n")
-        except OSError as error:
-            cause = "it already holds a result" if self._summary.exists() else error.strerror
-            raise InputError(f"cannot write the result to {self.path}: {cause}") from None
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.callback(os.close, lock := os.open(self.path, os.O_RDONLY))
+                _lock(lock)
+                self._claim()
+            except OSError as error:
+                cause = "it already holds a result" if self._summary.exists() else error.strerror
+                cause = "another run is writing to it" if isinstance(error, BlockingIOError) else cause
+                raise InputError(f"cannot write the result to {self.path}: {cause}") from None
+            self._locked = stack.pop_all()
+
+    def begin(self, job: Mapping[str, Any]) -> None:
+        """Note what is to be run, so that an interrupted run can be resumed with nothing else."""
+        self._write(job)
 
     def log(self, policy: str) -> Log:
         try:
@@ -105,10 +114,9 @@ class ResultFolder:
         return self._logs[-1]
 
     def add(self, run: Mapping[str, Any], environment: Mapping[str, Any]) -> None:
-        self._runs.append(run)
-        draft = self.path / ".summary.json.part"
-        draft.write_text(summary_json(environment, self._runs) + "\n")
-        draft.replace(self._summary)
+        if not any(run["policy"] == other["policy"] for other in self._runs):
+            self._runs.append(run)
+            self._write(environment)
 
     def __enter__(self) -> Self:
         return self
@@ -116,6 +124,23 @@ class ResultFolder:
     def __exit__(self, *exception: object) -> None:
         for log in self._logs:
             log.close()
+        with self._locked:
+            self._remove_if_empty()
+
+    def _claim(self) -> None:
+        # Exclusive creation settles a race between two runs even where there are no locks.
+        with self._summary.open("x") as file:
+            file.write(summary_json({}, []) + "\n")
+
+    def _write(self, environment: Mapping[str, Any]) -> None:
+        draft = self.path / ".summary.json.part"
+        try:
+            draft.write_text(summary_json(environment, self._runs) + "\n")
+            draft.replace(self._summary)
+        except OSError as error:
+            raise InputError(f"cannot write {self._summary}: {error.strerror}") from None
+
+    def _remove_if_empty(self) -> None:
         if self._runs or not all(log.empty for log in self._logs):
             return
         with suppress(OSError):
@@ -126,3 +151,13 @@ class ResultFolder:
             self._summary.unlink()
             if self._made:
                 self.path.rmdir()
+
+
+def _lock(descriptor: int) -> None:
+    """Raises BlockingIOError if another run holds the lock. Some network file systems have none to give."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return

@@ -18,6 +18,7 @@ from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime import context
 from agentsched.runtime.calls import Calls, Clock, Machine
+from agentsched.runtime.lag import Lag
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.plan import Order
 from agentsched.runtime.power import Power
@@ -108,6 +109,7 @@ class Driver:
         self._timer: asyncio.TimerHandle | None = None
         self._backend = machine.backend
         self._watch = CoreWatch(machine.surroundings.cpus) if rules.learner else None
+        self.lag = Lag(lambda: self._flights)
         self._closed = False
         machine.backend.begin(self.calls)
 
@@ -119,6 +121,7 @@ class Driver:
         if self._watch is not None and len(self._flights) == 1:
             self.scheduler.report(self.clock.now_s(), self._backend.pressure())
         self.scheduler.arrive(request)
+        self.lag.watch()
         return flight
 
     def cancel(self, flight: Flight) -> None:
@@ -202,6 +205,8 @@ class Driver:
     def _land(self, flight: Flight, status: Status, error: BaseException | None) -> None:
         request = flight.request
         del self._flights[request.id]
+        if not self._flights:
+            self.lag.stop()
         flight.error = error
         record = RequestRecord(
             request.id,

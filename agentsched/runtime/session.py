@@ -132,6 +132,8 @@ class Session:
             notes.append(f"Workers limited {policy.name}: calls waited for one ({calls}), because {cause}.")
         ledger = driver.speculator.ledger if driver.speculator else None
         notes += [ledger.note(policy.name)] if ledger else []
+        if driver.lag.suspect:
+            notes.append(driver.lag.note(policy.name))
         if driver.sink_error is not None:
             notes.append(f"Some records could not be stored: {driver.sink_error}")
         workers = {
@@ -148,6 +150,7 @@ class Session:
             "learned": learned,
             "speculation": ledger.figures() if ledger else None,
             "workers": workers,
+            "driver_lag": driver.lag.figures(),
             "notes": [*notes, *energy_notes],
         }
 
