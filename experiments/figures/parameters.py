@@ -193,7 +193,7 @@ _MEANINGS = {
 
 
 def fitted() -> dict[str, float]:
-    return {**FIXED, **read_toml(Path(__file__).with_name("fitted.toml"))["values"]}
+    return {**FIXED, **read_toml(Path(__file__).with_name("fitted.toml"), named=["values"])["values"]}
 
 
 def listing(values: Mapping[str, float]) -> list[Parameter]:

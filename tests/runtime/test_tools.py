@@ -220,7 +220,7 @@ def test_run_works_inside_a_running_loop_and_writes_its_folder(tmp_path):
 
     result = asyncio.run(notebook_cell())
     assert result.outputs == [0] and result.environment["cores"] == usable_cores()
-    assert len((tmp_path / "comb/spans.jsonl").read_text().splitlines()) == 1
+    assert len((tmp_path / "auto/spans.jsonl").read_text().splitlines()) == 1
 
 
 def test_a_module_that_workers_cannot_import_travels_by_value(tmp_path):
@@ -254,7 +254,7 @@ def test_an_outcome_that_cannot_be_printed_is_still_recorded(tmp_path):
         return 10**5000
 
     assert ags.run(agent, [True, False], out=tmp_path).requests[0].error == "Mute"
-    assert hex(10**5000) in (tmp_path / "comb/requests.jsonl").read_text()
+    assert hex(10**5000) in (tmp_path / "auto/requests.jsonl").read_text()
 
 
 def test_set_ups_made_for_each_request_do_not_pile_up_workers():
