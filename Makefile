@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 KERNEL_SOURCES := $(shell find kernels -type f)
 
-.PHONY: run setup test lint notebooks clean
+.PHONY: run setup test lint notebooks check-install clean
 
 run: setup
 	$(BIN)/python -m agentsched.run rag_haystack $(ARGS)
@@ -18,6 +18,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install:
+	PYTHON=$(PYTHON) bash tests/install/check.sh $(ARGS)
 
 notebooks: setup
 	$(BIN)/python experiments/run_notebooks.py experiments/notebooks/*.ipynb
