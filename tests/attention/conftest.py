@@ -51,10 +51,11 @@ def every_backend(request, extension, force_isa, change_backend):
     """A test may also ask for the builds in `standalone`."""
     if request.param in [*extension.supported_isas(), "sdpa"]:
         force_isa(request.param)
-    elif request.param in X86_LAYERS:
-        pytest.skip(f"this CPU has no {request.param}")
+    elif request.param == "avx2":
+        pytest.skip("this CPU has no avx2")
     else:
-        program = request.getfixturevalue("standalone")(request.param, extension.supported_isas()[0])
+        name = "emulated-avx512" if request.param == "avx512" else request.param
+        program = request.getfixturevalue("standalone")(name, extension.supported_isas()[0])
         change_backend(extension=program, bfloat16_units=None)
     return request.param
 

@@ -23,7 +23,9 @@ def test_the_widest_instruction_set_is_the_default(extension):
         assert kernel_name().startswith(f"agentsched-{expected}")
 
 
-def test_a_forced_backend_is_named_and_used(every_backend, monkeypatch):
+def test_a_forced_backend_is_named_and_used(every_backend, monkeypatch, extension):
+    if every_backend not in [*extension.supported_isas(), "sdpa"]:
+        pytest.skip(f"this CPU has no {every_backend}")
     sdpa, calls = torch.nn.functional.scaled_dot_product_attention, []
     monkeypatch.setattr(
         torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or sdpa(*a, **k)

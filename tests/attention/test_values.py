@@ -12,7 +12,7 @@ from agentsched.attention._dispatch import compiled
 
 pytestmark = pytest.mark.usefixtures("every_backend")
 LAYERS = ["avx512", "avx2"] if platform.machine() == "x86_64" else ["neon"]
-BUILDS = [*LAYERS, "portable", "asan", "asan-16-lanes", "qemu-neon", "emulated-avx512"]
+BUILDS = [*LAYERS, "portable", "asan", "asan-16-lanes", "qemu-neon"]
 # These builds are a hundred times slower, so only small problems go through them.
 on_every_build = pytest.mark.parametrize("every_backend", [*BUILDS, "sdpa"], indirect=True)
 on_the_kernel = pytest.mark.parametrize("every_backend", [*LAYERS, "portable"], indirect=True)
