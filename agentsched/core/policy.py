@@ -51,6 +51,10 @@ class Admission(Protocol):
         """An admitted request has made its first LLM call after a tool."""
         return None
 
+    def cores_changed(self, cores: int) -> None:
+        """The run now has this many cores, so a cap that was derived from them can follow."""
+        return None
+
     def wake_s(self) -> float | None:
         """When `take` will have an answer even if nothing else happens."""
         return None
@@ -75,6 +79,10 @@ class Dispatch(Protocol):
     def riders(self, call: Call) -> Sequence[Call]:
         """Take the calls that are to run as one with this call, which is about to start."""
         return ()
+
+    def weight(self, call: Call) -> float:
+        """How many cores a tool call is expected to keep busy. It decides which node has room."""
+        return call.threads
 
     def wake_s(self) -> float | None:
         """When `take` may have an answer even if nothing else happens."""

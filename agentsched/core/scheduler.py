@@ -1,14 +1,14 @@
 """The scheduler: events in, decisions out. It reads no clock and does no I/O.
 
 A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `report`, `resize`,
-`reserve`), then calls `decide` and carries out what comes back, before it reports anything else. Events that
-happen at one instant are reported together, so that a batch is seen whole.
+`reserve`, `set_cores`, `set_node`), then calls `decide` and carries out what comes back, before it reports
+anything else. Events that happen at one instant are reported together, so that a batch is seen whole.
 
     request   new -> waiting -> admitted -> leaving -> gone
                         `------------------------------^     rejected, or cancelled in the line
 
     call      new -> queued -----------> running -> gone
-                        `-> parked <-> recalled -^           it waits for a worker
+                        `-> parked <-> recalled -^           it waits for a worker, or for room on a node
 
 - A slot is freed when the work has stopped. A request that leaves with calls running stays `leaving`,
   and keeps its admission, until the last of them is done.
@@ -19,13 +19,16 @@ Any other transition is a fault of the driver or the policy, and raises `Protoco
 """
 
 import math
+import sys
 from collections import Counter, OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
 from agentsched.core.feedback import Cost, LlmLoad, Watcher
 from agentsched.core.lines import CallLine
+from agentsched.core.nodes import Nodes
 from agentsched.core.policy import Rules, Usage
 from agentsched.core.work import STATUSES, Call, Request, Status
 
@@ -59,7 +62,11 @@ class Scheduler:
         self._newly_due: list[Request] = []
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._admitted: dict[int, Request] = {}
-        self._pools: dict[str, _Pool] = {}
+        self._pools: dict[str | None, _Pool] = {}
+        """Under None are the calls that need no worker and have found no node."""
+        self._nodes: Nodes | None = None
+        self._counts_cores = rules.tool_threads is not None
+        self._reserved = 0
         self._queued = 0
         self._deadlines: list[tuple[float, int]] = []
         self._decisions: list[Decision] = []
@@ -82,6 +89,13 @@ class Scheduler:
         """How many of the pool's slots the policy would use now if there were enough."""
         state = self._pool(pool)
         return state.running + state.recalled + len(state.parked)
+
+    def demand_by_node(self, pool: str, nodes: Collection[str]) -> dict[str, int]:
+        """The same for each of these nodes, or nothing if no call is parked."""
+        state = self._pool(pool)
+        if self._nodes is None or (call := state.parked.first()) is None:
+            return {}
+        return self._nodes.demand(pool, len(state.parked), self._dispatch.weight(call), nodes)
 
     def arrive(self, request: Request) -> None:
         _expect(request, "new")
@@ -150,6 +164,8 @@ class Scheduler:
             self.usage.threads -= call.threads
             if call.pool is not None:
                 self._pools[call.pool].running -= 1
+            if call.node is not None and self._nodes is not None:
+                self._nodes.release(call)
         if self._learner is not None:
             self._learner.call_ended(now_s, call, cost)
         request = call.request
@@ -171,19 +187,50 @@ class Scheduler:
             if busy_cores is not None:
                 self._learner.host_reported(now_s, busy_cores)
 
-    def resize(self, pool: str, slots: int) -> None:
-        """The pool's live workers can now run this many calls at once, the running ones included."""
+    def resize(self, pool: str, slots: int | Mapping[str, int]) -> None:
+        """The pool's live workers can now run this many calls at once, the running ones included.
+
+        With nodes, there is a number for each node on which the pool may have workers.
+        """
+        if not isinstance(slots, int):
+            assert self._nodes is not None
+            self._nodes.resize(pool, slots)
+            slots = sum(slots.values())
         self._pool(pool).slots = slots
         if not slots and not self.demand(pool):
             del self._pools[pool]
 
-    def reserve(self, cores: int) -> None:
+    def reserve(self, cores: int, node: str | None = None) -> None:
         """Something else, such as an LLM on the CPU, now holds this many cores. Tools always keep one."""
-        self.usage.cores = max(1, self._cores - cores)
+        if self._nodes is None:
+            self._reserved = cores
+        else:
+            self._nodes.hold(node, cores)
+        self._count_cores()
+
+    def set_cores(self, cores: int) -> None:
+        """The one machine now gives this run so many cores. Calls that are running go on."""
+        if cores != self._cores:
+            self._cores = cores
+            self._admission.cores_changed(max(1, cores))
+        self._count_cores()
+
+    def set_node(self, name: str, cores: int) -> None:
+        """A node has joined, or its budget has changed. With 0 it has left: report its calls done.
+
+        From the first of these on, which must come before any call, the nodes' cores are all there are.
+        """
+        self._nodes = self._nodes or Nodes(self._counts_cores)
+        self._nodes.set(name, cores)
+        self.set_cores(self._nodes.cores)
 
     def decide(self, now_s: float) -> list[Decision]:
         if self._deadlines:
             self._expire(now_s)
+        if self._nodes is not None:
+            self._nodes.reopen()
+            self._count_cores()
+            self._pool(None).slots = self._cores and (self._cores if self._counts_cores else sys.maxsize)
         if self._pools:
             self._recall()
         if self._queued:
@@ -243,7 +290,10 @@ class Scheduler:
     def _start_calls(self, now_s: float) -> None:
         while self._queued and (call := self._dispatch.take(now_s, self.usage)):
             self._leave_queue(call)
-            if call.pool is not None and not self._claim_worker(call):
+            if self._nodes is not None and call.kind == "tool":
+                if not self._claim_node(self._nodes, call):
+                    continue
+            elif call.pool is not None and not self._claim_worker(call):
                 continue
             call.state = "running"
             call.start_s = now_s
@@ -254,6 +304,7 @@ class Scheduler:
             for rider in riders:
                 self._leave_queue(rider)
                 rider.state, rider.start_s, rider.rides = "running", now_s, True
+                rider.node = call.node
             if self.watcher is not None:
                 for started in (call, *riders):
                     self.watcher.call_started(now_s, started)
@@ -264,12 +315,29 @@ class Scheduler:
         if pool.running < pool.slots:
             pool.running += 1
             return True
+        self._park(call, for_worker=True)
+        return False
+
+    def _claim_node(self, nodes: Nodes, call: Call) -> bool:
+        answer = nodes.place(call, self._dispatch.weight(call))
+        if answer != "placed":
+            self._park(call, for_worker=answer == "worker")
+        elif call.pool is not None:
+            self._pool(call.pool).running += 1
+        if call.threads > 1:
+            self._count_cores()
+        return answer == "placed"
+
+    def _park(self, call: Call, for_worker: bool) -> None:
         call.state = "parked"
-        pool.parked.push(call)
-        if not call.waited_for_worker:
+        self._pool(call.pool).parked.push(call)
+        if for_worker and not call.waited_for_worker:
             call.waited_for_worker = True
             self.worker_waits[call.name] += 1
-        return False
+
+    def _count_cores(self) -> None:
+        nodes = self._nodes
+        self.usage.cores = max(1, self._cores - self._reserved if nodes is None else nodes.budget())
 
     def _leave_queue(self, call: Call) -> None:
         if call.state == "recalled":
@@ -279,7 +347,6 @@ class Scheduler:
         self._queued -= 1
 
     def _pool(self, name: str | None) -> _Pool:
-        assert name is not None
         if name not in self._pools:
             self._pools[name] = _Pool()
         return self._pools[name]

@@ -60,6 +60,8 @@ class Call:
     state: Literal["new", "queued", "parked", "recalled", "running", "gone"] = "new"
     ready_s: float = 0.0
     start_s: float | None = None
+    node: str | None = None
+    """Where a tool call runs, if there are nodes."""
     waited_for_worker: bool = False
     rides: bool = False
     """It runs as one with another call, on that call's threads and worker."""

@@ -116,6 +116,9 @@ class Cores:
         idle = int(max(0.0, self.usage.cores - self._load()[0]) // call.threads)
         return tool.batching.size(waiting, call.most_together, idle, len(tool.running) - 1)
 
+    def weight(self, call: Call) -> float:
+        return call.threads * self._share(self.tools[call.name])
+
     def limit(self, tool: Tool) -> int:
         """How many calls of this tool would run if there were no other."""
         share, cores = self._share(tool), self.usage.cores

@@ -104,6 +104,9 @@ class Stages(Dispatch, Learner):
             del self._places[rider.request][rider]
         return riders
 
+    def weight(self, call: Call) -> float:
+        return self._cores.weight(call)
+
     def wake_s(self) -> float | None:
         look_s = self._cores.look_s() if self._tools else None
         ask_s = self._heard_s + _ASK_SERVERS_S if self._llm or self._residency.line else None
