@@ -11,6 +11,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_tenants(tmp_path_factory):
+    """Or each Runtime here would share the cores with those of other test processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENTSCHED_TENANTS", str(tmp_path_factory.mktemp("tenants")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """Keeps one private Ray up for the tests that ask, which saves each of them its start."""

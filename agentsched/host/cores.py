@@ -14,16 +14,25 @@ def allowed_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The tightest cgroup quota above this process, in cores."""
-    quotas = []
+def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
+    """The cgroup quotas above this process, in cores, under names that every container would agree on."""
+    quotas = {}
     for folder in cgroups.folders("cpu", root):
         limit, _, period = (cgroups.read(folder / "cpu.max") or "").partition(" ")
         if limit.isdigit():
-            quotas.append(int(limit) / int(period or 100_000))
+            quota = int(limit) / int(period or 100_000)
         elif limit_us := cgroups.number(folder / "cpu.cfs_quota_us"):
-            quotas.append(limit_us / (cgroups.number(folder / "cpu.cfs_period_us") or 100_000))
-    return min(quotas, default=None)
+            quota = limit_us / (cgroups.number(folder / "cpu.cfs_period_us") or 100_000)
+        else:
+            continue
+        found = folder.stat()
+        quotas[f"{found.st_dev}:{found.st_ino}"] = quota
+    return quotas
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """The tightest of them."""
+    return min(cpu_quotas(root).values(), default=None)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
