@@ -1,5 +1,6 @@
 """Admission in micro-batches, which plain micro-batching and COMB share."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from agentsched.core.lines import RequestLine
@@ -11,11 +12,18 @@ class Batches(Admission):
     """Admits the first `b_cap` waiting requests together.
 
     The next batch begins `after` that many seconds from the last one's start, when each request of the
-    last one has left its CPU stage ("cpu-stage"), or when each has ended ("end").
+    last one has left its CPU stage ("cpu-stage"), or when each has ended ("end"). `cap_for` gives a size
+    that follows the cores, from the next batch on.
     """
 
-    def __init__(self, b_cap: int, after: float | Literal["cpu-stage", "end"]) -> None:
+    def __init__(
+        self,
+        b_cap: int,
+        after: float | Literal["cpu-stage", "end"],
+        cap_for: Callable[[int], int] | None = None,
+    ) -> None:
         self._b_cap = b_cap
+        self._cap_for = cap_for
         self._after = after
         self._line = RequestLine()
         self._places = 0
@@ -45,6 +53,10 @@ class Batches(Admission):
     def remove(self, request: Request) -> None:
         self._line.discard(request)
         self._holding_back.discard(request.id)
+
+    def cores_changed(self, cores: int) -> None:
+        if self._cap_for is not None:
+            self._b_cap = self._cap_for(cores)
 
     def wake_s(self) -> float | None:
         return self._next_s

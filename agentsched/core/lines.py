@@ -1,6 +1,7 @@
 """The queues that several policies are made of."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from heapq import heappop, heappush
 
 from agentsched.core.policy import Admission, Dispatch, Usage
@@ -50,20 +51,24 @@ class CallLine:
 
     def discard(self, call: Call) -> None:
         self._calls.pop(call.id, None)
+        # Behind a first call that waits for long, the ids of withdrawn ones would pile up.
+        if len(self._ids) > 2 * len(self._calls) + 64:
+            self._ids = sorted(self._calls)
 
 
 class Capped(Admission):
-    """One line, and at most `cap` requests in service."""
+    """One line, and at most `cap` requests in service. `cap_for` gives a cap that follows the cores."""
 
-    def __init__(self, cap: int) -> None:
-        self._free = cap
+    def __init__(self, cap: int, cap_for: Callable[[int], int] | None = None) -> None:
+        self._cap = self._free = cap
+        self._cap_for = cap_for
         self._line = RequestLine()
 
     def add(self, request: Request) -> None:
         self._line.push(request)
 
     def take(self, now_s: float) -> Request | None:
-        if not (self._free and self._line):
+        if self._free <= 0 or not self._line:
             return None
         self._free -= 1
         return self._line.pop_first()
@@ -71,6 +76,11 @@ class Capped(Admission):
     def remove(self, request: Request) -> None:
         if not self._line.discard(request):
             self._free += 1
+
+    def cores_changed(self, cores: int) -> None:
+        if self._cap_for is not None:
+            cap = self._cap_for(cores)
+            self._cap, self._free = cap, self._free + cap - self._cap
 
 
 class AtOnce(Dispatch):

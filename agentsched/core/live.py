@@ -6,13 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 from agentsched.core.records import RequestRecord, Span
-from agentsched.core.summary import stats
+from agentsched.core.summary import bounded_name, stats
 from agentsched.core.work import STATUSES
 
 BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 500.0)
 RECENT = 1000
-_MOST_NAMES = 256
-"""Names come from callers. Any beyond these are counted together, under "other"."""
 
 
 class _Class:
@@ -50,7 +48,7 @@ class Live:
         )
 
     def add_request(self, record: RequestRecord) -> None:
-        entry = self._classes[_bounded(record.name, self._classes)]
+        entry = self._classes[bounded_name(record.name, self._classes)]
         entry.counts[record.status] += 1
         if record.status == "completed" and record.admitted_s is not None:
             total_s = record.finished_s - record.arrival_s
@@ -61,7 +59,7 @@ class Live:
             )
 
     def add_span(self, span: Span) -> None:
-        stage = self._stages[_bounded(span.name if span.kind == "tool" else span.kind, self._stages)]
+        stage = self._stages[bounded_name(span.name if span.kind == "tool" else span.kind, self._stages)]
         stage["calls"] += 1
         stage["queued_s"] += span.start_s - span.ready_s
         stage["running_s"] += span.end_s - span.start_s
@@ -72,7 +70,3 @@ class Live:
             "classes": {name: entry.snapshot() for name, entry in dict(self._classes).items()},
             "stages": {name: dict(stage) for name, stage in dict(self._stages).items()},
         }
-
-
-def _bounded(name: str, known: dict[str, Any]) -> str:
-    return name if name in known or len(known) < _MOST_NAMES else "other"

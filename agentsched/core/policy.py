@@ -15,16 +15,24 @@ N_MAX = 256
 """The paper's limit on concurrent requests, sized for a GPU."""
 
 
+def default_b_cap(cores: int) -> int:
+    return 2 * cores
+
+
 @dataclass(frozen=True)
 class Setting:
-    """What a policy may take its defaults from. `batch` means that all requests arrive at time 0."""
+    """What a policy may take its defaults from. `batch` means that all requests arrive at time 0.
+
+    With `max_queue`, requests are rejected once so many wait, so admission has to stop somewhere.
+    """
 
     cores: int
     batch: bool = False
+    max_queue: int | None = None
 
     @property
     def b_cap(self) -> int:
-        return 2 * self.cores
+        return default_b_cap(self.cores)
 
 
 @dataclass(slots=True)

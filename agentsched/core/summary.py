@@ -2,12 +2,23 @@
 
 import math
 from array import array
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
+from agentsched.core.digest import Digest
 from agentsched.core.records import WASTED_GUESS, Basis, RequestRecord, Span
 from agentsched.core.work import STATUSES
+
+_MOST_NAMES = 256
+
+
+def bounded_name(name: str, known: Collection[object]) -> str:
+    """A service's names come from its callers. Any beyond the first few hundred are counted together."""
+    return name if name in known or len(known) < _MOST_NAMES else "other"
 
 
 def nearest_rank(ordered: Sequence[float], percent: int) -> float:
@@ -23,10 +34,26 @@ def stats(values: Iterable[float]) -> dict[str, float | None]:
     return {"mean": math.fsum(ordered) / len(ordered), **ranks}
 
 
+def _series(endless: bool) -> "array[float] | Digest":
+    return Digest() if endless else array("d")
+
+
+def _stats_of(series: Sequence["array[float] | Digest"]) -> dict[str, float | None]:
+    digests = [each for each in series if isinstance(each, Digest)]
+    counted = sorted(pair for digest in digests for pair in digest.counted())
+    if not counted:
+        return stats(value for each in series if isinstance(each, array) for value in each)
+    ranks = list(accumulate(count for _, count in counted))
+    return {
+        "mean": math.fsum(digest.sum for digest in digests) / ranks[-1],
+        **{f"p{p}": counted[bisect_left(ranks, -(-ranks[-1] * p // 100))][0] for p in (50, 90, 99)},
+    }
+
+
 class _Class:
-    def __init__(self) -> None:
+    def __init__(self, endless: bool) -> None:
         self.counts = dict.fromkeys(STATUSES, 0)
-        self.latency_s = {part: array("d") for part in ("total", "wait", "service")}
+        self.latency_s = {part: _series(endless) for part in ("total", "wait", "service")}
 
 
 class _Stage:
@@ -50,12 +77,14 @@ class _Stage:
 class Tally:
     """A sink that turns records into one entry of a summary's `runs`."""
 
-    def __init__(self) -> None:
-        self._classes: defaultdict[str, _Class] = defaultdict(_Class)
+    def __init__(self, endless: bool = False) -> None:
+        """An `endless` one stays small, at the price of rounded percentiles and a bound on names."""
+        self._endless = endless
+        self._classes: defaultdict[str, _Class] = defaultdict(partial(_Class, endless))
         self._stages: defaultdict[tuple[str, str], _Stage] = defaultdict(_Stage)
         self._marks: Counter[str] = Counter()
-        self._ttft_s = array("d")
-        self._tpot_s = array("d")
+        self._ttft_s = _series(endless)
+        self._tpot_s = _series(endless)
         self._prompt_tokens = self._cached_tokens = 0
         self._recomputed_tokens: int | None = None
         self._first_s = math.inf
@@ -63,7 +92,7 @@ class Tally:
 
     def add_request(self, record: RequestRecord) -> None:
         _, name, _, status, arrival_s, admitted_s, finished_s = record[:7]
-        tally = self._classes[name]
+        tally = self._classes[bounded_name(name, self._classes) if self._endless else name]
         tally.counts[status] += 1
         if record.marks:
             self._marks.update(record.marks)
@@ -78,6 +107,8 @@ class Tally:
 
     def add_span(self, span: Span) -> None:
         _, _, _, kind, name, status, ready_s, start_s, end_s, _, cpu_s = span[:11]
+        if self._endless and (kind, name) not in self._stages:
+            name = bounded_name(name, self._stages)
         stage = self._stages[kind, name]
         stage.calls += 1
         stage.queued_s += start_s - ready_s
@@ -115,7 +146,7 @@ class Tally:
             "makespan_s": makespan_s,
             "throughput_rps": per_second(overall["counts"]["completed"]),
             **overall,
-            "llm": {"ttft_s": stats(self._ttft_s), "tpot_s": stats(self._tpot_s)},
+            "llm": {"ttft_s": _stats_of([self._ttft_s]), "tpot_s": _stats_of([self._tpot_s])},
             "kv": self._kv(),
             "utilization": {
                 "cpu": per_second(sum(cpu_s) / cores if cpu_s else None),
@@ -159,7 +190,7 @@ def _outcomes(classes: Sequence[_Class]) -> dict[str, Any]:
     return {
         "counts": {"offered": sum(counts.values()), **counts},
         "latency_s": {
-            part: stats(value for tally in classes for value in tally.latency_s[part])
+            part: _stats_of([tally.latency_s[part] for tally in classes])
             for part in ("total", "wait", "service")
         },
     }

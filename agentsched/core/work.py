@@ -34,6 +34,8 @@ class Request:
     used_tool: bool = False
     left_cpu_stage: bool = False
     calls: dict[int, "Call"] = field(default_factory=dict)
+    group: str = ""
+    """Its class as `auto` counts it: the name, unless too many names are present."""
 
 
 @dataclass(slots=True, eq=False)

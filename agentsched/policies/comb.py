@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from agentsched.core.batches import Batches
 from agentsched.core.errors import check_amount, check_count, unknown
 from agentsched.core.lines import AtOnce, Capped
-from agentsched.core.policy import Rules, Setting
+from agentsched.core.policy import Rules, Setting, default_b_cap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +31,18 @@ class Comb:
 
     def build(self, setting: Setting) -> Rules:
         b_cap = self.b_cap or setting.b_cap
+        cap_for = None if self.b_cap else default_b_cap
         if self.mode == "open" or (self.mode is None and not setting.batch):
             notes = (
                 [] if self.overlap_s is None else ["The overlap has no effect: here comb forms no batches."]
             )
             return Rules(
-                Capped(b_cap), AtOnce(), requests=b_cap, limits={"b_cap": b_cap, "mode": "open"}, notes=notes
+                Capped(b_cap, cap_for),
+                AtOnce(),
+                requests=b_cap,
+                limits={"b_cap": b_cap, "mode": "open"},
+                notes=notes,
             )
-        batches = Batches(b_cap, after="cpu-stage" if self.overlap_s is None else self.overlap_s)
+        batches = Batches(b_cap, "cpu-stage" if self.overlap_s is None else self.overlap_s, cap_for)
         limits = {"b_cap": b_cap, "mode": "batch", "overlap_s": self.overlap_s}
         return Rules(batches, AtOnce(), requests=2 * b_cap, limits=limits)

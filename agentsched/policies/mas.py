@@ -1,11 +1,12 @@
 """MAS (Raj et al., arXiv 2511.00739): CPU-heavy and GPU-heavy requests do not wait for each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from agentsched.core.errors import check_count
 from agentsched.core.lines import AtOnce, RequestLine
-from agentsched.core.policy import N_MAX, Admission, Rules, Setting
+from agentsched.core.policy import N_MAX, Admission, Rules, Setting, default_b_cap
 from agentsched.core.work import Kind, Request
 
 _OTHER: dict[Kind, Kind] = {"cpu": "gpu", "gpu": "cpu"}
@@ -32,24 +33,29 @@ class Mas:
         check_count("e_cap_shared", self.e_cap_shared, minimum=0)
 
     def build(self, setting: Setting) -> Rules:
+        caps = self._caps(setting.cores)
+        limits = {f"e_cap_{pool}": cap for pool, cap in caps.items()}
+        over = self.n_max and sum(caps.values()) > self.n_max
+        notes = [f"The pools of mas add up to {sum(caps.values())}, more than N_max."] if over else []
+        pools = ThreePools(setting.cores, self._caps)
+        return Rules(pools, AtOnce(), requests=caps["cpu"] + caps["shared"], limits=limits, notes=notes)
+
+    def _caps(self, cores: int) -> dict[str, int]:
         n_max = self.n_max or N_MAX
-        cpu = self.e_cap_cpu or self.b_cap or setting.b_cap
+        cpu = self.e_cap_cpu or self.b_cap or default_b_cap(cores)
         if self.n_max and not (self.e_cap_cpu or self.b_cap) and cpu + cpu // 2 >= n_max:
             cpu = max(1, 2 * n_max // 7)  # The paper's 64 / 128 / 32.
         shared = cpu // 2 if self.e_cap_shared is None else self.e_cap_shared
         rest = n_max - cpu - shared
         gpu = self.e_cap_gpu or (rest if rest > 0 else max(1, n_max // 4))
-        limits = {"e_cap_cpu": cpu, "e_cap_gpu": gpu, "e_cap_shared": shared}
-        over = self.n_max and cpu + gpu + shared > n_max
-        notes = [f"The pools of mas add up to {cpu + gpu + shared}, more than N_max."] if over else []
-        return Rules(
-            ThreePools(cpu, gpu, shared), AtOnce(), requests=cpu + shared, limits=limits, notes=notes
-        )
+        return {"cpu": cpu, "gpu": gpu, "shared": shared}
 
 
 class ThreePools(Admission):
-    def __init__(self, cpu: int, gpu: int, shared: int) -> None:
-        self._free = {"cpu": cpu, "gpu": gpu, "shared": shared}
+    def __init__(self, cores: int, caps_for: Callable[[int], dict[str, int]]) -> None:
+        self._caps_for = caps_for
+        self._caps = caps_for(cores)
+        self._free = dict(self._caps)
         self._lines = {"cpu": RequestLine(), "gpu": RequestLine()}
         self._turn: Kind = "cpu"
         self._pool_of: dict[int, str] = {}
@@ -67,18 +73,30 @@ class ThreePools(Admission):
         self._granted.discard(request)
         # A shared slot stays shared until its request ends, so this is the pool that it came from.
         self._free[self._pool_of.pop(request.id)] += 1
-        for kind in (self._turn, _OTHER[self._turn]):
-            if self._lines[kind] and (pool := self._pool_with_room(kind)):
-                self._grant(self._lines[kind].pop_first(), pool)
-                self._turn = _OTHER[kind]
-                return
+        self._grant_next()
 
     def take(self, now_s: float) -> Request | None:
         return self._granted.pop_first() if self._granted else None
 
+    def cores_changed(self, cores: int) -> None:
+        """A pool that shrinks below its use admits nobody until enough have ended."""
+        old, self._caps = self._caps, self._caps_for(cores)
+        for pool, cap in self._caps.items():
+            self._free[pool] += cap - old[pool]
+        while self._grant_next():
+            pass
+
+    def _grant_next(self) -> bool:
+        for kind in (self._turn, _OTHER[self._turn]):
+            if self._lines[kind] and (pool := self._pool_with_room(kind)):
+                self._grant(self._lines[kind].pop_first(), pool)
+                self._turn = _OTHER[kind]
+                return True
+        return False
+
     def _pool_with_room(self, kind: Kind) -> str | None:
         """The class's own pool, else the shared one."""
-        return kind if self._free[kind] else "shared" if self._free["shared"] else None
+        return kind if self._free[kind] > 0 else "shared" if self._free["shared"] > 0 else None
 
     def _grant(self, request: Request, pool: str) -> None:
         self._free[pool] -= 1

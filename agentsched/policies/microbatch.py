@@ -6,7 +6,7 @@ from typing import ClassVar
 from agentsched.core.batches import Batches
 from agentsched.core.errors import check_count
 from agentsched.core.lines import AtOnce
-from agentsched.core.policy import Rules, Setting
+from agentsched.core.policy import Rules, Setting, default_b_cap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,4 +21,5 @@ class Microbatch:
 
     def build(self, setting: Setting) -> Rules:
         b_cap = self.b_cap or setting.b_cap
-        return Rules(Batches(b_cap, after="end"), AtOnce(), requests=b_cap, limits={"b_cap": b_cap})
+        cap_for = None if self.b_cap else default_b_cap
+        return Rules(Batches(b_cap, "end", cap_for), AtOnce(), requests=b_cap, limits={"b_cap": b_cap})

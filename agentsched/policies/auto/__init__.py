@@ -41,7 +41,7 @@ class Auto:
 
     def build(self, setting: Setting) -> Rules:
         on = set(MECHANISMS).difference(self.without)
-        intake = Intake(setting.cores, by_class="order" in on)
+        intake = Intake(setting, by_class="order" in on)
         stages = Stages(setting, on, self._forecast(), intake)
         spare = spare_threads(setting.cores) if "overtaking" in on else 0
         limits = {"without": list(self.without)} if self.without else {}

@@ -33,12 +33,16 @@ class Cores:
         self._forecast = forecast
         self._learned = learned
         self._batches = coalescing
-        self._spare = spare_threads(cores) if overtaking else 0
+        self._overtaking = overtaking
+        self.resize(cores)
         self._busy: dict[Tool, None] = {}
         self._overtakers: dict[Call, float] = {}
         self._expected_s: dict[Call, float] = {}
         self._expected_sum_s = 0.0
         self._looked_s = -math.inf
+
+    def resize(self, cores: int) -> None:
+        self._spare = spare_threads(cores) if self._overtaking else 0
 
     def obstacle(self, call: Call) -> Obstacle | None:
         tool = self.tools[call.name]

@@ -38,7 +38,7 @@ class Forecast:
         journey = self._journeys.get(call.request) or self._journeys.setdefault(call.request, _Journey())
         turn = journey.turns.get(call.name, 0)
         journey.turns[call.name] = min(turn + 1, _LAST_TURN)
-        place = call.request.name, call.kind, call.name, turn
+        place = call.request.group, call.kind, call.name, turn
         journey.before.setdefault(place, journey.work[call.kind])
         return place
 
@@ -51,7 +51,7 @@ class Forecast:
     def cost(self, call: Call) -> float | None:
         """The call's own work, as its class has used the tool, or else as any has."""
         costs = self._costs
-        known = costs.get((call.kind, call.name, call.request.name)) or costs.get((call.kind, call.name))
+        known = costs.get((call.kind, call.name, call.request.group)) or costs.get((call.kind, call.name))
         return None if known is None else known.value
 
     def beside(self, call: Call) -> float:
@@ -71,7 +71,7 @@ class Forecast:
         return journey.turns[call.name] if journey else 0
 
     def spent(self, call: Call, work: float) -> None:
-        self._costs[call.kind, call.name, call.request.name].add(work)
+        self._costs[call.kind, call.name, call.request.group].add(work)
         self._costs[call.kind, call.name].add(work)
         if journey := self._journeys.get(call.request):
             journey.work[call.kind] += work

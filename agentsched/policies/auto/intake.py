@@ -1,28 +1,40 @@
 """Admits a class's requests until many of its calls wait. The rest wait here, where they hold nothing.
 
-Each class has its own line, so a flood of one never keeps another out.
+Each class has its own line, so a flood of one never keeps another out. Where there is a `max_queue`, two
+more rules leave the excess in line, so that it is rejected:
+
+- No more of a class's calls wait than `max_queue`, if that is the lower limit.
+- Requests with no call running are bounded, whatever they wait for. A class may have as many as there are
+  places left, so those that flood leave some to the others.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 
 from agentsched.core.lines import RequestLine
-from agentsched.core.policy import N_MAX, Admission
+from agentsched.core.policy import N_MAX, Admission, Setting
 from agentsched.core.work import Call, Request
 from agentsched.policies.auto.estimates import Mean, Table
 
 _FIRST_CALL_S = 0.02
 """For this long a request that was admitted is expected to make a call, and counts as one that waits."""
 _LEAST_ENDINGS = 8
+_STALLED_ROOMS = 8
+_MOST_GROUPS, _MOST_NEW_GROUPS = 64, 16
+"""Each decision looks at every class that is present. Names may be unique, so a new one gives way sooner."""
+_OTHERS = "\0others"
 
 
 class _Class:
-    __slots__ = ("ahead", "calls", "ended_s", "fresh", "gap_s", "line", "paces_s")
+    __slots__ = ("ahead", "calls", "ended_s", "fresh", "gap_s", "line", "paces_s", "stalled")
 
     def __init__(self) -> None:
         self.line = RequestLine()
         self.fresh: dict[Request, float] = {}
         self.calls = 0
+        self.stalled = 0
+        """Admitted requests, less running calls."""
         self.ahead: dict[Request, int] = {}
         """For each request that is present, how many of the class were waiting when it arrived."""
         self.gap_s = Mean()
@@ -33,10 +45,14 @@ class _Class:
 
 
 class Intake(Admission):
-    def __init__(self, cores: int, by_class: bool) -> None:
+    def __init__(self, setting: Setting, by_class: bool) -> None:
         self.present = 0
-        # Only calls that are ready can be put in order, so there is room for many.
-        self._room = max(N_MAX, 2 * cores)
+        self.resized: Callable[[int], None] = lambda cores: None
+        self._max_queue = setting.max_queue
+        self.cores_changed(setting.cores)
+        self._stalled = 0
+        self._groups: Counter[str] = Counter()
+        self._met = Table[str, bool](bool)
         self._by_class = by_class
         self._classes = Table[str, _Class](_Class, lambda state: state.ahead)
         self._lined: dict[_Class, None] = {}
@@ -45,7 +61,18 @@ class Intake(Admission):
     def waiting(self) -> int:
         return sum(len(state.line) for state in self._lined)
 
+    def cores_changed(self, cores: int) -> None:
+        # Only calls that are ready can be put in order, so there is room for many.
+        self._room = self._most_calls = max(N_MAX, 2 * cores)
+        self._most_stalled = math.inf
+        if self._max_queue is not None:
+            self._most_calls = min(self._room, max(self._max_queue, 2 * cores))
+            self._most_stalled = _STALLED_ROOMS * self._room
+        self.resized(cores)
+
     def add(self, request: Request) -> None:
+        request.group = self._group(request.name)
+        self._groups[request.group] += 1
         state = self._of(request)
         self.present += 1
         state.ahead[request] = state.calls + len(state.line)
@@ -57,11 +84,12 @@ class Intake(Admission):
             fresh = state.fresh
             while fresh and (due := next(iter(fresh.items())))[1] <= now_s:
                 del fresh[due[0]]
-        with_room = (state for state in self._lined if state.calls + len(state.fresh) < self._room)
+        with_room = filter(self._has_room, self._lined)
         if (first := min(with_room, key=lambda state: next(iter(state.line)), default=None)) is None:
             return None
         request = first.line.pop_first()
         first.fresh[request] = now_s + _FIRST_CALL_S
+        self._stall(first, 1)
         if not first.line:
             del self._lined[first]
         return request
@@ -71,8 +99,13 @@ class Intake(Admission):
         self.present -= 1
         del state.ahead[request]
         state.fresh.pop(request, None)
-        if state.line.discard(request) and not state.line:
+        if not state.line.discard(request):
+            self._stall(state, -1)
+        elif not state.line:
             del self._lined[state]
+        self._groups[request.group] -= 1
+        if not self._groups[request.group]:
+            del self._groups[request.group]
 
     def wake_s(self) -> float | None:
         return min((next(iter(state.fresh.values())) for state in self._lined if state.fresh), default=None)
@@ -96,6 +129,10 @@ class Intake(Admission):
         if not (state.calls or state.line):
             state.ended_s = None
 
+    def runs(self, call: Call, change: int) -> None:
+        """A call has begun (1) or ceased (-1) to run."""
+        self._stall(self._of(call.request), -change)
+
     def completed(self, now_s: float, request: Request) -> None:
         state = self._of(request)
         if state.ended_s is not None:
@@ -104,5 +141,21 @@ class Intake(Admission):
         if ahead := state.ahead[request]:
             state.paces_s.append((now_s - request.arrival_s) / ahead)
 
+    def _has_room(self, state: _Class) -> bool:
+        # Until a call has had to wait, a burst may well be served whole.
+        room = self._most_calls if state.calls else self._room
+        return state.calls + len(state.fresh) < room and state.stalled < self._most_stalled - self._stalled
+
+    def _stall(self, state: _Class, change: int) -> None:
+        state.stalled += change
+        self._stalled += change
+
+    def _group(self, name: str) -> str:
+        if name in self._groups:
+            return name
+        most = _MOST_GROUPS if self._met[name] else _MOST_NEW_GROUPS
+        self._met[name] = True
+        return name if len(self._groups) < most else _OTHERS
+
     def _of(self, request: Request) -> _Class:
-        return self._classes[request.name if self._by_class else ""]
+        return self._classes[request.group if self._by_class else ""]

@@ -60,7 +60,7 @@ class Ranking:
         line = self._lines.get(key) or self._lines.setdefault(key, _Line())
         line.calls[call.id] = call
         heappush(line.order, (call.request.id if self._by_work else call.id, call.id))
-        name = call.request.name
+        name = call.request.group
         self._waiting[name] = self._waiting.get(name, 0) + 1
 
     def remove(self, call: Call) -> None:
@@ -72,7 +72,7 @@ class Ranking:
         elif len(line.order) > 2 * len(line.calls) + 16:
             line.order = [entry for entry in set(line.order) if entry[1] in line.calls]
             heapify(line.order)
-        name = call.request.name
+        name = call.request.group
         self._waiting[name] -= 1
         if not self._waiting[name]:
             del self._waiting[name]
@@ -94,7 +94,7 @@ class Ranking:
         firsts.sort(key=lambda call: (self._score(now_s, call), call.request.id, call.id))
         self._promote_overdue(firsts)
         if len(self._waiting) > 1:
-            best = {call.request.name: call for call in reversed(firsts)}
+            best = {call.request.group: call for call in reversed(firsts)}
             due = [call for name, call in best.items() if self._earned.get(name, 0.0) >= self._work(call)]
             if due:
                 return due + [call for call in firsts if call not in due]
@@ -102,7 +102,7 @@ class Ranking:
 
     def charge(self, call: Call) -> None:
         """A call that was removed has started."""
-        name = call.request.name
+        name = call.request.group
         others = len(self._waiting) - (name in self._waiting)
         if not (others or self._earned):
             return
@@ -115,11 +115,11 @@ class Ranking:
         """Scores alone would let quick calls hold back one that is k times as long for k squared of them."""
         leaders: dict[str, Call] = {}
         for index, call in enumerate(firsts):
-            leader = leaders.setdefault(call.request.name, call)
+            leader = leaders.setdefault(call.request.group, call)
             lag_s = leader.request.arrival_s - call.request.arrival_s
             if lag_s > 0 and lag_s > _OVERDUE * self._unit_s * self._forecast.left(self._keys[call][0], call):
                 firsts.insert(firsts.index(leader), firsts.pop(index))
-                leaders[call.request.name] = call
+                leaders[call.request.group] = call
 
     def _work(self, call: Call) -> float:
         """Never 0, or a stream of calls that cost nothing would earn the others nothing."""

@@ -88,7 +88,7 @@ class Residency:
     def left(self, request: Request, completed: bool) -> None:
         self._taken -= self._seats.pop(request, 0)
         if (turns := self._turns.pop(request, None)) and completed:
-            self._converses[request.name].add(turns[1])
+            self._converses[request.group].add(turns[1])
 
     def _patience_s(self) -> float:
         return _SLACK_S * min(1.0, self._taken / max(1, len(self._seats)) / _DEAR_TOKENS)
@@ -111,5 +111,5 @@ class Residency:
         return self._size is None or self._taken + tokens <= _FILL * self._size
 
     def _is_single_turn(self, request: Request) -> bool:
-        known = self._converses.get(request.name)
+        known = self._converses.get(request.group)
         return known is not None and known.count >= _LEAST_REQUESTS and known.value < 0.1

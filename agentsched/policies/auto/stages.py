@@ -35,6 +35,7 @@ class Stages(Dispatch, Learner):
             overtaking="overtaking" in on,
             coalescing=self._coalescing,
         )
+        intake.resized = self._cores.resize
         self._window = Window(learned="limits" in on)
         self._tools = Ranking(forecast, 1.0, by_work="order" in on)
         self._llm = Ranking(forecast, _TOKEN_S, by_work="order" in on)
@@ -114,6 +115,7 @@ class Stages(Dispatch, Learner):
 
     def call_started(self, now_s: float, call: Call) -> None:
         del self._places[call.request][call]
+        self._intake.runs(call, 1)
         if call.kind == "llm":
             self._llm.charge(call)
             self._window.running += 1
@@ -129,6 +131,8 @@ class Stages(Dispatch, Learner):
     def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
         assert call.start_s is not None
         self._now_s, ran_s, spent_s = now_s, now_s - call.start_s, self._account.spent_s
+        if not call.rides:
+            self._intake.runs(call, -1)
         if call.kind == "llm":
             self._window.running -= 1
             spent_s["llm"] += ran_s
