@@ -4,13 +4,14 @@ A policy sees all the cores as one budget. Each call goes to the node that it wo
 with a free worker. If the policy counts cores, each node also keeps to its own:
 
 - A call waits rather than overfill a node, unless the policy is overfilling the whole cluster on purpose.
-- A call of several threads may find its cores scattered. It then closes one node to others until that has
-  room. The closed node's idle cores leave the budget, or the policy would spend them elsewhere.
+- A call of several threads may find its cores scattered. It then closes one node to others, and starts as
+  soon as any has room. The closed node's idle cores leave the budget, or they would be spent elsewhere.
+- A call with more threads than any node has cores counts as filling one of the largest.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,34 +19,37 @@ from agentsched.core.work import Call
 
 _LEEWAY = 0.499
 """Weights are estimates, so a load that rounds to the node's cores is within its budget."""
+_LEAST_WEIGHT = 0.001
 
 
 @dataclass(slots=True, eq=False)
 class _Node:
     name: str
-    cores: int
+    cores: int = 0
     held: int = 0
+    budget: int = 1
     load: float = 0.0
     calls: int = 0
     running: Counter[str | None] = field(default_factory=Counter)
 
     @property
-    def budget(self) -> int:
-        return max(1, self.cores - self.held)
-
-    @property
     def room(self) -> float:
         return self.budget + _LEEWAY - self.load
 
+    def size(self, cores: int, held: int) -> None:
+        self.cores, self.held, self.budget = cores, held, max(1, cores - held)
+
 
 class Nodes:
-    def __init__(self, strict: bool) -> None:
-        """`strict` says that the policy counts cores."""
+    def __init__(self, strict: bool, weight: Callable[[Call], float]) -> None:
+        """`strict` says that the policy counts cores, and `weight` how many it expects a call to use."""
         self._strict = strict
+        self._weight = weight
         self._nodes: dict[str, _Node] = {}
-        self._slots: dict[str, Mapping[str, int]] = {}
-        self._placed: dict[Call, tuple[_Node, float]] = {}
-        self._closed: dict[_Node, tuple[Call, float]] = {}
+        self._slots: dict[str, dict[str, int]] = {}
+        self._placed: dict[str, dict[Call, tuple[_Node, float]]] = {}
+        """The running calls of each tool, oldest first."""
+        self._closed: dict[_Node, Call] = {}
 
     @property
     def cores(self) -> int:
@@ -59,89 +63,115 @@ class Nodes:
             for node in self._nodes.values()
         )
 
+    def idle(self) -> int:
+        return sum(max(0, int(node.room)) for node in self._nodes.values())
+
     def set(self, name: str, cores: int) -> None:
         if cores:
-            self._nodes.setdefault(name, _Node(name, cores)).cores = cores
-        elif (node := self._nodes.pop(name, None)) is not None:
-            self._closed.pop(node, None)
+            node = self._nodes.setdefault(name, _Node(name))
+            node.size(cores, node.held)
+        else:
+            self._nodes.pop(name, None)
 
     def hold(self, name: str | None, cores: int) -> None:
         if name in self._nodes:
-            self._nodes[name].held = cores
+            self._nodes[name].size(self._nodes[name].cores, cores)
 
     def resize(self, pool: str, slots: Mapping[str, int]) -> None:
         if any(slots.values()):
-            self._slots[pool] = slots
+            self._slots[pool] = dict(slots)
         else:
             self._slots.pop(pool, None)
 
-    def place(self, call: Call, weight: float) -> Literal["placed", "worker", "room"]:
-        """Sets `call.node`, or says what the call lacks."""
-        allowed = self._allowed(call.pool)
-        closed = self._closed
-        others = [node for node in allowed if node not in closed or closed[node][0] is call]
-        free = [node for node in others if self._has_worker(node, call.pool)]
+    def narrow(self, call: Call) -> None:
+        """Or the policy would keep cores on other nodes free for threads that cannot reach them."""
+        if self._strict and len(self._nodes) > 1:
+            nodes = self._allowed(call.pool) or self._nodes.values()
+            call.threads = min(call.threads, max(node.budget for node in nodes))
+
+    def place(self, call: Call, chosen: bool = True) -> Literal["placed", "claimed", "worker", "room"]:
+        """Sets `call.node`, or closes a node for the call, or says what it lacks.
+
+        Only a call that the policy has just `chosen` may overfill the cluster.
+        """
+        allowed, closed, weight = self._allowed(call.pool), self._closed, self._weight(call)
+        free = others = [node for node in allowed if node not in closed] if closed else allowed
+        if call.pool is not None and others:
+            slots = self._slots[call.pool]
+            free = [node for node in others if node.running[call.pool] < slots[node.name]]
         if not free:
             return "worker" if call.pool is not None and (others or not allowed) else "room"
         if self._strict:
-            # A call with more threads than any node has cores runs alone on one of the largest.
-            need = min(weight, max(node.budget for node in allowed))
+            need = weight if weight <= 1 else min(weight, max(node.budget for node in allowed))
             if fitting := [node for node in free if need <= node.room]:
                 free = fitting
-            elif not self._overfilled_by(weight):
-                if weight > 1:
-                    self._close_one(call, need, free)
+            elif not (chosen and self._overfilled_by(weight)):
+                if call.threads > 1 and (large := [node for node in free if need <= node.budget]):
+                    closed[max(large, key=lambda node: node.room)] = call
+                    return "claimed"
                 return "worker" if any(need <= node.room for node in others) else "room"
         node = min(free, key=lambda node: (node.load + weight) / node.budget)
-        if closed:
-            self._closed = {other: claim for other, claim in closed.items() if claim[0] is not call}
         node.load += weight
         node.calls += 1
         node.running[call.pool] += 1
-        self._placed[call], call.node = (node, weight), node.name
+        self._placed.setdefault(call.name, {})[call] = node, weight
+        call.node = node.name
         return "placed"
 
     def release(self, call: Call) -> None:
-        node, weight = self._placed.pop(call)
+        node, weight = self._placed[call.name].pop(call)
+        if not self._placed[call.name]:
+            del self._placed[call.name]
         node.calls -= 1
         node.load = node.load - weight if node.calls else 0.0
         node.running[call.pool] -= 1
         if not node.running[call.pool]:
             del node.running[call.pool]
 
-    def reopen(self) -> None:
-        """Open the nodes that now have room for their call, or whose call has gone."""
-        self._closed = {
-            node: (call, need)
-            for node, (call, need) in self._closed.items()
-            if call.state != "gone" and node.calls and need > node.room
-        }
+    def reweigh(self) -> None:
+        """A policy may learn that a tool mostly waits while its first calls are still running."""
+        for calls in self._placed.values():
+            oldest = next(iter(calls))
+            if self._weight(oldest) != calls[oldest][1]:
+                for call, (node, before) in calls.items():
+                    calls[call] = node, (weight := self._weight(call))
+                    node.load += weight - before
 
-    def demand(self, pool: str, calls: int, weight: float, names: Collection[str]) -> dict[str, int]:
-        """The pool's slots that each of these nodes would use, if `calls` more could start."""
+    def claimants(self) -> list[Call]:
+        """The calls that have closed a node and are still wanted, in the order in which they first did."""
+        return [call for call in self._closed.values() if call.state == "parked"]
+
+    def reopen(self) -> list[Call]:
+        """Open every node. Place the calls that this returns before any other."""
+        claimants, self._closed = self.claimants(), {}
+        return claimants
+
+    def demand(self, call: Call, calls: int, names: Collection[str]) -> dict[str, int]:
+        """The slots of the call's pool that each of these nodes would use, if so many like it could start."""
         nodes = sorted((self._nodes[name] for name in names if name in self._nodes), key=lambda n: -n.room)
         if not nodes:
             return {}
-        cores, need = sum(node.budget for node in nodes), min(weight, max(node.budget for node in nodes))
-        wanted = {}
-        for node in nodes:
-            more = min(calls, max(0, int(node.room / need)))
-            wanted[node.name], calls = node.running[pool] + more, calls - more
+        cores = sum(node.budget for node in nodes)
+        need = max(_LEAST_WEIGHT, min(self._weight(call), max(node.budget for node in nodes)))
+        more, waiting = dict.fromkeys(nodes, 0), calls
+        # A fair share first: one node has room for any number of calls that mostly wait.
+        for fair in (True, False):
+            for node in nodes:
+                share = math.ceil(waiting * node.budget / cores) if fair else calls
+                added = max(0, min(calls, share, int(node.room / need) - more[node]))
+                more[node], calls = more[node] + added, calls - added
         if calls and not self._strict:
             for node in nodes:
-                wanted[node.name] += math.ceil(calls * node.budget / cores)
+                more[node] += math.ceil(calls * node.budget / cores)
         elif calls:  # One to be ready for the next free core, or to overtake.
             first = next(node for node in nodes if need <= node.budget)
-            wanted[first.name] = max(wanted[first.name], first.running[pool] + 1)
-        return wanted
+            more[first] = max(more[first], 1)
+        return {node.name: node.running[call.pool] + count for node, count in more.items()}
 
     def _allowed(self, pool: str | None) -> list[_Node]:
         if pool is None:
             return list(self._nodes.values())
         return [self._nodes[name] for name in self._slots.get(pool, ()) if name in self._nodes]
-
-    def _has_worker(self, node: _Node, pool: str | None) -> bool:
-        return pool is None or node.running[pool] < self._slots[pool][node.name]
 
     def _overfilled_by(self, weight: float) -> bool:
         """Whether the cluster has no room for it, wherever the workers are."""
@@ -150,8 +180,3 @@ class Nodes:
             return all(weight > room for room in rooms)
         loaded = any(node.calls for node in self._nodes.values())
         return loaded and weight > sum(room - _LEEWAY for room in rooms) + _LEEWAY
-
-    def _close_one(self, call: Call, need: float, free: list[_Node]) -> None:
-        large = [node for node in free if need <= node.budget]
-        if large and all(claimant is not call for claimant, _ in self._closed.values()):
-            self._closed[max(large, key=lambda node: node.room)] = call, need

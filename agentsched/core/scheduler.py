@@ -13,6 +13,7 @@ anything else. Events that happen at one instant are reported together, so that 
 - A slot is freed when the work has stopped. A request that leaves with calls running stays `leaving`,
   and keeps its admission, until the last of them is done.
 - A parked call holds no core. When a worker is free it is recalled: the policy is asked about it again.
+  One that has closed a node to others starts unasked once there is room, so that its wait is never in vain.
 - offered = completed + failed + rejected + cancelled + the requests that have not left yet.
 
 Any other transition is a fault of the driver or the policy, and raises `ProtocolError`.
@@ -88,14 +89,14 @@ class Scheduler:
     def demand(self, pool: str) -> int:
         """How many of the pool's slots the policy would use now if there were enough."""
         state = self._pool(pool)
-        return state.running + state.recalled + len(state.parked)
+        return state.running + state.recalled + len(state.parked) + len(self._claimants(pool))
 
     def demand_by_node(self, pool: str, nodes: Collection[str]) -> dict[str, int]:
         """The same for each of these nodes, or nothing if no call is parked."""
-        state = self._pool(pool)
-        if self._nodes is None or (call := state.parked.first()) is None:
+        parked, claimants = self._pool(pool).parked, self._claimants(pool)
+        if self._nodes is None or (call := claimants[0] if claimants else parked.first()) is None:
             return {}
-        return self._nodes.demand(pool, len(state.parked), self._dispatch.weight(call), nodes)
+        return self._nodes.demand(call, len(parked) + len(claimants), nodes)
 
     def arrive(self, request: Request) -> None:
         _expect(request, "new")
@@ -133,6 +134,8 @@ class Scheduler:
         if call.kind == "tool":
             if not call.prefill:
                 request.used_tool = True
+            if self._nodes is not None and call.threads > 1:
+                self._nodes.narrow(call)
         elif request.used_tool and not request.left_cpu_stage:
             request.left_cpu_stage = True
             self._admission.left_cpu_stage(request)
@@ -196,6 +199,8 @@ class Scheduler:
             assert self._nodes is not None
             self._nodes.resize(pool, slots)
             slots = sum(slots.values())
+        elif self._nodes is not None and not slots:
+            self._nodes.resize(pool, {})
         self._pool(pool).slots = slots
         if not slots and not self.demand(pool):
             del self._pools[pool]
@@ -220,7 +225,7 @@ class Scheduler:
 
         From the first of these on, which must come before any call, the nodes' cores are all there are.
         """
-        self._nodes = self._nodes or Nodes(self._counts_cores)
+        self._nodes = self._nodes or Nodes(self._counts_cores, self._dispatch.weight)
         self._nodes.set(name, cores)
         self.set_cores(self._nodes.cores)
 
@@ -228,9 +233,7 @@ class Scheduler:
         if self._deadlines:
             self._expire(now_s)
         if self._nodes is not None:
-            self._nodes.reopen()
-            self._count_cores()
-            self._pool(None).slots = self._cores and (self._cores if self._counts_cores else sys.maxsize)
+            self._review(now_s, self._nodes)
         if self._pools:
             self._recall()
         if self._queued:
@@ -279,6 +282,16 @@ class Scheduler:
             newest = next(reversed(self._waiting.values()))
             self._reject(newest, f"the queue is full ({self._max_queue} requests are waiting)")
 
+    def _review(self, now_s: float, nodes: Nodes) -> None:
+        nodes.reweigh()
+        for call in nodes.reopen():
+            if self._claim_node(nodes, call, chosen=False):
+                self._start(now_s, call)
+        self._count_cores()
+        homeless = self._pool(None)
+        if homeless.parked:
+            homeless.slots = self._cores and (nodes.idle() + 1 if self._counts_cores else sys.maxsize)
+
     def _recall(self) -> None:
         for pool in self._pools.values():
             while pool.running + pool.recalled < pool.slots and (call := pool.parked.pop_first()):
@@ -291,24 +304,26 @@ class Scheduler:
         while self._queued and (call := self._dispatch.take(now_s, self.usage)):
             self._leave_queue(call)
             if self._nodes is not None and call.kind == "tool":
-                if not self._claim_node(self._nodes, call):
-                    continue
-            elif call.pool is not None and not self._claim_worker(call):
-                continue
-            call.state = "running"
-            call.start_s = now_s
-            self.usage.threads += call.threads
-            if self._learner is not None:
-                self._learner.call_started(now_s, call)
-            riders = self._dispatch.riders(call) if call.most_together > 1 else ()
-            for rider in riders:
-                self._leave_queue(rider)
-                rider.state, rider.start_s, rider.rides = "running", now_s, True
-                rider.node = call.node
-            if self.watcher is not None:
-                for started in (call, *riders):
-                    self.watcher.call_started(now_s, started)
-            self._decisions.append(Start(call, riders))
+                if self._claim_node(self._nodes, call, chosen=True):
+                    self._start(now_s, call)
+            elif call.pool is None or self._claim_worker(call):
+                self._start(now_s, call)
+
+    def _start(self, now_s: float, call: Call) -> None:
+        call.state = "running"
+        call.start_s = now_s
+        self.usage.threads += call.threads
+        if self._learner is not None:
+            self._learner.call_started(now_s, call)
+        riders = self._dispatch.riders(call) if call.most_together > 1 else ()
+        for rider in riders:
+            self._leave_queue(rider)
+            rider.state, rider.start_s, rider.rides = "running", now_s, True
+            rider.node = call.node
+        if self.watcher is not None:
+            for started in (call, *riders):
+                self.watcher.call_started(now_s, started)
+        self._decisions.append(Start(call, riders))
 
     def _claim_worker(self, call: Call) -> bool:
         pool = self._pool(call.pool)
@@ -318,15 +333,19 @@ class Scheduler:
         self._park(call, for_worker=True)
         return False
 
-    def _claim_node(self, nodes: Nodes, call: Call) -> bool:
-        answer = nodes.place(call, self._dispatch.weight(call))
-        if answer != "placed":
+    def _claim_node(self, nodes: Nodes, call: Call, chosen: bool) -> bool:
+        answer = nodes.place(call, chosen)
+        if answer == "claimed":
+            call.state = "parked"
+            self._count_cores()
+        elif answer != "placed":
             self._park(call, for_worker=answer == "worker")
         elif call.pool is not None:
             self._pool(call.pool).running += 1
-        if call.threads > 1:
-            self._count_cores()
         return answer == "placed"
+
+    def _claimants(self, pool: str) -> list[Call]:
+        return [] if self._nodes is None else [call for call in self._nodes.claimants() if call.pool == pool]
 
     def _park(self, call: Call, for_worker: bool) -> None:
         call.state = "parked"
