@@ -24,6 +24,7 @@ from agentsched.policies.fcfs import Fcfs
 from agentsched.policies.mas import Mas
 from agentsched.policies.microbatch import Microbatch
 from agentsched.policies.per_core import PerCore
+from agentsched.runtime.nodes.mirror import local_path
 from agentsched.runtime.tools import Tool, tool
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "chat",
     "emit",
     "generate",
+    "local_path",
     "plan",
     "policy_color",
     "run",

@@ -69,8 +69,6 @@ class Runtime:
     async def __aenter__(self) -> Self:
         if self._driver is not None:
             raise RuntimeError("this Runtime is already open")
-        setting = Setting(self._options.budget)
-        rules = self._policy.build(setting)
         self._live, tally = Live(), Tally()
         async with AsyncExitStack() as stack:
             folder = (
@@ -78,6 +76,8 @@ class Runtime:
             )
             sinks: list[Sink] = [self._live, tally, folder.log(self._policy.name)] if folder else [self._live]
             session = await stack.enter_async_context(open_session(self._options))
+            setting = Setting(session.machine.cores)
+            rules = self._policy.build(setting)
             # Entered before the driver, so that it runs after it and counts the requests that it cancels.
             last_words = stack.enter_context(ExitStack())
             driver = await stack.enter_async_context(session.driver(rules, sinks, self._max_queue))

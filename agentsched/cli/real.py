@@ -108,7 +108,7 @@ def options(args: argparse.Namespace, parts: Sequence[workloads.Part]) -> Option
     given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
     values: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     chosen = Options(**values)
-    if chosen.cores is not None:
+    if chosen.cores is not None and chosen.address is None:
         cores.pin(cores.allowed_cpus()[: chosen.cores])
     if chosen.backend == "local" and not all(part.own for part in parts):
         fetch_model(chosen.model or DEFAULT_MODEL)  # Fails sooner than after an index has been built.

@@ -31,6 +31,9 @@ def main(argv: Sequence[str]) -> int:
     flags.add_load(parser)
     flags.add_policy(parser)
     power.add_flags(parser, real=True)
+    parser.add_argument_group("cluster (--cores and --reserve-cores then apply to each node)").add_argument(
+        "--address", metavar="HOST:PORT", help="run the tools on the nodes of this Ray cluster"
+    )
     group = parser.add_argument_group("speculation")
     group.add_argument(
         "--speculate", action="store_true", default=None, help="run likely tool calls early, on idle cores"

@@ -66,7 +66,7 @@ class PowerModel:
         stalled = self.memory_stall * min(1.0, saturation)
         return 1 / (stalled + (1 - stalled) / clock)
 
-    def cpu(self, cores: int, spent: Stay, stays: Mapping[float, Stay], background: float = 0.0) -> Energy:
+    def cpu(self, cores: float, spent: Stay, stays: Mapping[float, Stay], background: float = 0.0) -> Energy:
         """`spent` has the run's seconds, its calls' core-seconds, and those of an LLM server's own cores.
 
         `stays` says how each of the three was spread over the clocks. Empty, it means the full clock.

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +30,7 @@ class Surroundings:
     environment: Mapping[str, str | None]
     import_path: Sequence[str]
     cpus: Sequence[int] | None
+    cwd: str
 
 
 class Resident:
@@ -52,29 +52,44 @@ class Resident:
             {**surroundings.environment, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
         )
         threadpoolctl.threadpool_limits(threads)  # For the libraries that Ray has loaded already.
+        with suppress(OSError):
+            os.chdir(surroundings.cwd)
         sys.path[:] = dict.fromkeys([*surroundings.import_path, *sys.path])
         if surroundings.cpus is not None:
             cores.pin(surroundings.cpus)
         return os.getpid(), psutil.Process().create_time(), ray.get_runtime_context().get_node_id()
 
+    def private_bytes(self) -> int:
+        """The memory that one more such process would take: a mapped index, for one, is shared."""
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def on_node(id: str) -> dict[str, object]:
+    """The options that keep an actor on this node."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(id, soft=False)}
+
 
 class Actor:
-    """The driver's hold on one such process."""
+    """The driver's hold on one such process. It runs on the driver's machine unless `options` say where."""
 
     def __init__(self, remote_class: Any, **options: object) -> None:
+        import ray
+
+        options = on_node(ray.get_runtime_context().get_node_id()) | options
         # With num_cpus above 0, Ray would queue work behind the scheduler's back.
         self.handle = remote_class.options(num_cpus=0, enable_task_events=False, **options).remote()
         self.node: str | None = None
+        self.identity: tuple[int, float] | None = None
+        """Its process id, and when that began."""
         self.process: psutil.Process | None = None
 
     async def settle(self, surroundings: Surroundings, threads: int) -> None:
         pid, created_s, node = await self.handle.settle.remote(surroundings, threads)
-        self.node = node[:8]
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            # On another node, the same number names some other process of ours or nobody's.
-            if abs(process.create_time() - created_s) < 0.005 and processes.mentions(process, "ray::"):
-                self.process = process
+        self.node, self.identity = node[:8], (pid, created_s)
+        self.process = self._find()
 
     @property
     def vanished(self) -> bool:
@@ -86,23 +101,15 @@ class Actor:
             return True
         return False
 
-    def private_bytes(self) -> int | None:
-        """The memory that one more such process would take: a mapped index, for one, is shared."""
-        if self.process is None:
-            return None
-        try:
-            memory = self.process.memory_info()
-        except psutil.Error:
-            return None
-        return int(memory.rss - getattr(memory, "shared", 0))
-
     async def kill(self) -> None:
         """Return once the process and what it started have stopped."""
         import ray
 
-        doomed = [] if self.process is None else processes.family(self.process)
-        if self.process is not None and (doomed or self.vanished):
-            with suppress(OSError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+        doomed = processes.doom(*self.identity) if self.process and self.identity else []
         ray.kill(self.handle)
         await asyncio.to_thread(processes.kill_all, doomed)
+
+    def _find(self) -> psutil.Process | None:
+        """In another container, the same number names some other process, or none."""
+        process = processes.find(*self.identity) if self.identity else None
+        return process if process and processes.mentions(process, "ray::") else None

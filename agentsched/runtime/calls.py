@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +14,17 @@ from agentsched.core.kv.trail import Trail
 from agentsched.core.records import Span
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request, Status
-from agentsched.llm.backend import Backend, Keeping, Meter, OnText, TryAgain
+from agentsched.host.cores import usable_cores
+from agentsched.llm.backend import Keeping, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
-from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.coalescing import BatchFailed, joined, shares
 from agentsched.runtime.jobs import Job, Outcome, Stretch
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.llm_job import LlmJob
-from agentsched.runtime.pool import Pool, ToolJob, WorkerLost
+from agentsched.runtime.machine import Clock, Machine
+from agentsched.runtime.pool import Pool
 from agentsched.runtime.pools import Pools
-from agentsched.runtime.prefill import Prefills
+from agentsched.runtime.tool_job import ToolJob, WorkerLost
 from agentsched.runtime.tools import Tool
 
 _ATTEMPTS = 2
@@ -33,19 +33,6 @@ _TURNS = 32
 """A framework takes several turns of the event loop to get from one call to the next."""
 
 _log = logging.getLogger("agentsched")
-
-
-class Clock:
-    """Seconds since the run began."""
-
-    def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
-        self.origin_s = time.monotonic()
-
-    def now_s(self) -> float:
-        return time.monotonic() - self.origin_s
 
 
 @dataclass(slots=True)
@@ -59,17 +46,6 @@ class _Pending:
     """The answers of all the calls that share its job, if there are others."""
 
 
-@dataclass(frozen=True)
-class Machine:
-    """What a run has to work with."""
-
-    cores: int
-    backend: Backend
-    surroundings: Surroundings
-    max_workers: int | None = None
-    prefills: Prefills | None = None
-
-
 class Calls:
     def __init__(
         self,
@@ -80,7 +56,7 @@ class Calls:
         record: Callable[[Span], None],
     ) -> None:
         """`act` asks the scheduler for decisions and carries them out."""
-        self.pools = Pools(machine.surroundings, machine.cores, machine.max_workers, self)
+        self.pools = Pools(machine, self)
         self._machine = machine
         self._scheduler = scheduler
         self._clock = clock
@@ -164,10 +140,13 @@ class Calls:
     def start(self, call: Call, riders: Sequence[Call] = ()) -> None:
         pending = self._pending[call.id]
         if not riders:
+            if isinstance(pending.job, ToolJob):
+                pending.job.node = call.node
             pending.job.start(lambda outcome: self._finish([pending], [outcome]))
             return
         batch = [pending, *(self._pending[rider.id] for rider in riders)]
         job, answers = joined([each.job for each in batch]), [each.answer for each in batch]
+        job.node = call.node
         for each in batch:
             each.job, each.batch = job, answers
         job.start(lambda outcome: self._finish(batch, shares(job, outcome)))
@@ -184,8 +163,14 @@ class Calls:
 
     def supply_workers(self) -> None:
         for name, pool in self._in_use.items():
-            if (demand := self._scheduler.demand(name)) > pool.slots:
-                self.pools.grow(pool, demand)
+            if self._machine.cluster is None:
+                if (demand := self._scheduler.demand(name)) > pool.slots:
+                    self.pools.grow(pool, {self._machine.sites[0]: demand})
+            elif sites := {str(site.name): site for site in pool.sites}:
+                wanted = self._scheduler.demand_by_node(name, sites)
+                self.pools.grow(pool, {sites[node]: calls for node, calls in wanted.items()})
+            else:
+                self.pools.strand(pool)
 
     async def drain(self) -> None:
         """Wait until all work has stopped."""
@@ -194,7 +179,7 @@ class Calls:
             await self._drained.wait()
 
     def resized(self, pool: Pool) -> None:
-        self._scheduler.resize(pool.name, pool.slots)
+        self._scheduler.resize(pool.name, pool.slots_by_node() if self._machine.cluster else pool.slots)
         self._act()
 
     def broken(self, pool: Pool, error: BaseException) -> None:
@@ -206,11 +191,16 @@ class Calls:
         self._act()
 
     def hold(self, cores: int) -> None:
-        self._scheduler.reserve(cores)
+        self._scheduler.reserve(cores, next((site.name for site in self._machine.sites if site.home), None))
         self._act()
 
     def unused(self) -> int:
-        return max(0, self._machine.cores - self._scheduler.usage.threads)
+        if self._machine.cluster is None:
+            return max(0, self._machine.cores - self._scheduler.usage.threads)
+        if (home := next((site for site in self._machine.sites if site.home), None)) is None:
+            return usable_cores()
+        calls = (pending.call for pending in self._pending.values())
+        return max(0, home.cores - sum(c.threads for c in calls if c.node == home.name and not c.rides))
 
     async def perform(self, call: Call, job: Job, lineage: Lineage) -> Any:
         if call.request.state != "admitted":

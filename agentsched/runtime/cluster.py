@@ -5,6 +5,7 @@ off, and listens on the routable address. A cluster started here does neither.
 """
 
 import asyncio
+import ipaddress
 import logging
 import os
 import secrets
@@ -25,9 +26,15 @@ import psutil
 from agentsched.core.errors import InputError
 from agentsched.host import memory
 from agentsched.runtime import processes
+from agentsched.runtime.address import split_address
 
 _LEAST_STORE_BYTES = 512 << 20
 _MOST_STORE_BYTES = 16 << 30
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Or a plain SIGTERM prints a native stack trace.
+}
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,14 @@ class Cluster:
     """`restore` is what a worker must set (or, for None, unset) to get the user's environment back."""
 
     restore: Mapping[str, str | None]
+    private: bool = False
 
 
-def private_environment(home: Path) -> dict[str, str]:
-    """The variables under which a local Ray stays on loopback. `home` must outlive that Ray."""
+def private_environment(home: Path, *, loopback: bool = True) -> dict[str, str]:
+    """The variables under which a Ray needs a token and asks nobody about the machine.
+
+    `home` must outlive that Ray. Only one with `loopback` false can have other nodes.
+    """
     # The metadata probe runs only when this file is missing from the home folder.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").mkdir(mode=0o700)
@@ -46,11 +57,9 @@ def private_environment(home: Path) -> dict[str, str]:
     (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     return {
         "HOME": str(home),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
         "RAY_AUTH_MODE": "token",
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Or a plain SIGTERM prints a native stack trace.
+        **_QUIET,
     }
 
 
@@ -67,10 +76,12 @@ class _Shared:
         self._stack = ExitStack()
         self._cluster = Cluster({})
 
-    def acquire(self) -> Cluster:
+    def acquire(self, address: str | None = None) -> Cluster:
         self._users += 1
-        if self._users == 1:
-            self._cluster = self._stack.enter_context(_start())
+        if self._users == 1 or not _in_use():
+            self._cluster = self._stack.enter_context(_start() if address is None else join(address))
+        elif address is not None:
+            _check_same(address)
         return self._cluster
 
     def release(self) -> None:
@@ -83,10 +94,10 @@ _shared = _Shared()
 
 
 @asynccontextmanager
-async def connect() -> AsyncIterator[Cluster]:
-    """The Ray that this process already uses, or else a private local one that ends with its last user."""
+async def connect(address: str | None = None) -> AsyncIterator[Cluster]:
+    """The Ray at `address`, or the one in use already, or else a private one that ends with its last user."""
     try:
-        yield await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.acquire)))
+        yield await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.acquire, address)))
     finally:
         await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.release)))
 
@@ -101,41 +112,83 @@ def keep_up() -> Iterator[Cluster]:
 
 
 @contextmanager
-def join(address: str) -> Iterator[None]:
-    """Be a driver of the cluster whose head is at HOST:PORT. Its token is the user's to supply, as for Ray.
+def join(address: str) -> Iterator[Cluster]:
+    """Be a driver of the cluster whose head is at HOST:PORT, with the token that Ray's own tools would use.
 
     This starts none of the processes that probe for metadata, and loopback would cut it off from the nodes.
     """
-    host, _, port = str(address).rpartition(":")
-    # Ray takes some other words as an order to start a cluster, or to join any that it finds.
-    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65_536):
-        raise InputError(f"the address of a Ray cluster is HOST:PORT, not {address!r}")
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        if (current := sys.modules["ray"].get_runtime_context().gcs_address) != address:
-            raise InputError(f"this process already uses the Ray cluster at {current}, so not {address}")
-        yield
+    host, port = split_address(address)
+    if _in_use():
+        _check_same(address)
+        yield Cluster({})
         return
     try:  # Ray itself would keep trying for minutes.
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        with socket.create_connection((host, port), timeout=10) as probe:
+            loopback = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
-    with _environment({"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
-        import ray
+    settings = dict(_QUIET)
+    if loopback:  # Or Ray would replace it with this machine's address on the route to the internet.
+        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with ExitStack() as stack:
+        with _environment(settings):
+            import ray
 
-        _reread_settings()
-        try:
+            stack.callback(_reread_settings)
+            stack.enter_context(_only_tools_speak())
+            stack.callback(_shut_down, set())
+            if not ray._private.services.find_node_ids():
+                raise InputError(
+                    f"this machine is not a node of the Ray cluster at {address}, as a driver's has to be: "
+                    f"run ray start --address {address} here first, with --num-cpus 0 to keep tools off it"
+                )
             try:
-                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+                _sign_in(address)
+            except ray.exceptions.AuthenticationError:
+                raise InputError(
+                    f"the Ray cluster at {address} needs a token, and ours is missing or wrong: put it in "
+                    "RAY_AUTH_TOKEN, in the file that RAY_AUTH_TOKEN_PATH names, or in ~/.ray/auth_token"
+                ) from None
             except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                 raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
-            yield
-        finally:
-            ray.shutdown()
+        yield Cluster({})
+
+
+def _sign_in(address: str) -> None:
+    """With a token only if the cluster asks: a driver that has one turns away workers that have none."""
+    import ray
+
+    _reread_settings()
+    try:
+        ray.init(address=address, log_to_driver=True, logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError:
+        if "RAY_AUTH_MODE" in os.environ:
+            raise
+        ray.shutdown()
+        with _environment({"RAY_AUTH_MODE": "token"}):
+            _sign_in(address)
+
+
+def _in_use() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _check_same(address: str) -> None:
+    current = sys.modules["ray"].get_runtime_context().gcs_address
+    if current != address and _ends(current).isdisjoint(_ends(address)):
+        raise InputError(f"this process already uses the Ray cluster at {current}, so not {address}")
+
+
+def _ends(address: str) -> set[object]:
+    try:
+        return {found[4][:2] for found in socket.getaddrinfo(*split_address(address))}
+    except (OSError, UnicodeError):
+        return set()
 
 
 @contextmanager
 def _start() -> Iterator[Cluster]:
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _in_use():
         yield Cluster({})
         return
     with ExitStack() as stack:
@@ -144,7 +197,7 @@ def _start() -> Iterator[Cluster]:
         home = Path(tempfile.mkdtemp(prefix="ags", dir=short))
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         private = private_environment(home)
-        cluster = Cluster({"HOME": os.environ.get("HOME")})
+        cluster = Cluster({"HOME": os.environ.get("HOME")}, private=True)
         # An inherited token would be shared with whatever else knows it; ours is in `home`.
         with _environment({**private, "RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": None}):
             import ray

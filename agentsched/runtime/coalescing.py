@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from agentsched.core.errors import ToolError
 from agentsched.runtime.jobs import Job, Outcome
-from agentsched.runtime.pool import ToolJob, WorkerLost, unpickle
+from agentsched.runtime.pool import unpickle
+from agentsched.runtime.tool_job import ToolJob, WorkerLost
 
 
 class BatchFailed(ToolError):

@@ -17,9 +17,11 @@ from agentsched.host.load import CoreWatch
 from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime import context
-from agentsched.runtime.calls import Calls, Clock, Machine
+from agentsched.runtime.calls import Calls
 from agentsched.runtime.lag import Lag
 from agentsched.runtime.lineage import Lineage
+from agentsched.runtime.machine import Clock, Machine
+from agentsched.runtime.nodes.roster import Roster
 from agentsched.runtime.plan import Order
 from agentsched.runtime.power import Power
 from agentsched.runtime.speculation.idle import IdleCores
@@ -97,6 +99,7 @@ class Driver:
         self.power = power
         self.scheduler = power.scheduler(rules, max_queue)
         self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
+        self.roster = machine.cluster and Roster(machine.cluster, self.scheduler, self.calls.pools, self.act)
         self.speculator: Speculator | None = None
         if patterns is not None:
             idle = IdleCores(machine, self.calls.pools, self.scheduler.usage, power.llm_on_cpu)
@@ -174,6 +177,8 @@ class Driver:
             await self.calls.pools.close()
             await self.calls.drain()
             self._closed = True
+            if self.roster is not None:
+                self.roster.close()
             if self._timer is not None:
                 self._timer.cancel()
 
@@ -247,7 +252,8 @@ class Driver:
             self._timer = asyncio.get_running_loop().call_later(at_s - self.clock.now_s(), self._woken, at_s)
             return
         if self._watch is not None:
-            self.scheduler.report(self.clock.now_s(), self._backend.pressure(), self._watch.busy_cores())
+            busy = None if self.roster else self._watch.busy_cores()  # Ours say nothing of a cluster's.
+            self.scheduler.report(self.clock.now_s(), self._backend.pressure(), busy)
         self.act()
 
 

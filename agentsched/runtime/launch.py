@@ -1,7 +1,7 @@
 """Opens a session. The modules that import Ray load only here, after the cluster's settings are in place."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from agentsched.core.errors import InputError
@@ -23,11 +23,16 @@ async def open_session(options: Options) -> AsyncIterator["Session"]:
         )
 
     power.prepare(options)
-    async with connect() as cluster:
+    async with connect(options.address) as cluster, AsyncExitStack() as stack:
+        from agentsched.runtime.nodes.membership import Membership, several_nodes
         from agentsched.runtime.session import Session
 
-        session = Session(options, dict(cluster.restore))
-        try:
-            yield session
-        finally:
-            await session.close()
+        membership = None
+        if options.address is not None or (not cluster.private and several_nodes()):
+            options.check_for_cluster()
+            membership = Membership(options.cores, options.reserve_cores)
+            stack.push_async_callback(membership.close)
+            await membership.open()
+        session = Session(options, dict(cluster.restore), membership)
+        stack.push_async_callback(session.close)
+        yield session

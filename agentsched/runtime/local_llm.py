@@ -72,7 +72,8 @@ class LocalLlm:
             if self._actor is not None:
                 return
             self._folder = folder = await asyncio.to_thread(fetch_model, self._model)
-            gpus = 1 if ray.available_resources().get("GPU", 0) >= 1 else 0
+            here = ray._private.state.available_resources_per_node()[ray.get_runtime_context().get_node_id()]
+            gpus = 1 if here.get("GPU", 0) >= 1 else 0
             actor = Actor(RemoteHost, num_gpus=gpus)
             try:
                 await actor.settle(self._surroundings, self._threads)

@@ -18,6 +18,7 @@ from agentsched.host import throttle
 from agentsched.host.cores import allowed_cpus, usable_cores
 from agentsched.host.root import host_root
 from agentsched.llm.remote import endpoint
+from agentsched.runtime.address import split_address
 
 _NEED_A_SERVER = ("llm_timeout_s", "llm_retries")
 _NEED_A_FALLBACK = ("fallback_model", "fallback_api_key_env", "fallback_cap", "fallback_after_s")
@@ -33,6 +34,7 @@ class OptionNames(TypedDict, total=False):
     cores: int | None
     reserve_cores: int
     max_workers: int | None
+    address: str | None
     attention: Literal["agentsched", "sdpa"]
     kv_tokens: int | None
     max_seqs: int | None
@@ -69,6 +71,7 @@ class Options:
     cores: int | None = None
     reserve_cores: int = 0
     max_workers: int | None = None
+    address: str | None = None
     attention: Literal["agentsched", "sdpa"] = "agentsched"
     kv_tokens: int | None = None
     max_seqs: int | None = None
@@ -113,7 +116,10 @@ class Options:
         self._check_servers()
         if self.attention not in ("agentsched", "sdpa"):
             raise unknown("attention", str(self.attention), ["agentsched", "sdpa"])
-        if self.cores is not None and self.cores > usable_cores():
+        if self.address is not None:
+            split_address(self.address)
+            self.check_for_cluster()
+        elif self.cores is not None and self.cores > usable_cores():
             raise InputError(f"cores is {self.cores}, but this process can use only {usable_cores()}")
         if self.budget < 1:
             raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
@@ -156,7 +162,9 @@ class Options:
 
     @property
     def budget(self) -> int:
-        """The cores that the scheduler shares out."""
+        """The cores that the scheduler shares out on this machine."""
+        if self.address is not None:
+            return max(1, min(self.cores or usable_cores(), usable_cores()) - self.reserve_cores)
         return (self.cores or usable_cores()) - self.reserve_cores
 
     def cpus(self) -> list[int]:
@@ -177,6 +185,13 @@ class Options:
 
     def placement(self) -> Placement:
         return Placement.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)
+
+    def check_for_cluster(self) -> None:
+        """These signal a worker, share its memory or set its clock, which needs it on this machine."""
+        speculates = self.speculate or (self.speculate is None and self.speculate_from is not None)
+        used = {"speculate": speculates, "prefill": self.prefill != "gpu", "dvfs": self.dvfs != "off"}
+        for option in filter(used.get, used):
+            raise InputError(f"{option} works on one machine, and not on a Ray cluster: leave it out")
 
     def _check_kv(self) -> None:
         for option in ("prefix_cache", "kv_core_wait"):

@@ -17,7 +17,7 @@ from agentsched.llm.backend import Meter, OnText
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime import context
 from agentsched.runtime.actors import Actor, Resident
-from agentsched.runtime.calls import Machine
+from agentsched.runtime.machine import Machine
 from agentsched.runtime.plan import Order, Plan
 from agentsched.runtime.tools import Tool
 

@@ -2,12 +2,16 @@
 
 import asyncio
 import itertools
+import logging
 import math
 import pickle
 import sys
+import time
 import weakref
+from collections import Counter
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 import ray
 from ray import cloudpickle
@@ -15,24 +19,19 @@ from ray import cloudpickle
 from agentsched.core.errors import InputError, ToolError
 from agentsched.core.policy import N_MAX
 from agentsched.runtime.actors import Actor, Surroundings
-from agentsched.runtime.jobs import Finished, Outcome, Stretch
+from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool, importable
 from agentsched.runtime.worker import KEPT_TOOLS, Worker
 
+if TYPE_CHECKING:
+    from agentsched.runtime.tool_job import ToolJob
+
 _SETUP_TIMEOUT_S = 600.0
-_GRACE_S = 1.0
-"""A call that nobody wants may run on for this long, which is about what replacing its worker costs."""
+_BARRED_S = 60.0
+"""A node on which no worker would start is left alone for this long, if others can take the calls."""
 
 _RemoteWorker = ray.remote(Worker)
-
-
-class WorkerLost(ToolError):
-    """The worker ended under a call, through no known fault of that call."""
-
-    def __init__(self, message: str, *, began: bool = True, suspect: bool = False) -> None:
-        super().__init__(message)
-        self.began = began
-        self.suspect = suspect
+_log = logging.getLogger("agentsched")
 
 
 class Owner(Protocol):
@@ -43,53 +42,84 @@ class Owner(Protocol):
         """The pool has no worker, and could not start one."""
 
 
-class _Member(Actor):
-    def __init__(self, slots: int, placement: Mapping[str, object]) -> None:
-        super().__init__(_RemoteWorker, max_concurrency=slots, **placement)
-        self.jobs: set[ToolJob] = set()
-        self.known: set[int] = set()
-        self.retired = False
+@dataclass(eq=False)
+class Member:
+    site: Site
+    actor: Actor
+    jobs: set["ToolJob"] = field(default_factory=set)
+    known: set[int] = field(default_factory=set)
+    retired: bool = False
 
 
 class Pool:
     def __init__(
-        self, name: str, tool: Tool[..., Any], threaded: bool, surroundings: Surroundings, owner: Owner
+        self, name: str, tool: Tool[..., Any], threaded: bool, sites: Sequence[Site], owner: Owner
     ) -> None:
         self.name = name
-        self.threads = tool.threads
+        self.tool = tool
         self.threaded = threaded
         self.slots_each = N_MAX if threaded else 1
         self.worker_bytes: int | None = None
-        self.members: list[_Member] = []
-        self.starting = 0
+        self.members: list[Member] = []
+        self.sizes: Counter[Site] = Counter()
+        """Its workers on each machine, those that are starting included."""
+        self.refusals: dict[Site, str] = {}
         self.callers = 0
-        self.placement: Mapping[str, object] = {}
 
-        self._first_tool = tool
-        self._surroundings = surroundings
+        self._all_sites = sites
+        self._barred_until_s: dict[Site, float] = {}
         self._owner = owner
         self._codes: weakref.WeakKeyDictionary[Tool[..., Any], tuple[int, bytes]] = (
             weakref.WeakKeyDictionary()
         )
         self._keys = itertools.count()
-        self._spawns: set[asyncio.Task[None]] = set()
+        self._spawns: dict[asyncio.Task[None], Site] = {}
         self._burials: set[asyncio.Task[None]] = set()
         self._closed = False
+
+    @property
+    def sites(self) -> list[Site]:
+        """The machines on which it may have workers now."""
+        now_s = time.monotonic()
+        return [
+            site
+            for site in self._all_sites
+            if (site.home or not self.tool.on_driver) and self._barred_until_s.get(site, now_s) <= now_s
+        ]
 
     @property
     def slots(self) -> int:
         return len(self.members) * self.slots_each
 
+    def slots_by_node(self) -> dict[str, int]:
+        members = Counter(member.site for member in self.members)
+        return {str(site.name): members[site] * self.slots_each for site in self.sites}
+
+    @property
+    def starting(self) -> int:
+        return len(self._spawns)
+
     @property
     def size(self) -> int:
-        return len(self.members) + self.starting
+        return self.sizes.total()
 
     @property
     def in_use(self) -> bool:
         return bool(self.callers) or any(member.jobs for member in self.members)
 
+    def starting_on(self, site: Site) -> int:
+        return sum(other is site for other in self._spawns.values())
+
+    def has_members(self, site: Site) -> bool:
+        return self.sizes[site] > self.starting_on(site)
+
     def workers_for(self, calls: int) -> int:
         return math.ceil(calls / self.slots_each)
+
+    def free_member(self, node: str | None) -> Member | None:
+        """The first, so that a few stay hot."""
+        free = (member for member in self.members if len(member.jobs) < self.slots_each)
+        return next((member for member in free if member.site.name == node), None)
 
     def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
         """The tool's key in this pool, and its pickle."""
@@ -107,23 +137,34 @@ class Pool:
                 ) from None
         return self._codes[tool]
 
-    def spawn(self) -> asyncio.Task[None]:
+    def spawn(self, site: Site) -> asyncio.Task[None]:
         """Start one more worker. The task raises `InputError` if the tools cannot be loaded."""
-        self.starting += 1
-        task = asyncio.create_task(self._spawn())
-        self._spawns.add(task)
+        self.sizes[site] += 1
+        task = asyncio.create_task(self._spawn(site))
+        self._spawns[task] = site
         task.add_done_callback(self._spawned)
         return task
 
-    def retire(self, member: _Member, culprit: "ToolJob | None", reason: str) -> None:
+    def retire(self, member: Member, culprit: "ToolJob | None", reason: str) -> None:
         """Kill a worker and replace it. Its calls end when it has stopped, and only then free their slots."""
         if member.retired:
             return
         member.retired = True
         self.members.remove(member)
+        self.sizes -= Counter([member.site])
         self._in_background(self._bury(member, culprit, reason))
-        if not self._closed:
-            self.spawn()
+        if not (self._closed or member.site.gone):
+            self.spawn(member.site)
+
+    def leave(self, site: Site) -> None:
+        """The machine is gone."""
+        self._barred_until_s.pop(site, None)
+        self.refusals.pop(site, None)
+        for task, other in self._spawns.items():
+            if other is site:
+                task.cancel()
+        for member in [member for member in self.members if member.site is site]:
+            self.retire(member, None, "was lost")
 
     async def close(self) -> None:
         self._closed = True
@@ -134,46 +175,61 @@ class Pool:
         await asyncio.gather(*self._spawns, return_exceptions=True)
         await asyncio.gather(*self._burials)
 
-    async def _spawn(self) -> None:
-        member = _Member(self.slots_each, self.placement)
-        tools = {self._first_tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
+    async def _spawn(self, site: Site) -> None:
+        tools = {self.tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
+        codes = dict(map(self.code, tools))
+        surroundings = await site.prepare(tools)
+        actor = site.actor(_RemoteWorker, max_concurrency=self.slots_each)
         try:
-            codes = dict(map(self.code, tools))
-            await self._load(member, codes)
+            await self._load(actor, surroundings, codes)
         except BaseException:
-            self._in_background(member.kill())
+            self._in_background(actor.kill())
             raise
-        member.known.update(codes)
-        self.worker_bytes = member.private_bytes()
-        self.members.append(member)
+        self.members.append(Member(site, actor, known=set(codes)))
 
-    async def _load(self, member: _Member, codes: Mapping[int, bytes]) -> None:
-        failure = f"a worker for {self._first_tool.name} could not start"
+    async def _load(self, actor: Actor, surroundings: Surroundings, codes: Mapping[int, bytes]) -> None:
+        failure = f"a worker for {self.tool.name} could not start"
         try:
             async with asyncio.timeout(_SETUP_TIMEOUT_S):
-                await member.settle(self._surroundings, self.threads)
-                report = await member.handle.load.remote(codes, self.threaded)
+                await actor.settle(surroundings, self.tool.threads)
+                if (report := await actor.handle.load.remote(codes, self.threaded)) is None:
+                    self.worker_bytes = await actor.handle.private_bytes.remote()
         except TimeoutError:
             raise InputError(f"{failure}: its set-up took over {_SETUP_TIMEOUT_S:g} s") from None
         except ray.exceptions.RayError as error:
             raise InputError(f"{failure}: its process died") from error
         if report is not None:
-            cause = unpickle(report, self._first_tool.name)
+            cause = unpickle(report, self.tool.name)
             raise InputError(f"{failure}: {type(cause).__name__}: {cause}") from cause
 
     def _spawned(self, task: asyncio.Task[None]) -> None:
-        self._spawns.discard(task)
-        self.starting -= 1
-        if task.cancelled():
-            return
-        if (error := task.exception()) is None:
+        site = self._spawns.pop(task)
+        if not task.cancelled() and task.exception() is None:
+            self.refusals.pop(site, None)
             self._owner.resized(self)
-        elif not self.size:
-            self._owner.broken(self, error)
+            return
+        self.sizes -= Counter([site])
+        if not (task.cancelled() or self.sizes[site] or site.gone):
+            error = task.exception()
+            assert error is not None
+            self._bar(site, error)
 
-    async def _bury(self, member: _Member, culprit: "ToolJob | None", reason: str) -> None:
+    def _bar(self, site: Site, error: BaseException) -> None:
+        self._barred_until_s[site] = time.monotonic() + _BARRED_S
+        if not (self.size or self.sites):
+            self._barred_until_s.clear()  # The next call tries again.
+            self._owner.broken(self, error)
+            return
+        if site not in self.refusals:
+            _log.warning("agentsched: on the node %s, %s", site, error)
+        self.refusals[site] = f"The node {site} could not run {self.tool.name}: {error}."
         self._owner.resized(self)
-        await member.kill()
+
+    async def _bury(self, member: Member, culprit: "ToolJob | None", reason: str) -> None:
+        self._owner.resized(self)
+        await member.actor.kill()
+        if culprit is None and member.site.gone:
+            reason = f"was lost with its node, {member.site}"
         for job in list(member.jobs):
             job.lose(culprit, reason)
 
@@ -181,99 +237,6 @@ class Pool:
         task = asyncio.create_task(work)
         self._burials.add(task)
         task.add_done_callback(self._burials.discard)
-
-
-class ToolJob:
-    """One attempt at a tool call, or at several as one. `arguments` has a pickle for each."""
-
-    def __init__(
-        self, pool: Pool, tool: Tool[..., Any], arguments: Sequence[bytes], timed: bool = True
-    ) -> None:
-        self.pool = pool
-        self.tool = tool
-        self.arguments = arguments
-        self._timeout_s = tool.timeout_s if timed else None
-        self._key, self._code = pool.code(tool)
-        self._timers: list[asyncio.TimerHandle] = []
-        self._member: _Member | None = None
-
-    def start(self, finished: Finished) -> None:
-        self._finished = finished
-        self._loop = loop = asyncio.get_running_loop()
-        pool = self.pool
-        # The first free worker, so that a few stay hot. The scheduler hears of a loss a moment after us.
-        member = next((member for member in pool.members if len(member.jobs) < pool.slots_each), None)
-        if member is None or member.vanished:
-            if member is not None:
-                pool.retire(member, None, "died")
-            lost = WorkerLost(f"the worker for {self.tool.name} had died", began=False)
-            loop.call_soon(finished, Outcome((), error=lost))
-            return
-        self._member = member
-        member.jobs.add(self)
-        code = None if self._key in member.known else self._code
-        # Ray passes one bytes argument through untouched, and serialises anything else slowly.
-        self._reference = member.handle.call.remote(pickle.dumps((self._key, code, self.arguments)))
-        # What `await` and `future()` are built on. Each of those adds a future and a turn of the loop.
-        self._reference._on_completed(self._answered)
-        if (timeout_s := self._timeout_s) is not None:
-            self._kill_after(timeout_s, f"timed out after {timeout_s:g} s")
-
-    def stop(self) -> None:
-        # Killing a thread's worker would throw away its neighbours' work, so that call runs to its end.
-        if not self.pool.threaded:
-            self._kill_after(_GRACE_S, "was cancelled")
-
-    def lose(self, culprit: "ToolJob | None", reason: str) -> None:
-        name = self.tool.name
-        if culprit is self:
-            error = ToolError(f"{name} {reason}; its worker was killed")
-        elif culprit is None:
-            error = WorkerLost(f"the worker running {name} {reason}", suspect=True)
-        else:
-            error = WorkerLost(f"the worker running {name} was killed to stop another call")
-        self._finish(None, error, {})
-
-    def _kill_after(self, delay_s: float, reason: str) -> None:
-        if self._member is not None:
-            self._timers.append(self._loop.call_later(delay_s, self.pool.retire, self._member, self, reason))
-
-    def _answered(self, answer: bytes | Exception) -> None:
-        """Runs on one of Ray's threads."""
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._receive, answer)
-
-    def _receive(self, answer: bytes | Exception) -> None:
-        member = self._member
-        if member is None or member.retired:
-            return
-        if not isinstance(answer, bytes):
-            self.pool.retire(member, None, "died (a crash, a signal, or too little memory)")
-            return
-        returned, data, cpu_s, runqueue_s, worked_s = pickle.loads(answer)
-        figures = {"cpu_s": cpu_s, "runqueue_s": runqueue_s}
-        try:
-            value = unpickle(data, self.tool.name)
-        except ToolError as error:
-            returned, value = False, error
-        if returned and self._key < KEPT_TOOLS:
-            member.known.add(self._key)
-        self._finish(value if returned else None, None if returned else value, figures, worked_s)
-
-    def _finish(
-        self,
-        value: Any,
-        error: BaseException | None,
-        figures: Mapping[str, Any],
-        worked_s: float | None = None,
-    ) -> None:
-        member, self._member = self._member, None
-        assert member is not None
-        member.jobs.discard(self)
-        for timer in self._timers:
-            timer.cancel()
-        stretch = Stretch("tool", figures={"threads": self.tool.threads, "node": member.node, **figures})
-        self._finished(Outcome((stretch,), value, error, worked_s=worked_s))
 
 
 def unpickle(data: bytes, tool: str) -> Any:

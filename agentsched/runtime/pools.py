@@ -1,34 +1,43 @@
-"""Which workers run which tool, and how many of them memory allows."""
+"""Which workers run which tool, how they spread over the machines, and how many of them memory allows."""
 
 import asyncio
 import itertools
-from collections.abc import Hashable, Iterable
+import math
+import sys
+from collections.abc import Coroutine, Hashable, Iterable, Mapping
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
+from agentsched.core.errors import InputError
 from agentsched.core.policy import Rules
-from agentsched.host import memory
-from agentsched.runtime.actors import Surroundings
+from agentsched.runtime.machine import Machine
 from agentsched.runtime.pool import Owner, Pool
+from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool
 
 _MEMORY_SHARE = 0.6
 """The share of the available memory that idle workers may take. The rest is for their calls."""
 _SPARE_POOLS = 4
 _UNMEASURED_BYTES = 200 << 20
+NO_NODE_S = 60.0
+"""How long calls wait for a node when none is left that could run them."""
 
 
 class Pools:
-    def __init__(self, surroundings: Surroundings, cores: int, max_workers: int | None, owner: Owner) -> None:
-        self._surroundings = surroundings
-        self._cores = cores
-        self._max_workers = max_workers
+    def __init__(self, machine: Machine, owner: Owner) -> None:
+        self._machine = machine
         self._owner = owner
         self._pools: dict[Hashable, Pool] = {}
         self._numbers = itertools.count()
-        self._warmed: set[Pool] = set()
+        self._warmed: dict[Pool, Fraction] = {}
+        """The workers that each keeps warm, for each core."""
         self._closing: set[asyncio.Task[None]] = set()
-        self._budget_bytes = _MEMORY_SHARE * memory.available_bytes()
+        self._filling: set[asyncio.Task[None]] = set()
+        self._budget_bytes = {site: _MEMORY_SHARE * site.available_bytes() for site in machine.sites}
+        self._modules = set(sys.modules) if machine.cluster else None
+        self._stranded: dict[Pool, asyncio.TimerHandle] = {}
+        self._closed = False
         self.workers_at_close = 0
         self.limited_by: str | None = None
         """What kept a pool from growing, if anything has."""
@@ -40,64 +49,130 @@ class Pools:
     def of(self, tool: Tool[..., Any], *, alone: bool = False) -> Pool:
         """The tool's pool. With `alone`, one where the call has a process to itself."""
         threaded = tool.releases_gil and not alone
-        key = (_identity(tool.setup), tool.threads, threaded)
+        key = (_identity(tool.setup), tool.threads, threaded, tool.files, self._whereabouts(tool))
         if key not in self._pools:
             self._close_unused()
             name = f"{tool.name}#{next(self._numbers)}"
-            self._pools[key] = Pool(name, tool, threaded, self._surroundings, self._owner)
+            self._pools[key] = Pool(name, tool, threaded, self._machine.sites, self._owner)
         self._pools[key] = pool = self._pools.pop(key)  # The most recently used is last.
         return pool
 
     async def warm(self, tools: Iterable[Tool[..., Any]], rules: Rules, requests: int) -> None:
         """Start the workers that the policy can keep busy with this many requests at once."""
-        wanted: dict[Pool, int] = {}
         for tool in tools:
             pool = self.of(tool)
             pool.code(tool)
-            self._warmed.add(pool)
-            wanted[pool] = pool.workers_for(rules.tool_calls(requests, tool.threads))
-        # One worker of each kind first, to learn its size. Then in turns, so that all get some memory.
-        starts = [pool.spawn() for pool in wanted if not pool.size]
-        while True:
-            await asyncio.gather(*starts)
-            starts = [
-                pool.spawn()
-                for _ in range(2 * self._cores)
-                for pool, workers in wanted.items()
-                if pool.size < workers and self._has_room(pool)
-            ]
-            if not starts:
-                return
+            workers, cores = pool.workers_for(rules.tool_calls(requests, tool.threads)), self._machine.cores
+            if rules.tool_threads is None:  # It starts every call, however few machines can take them.
+                cores = sum(site.cores for site in pool.sites) or cores
+            self._warmed[pool] = Fraction(workers, cores)
+        await self._fill()
 
-    def grow(self, pool: Pool, calls: int) -> None:
+    def grow(self, pool: Pool, calls: Mapping[Site, int]) -> None:
         """Calls are waiting for this pool. Add a few workers: starting one takes a core for a while."""
-        at_once = self._cores if pool.members else 1
-        while pool.size < pool.workers_for(calls) and pool.starting < at_once and self._has_room(pool):
-            pool.spawn()
+        for site, count in calls.items():
+            wanted, at_once = pool.workers_for(count), site.cores if pool.has_members(site) else 1
+            while pool.sizes[site] < wanted and pool.starting_on(site) < at_once and self._fits(pool, site):
+                pool.spawn(site)
+
+    def strand(self, pool: Pool) -> None:
+        """Its calls have no node. They fail unless one comes."""
+        if pool not in self._stranded:
+            self._stranded[pool] = asyncio.get_running_loop().call_later(NO_NODE_S, self._give_up, pool)
+
+    def joined(self) -> None:
+        for pool in [pool for pool in self._stranded if pool.sites]:
+            self._stranded.pop(pool).cancel()
+        for pool in list(self._pools.values()):
+            self._owner.resized(pool)
+        _keep(self._filling, self._fill(quietly=True))
+
+    def left(self, site: Site) -> None:
+        self._budget_bytes.pop(site, None)
+        for pool in list(self._pools.values()):
+            pool.leave(site)
+
+    def refusals(self) -> list[str]:
+        return [reason for pool in self._pools.values() for reason in pool.refusals.values()]
 
     async def close(self) -> None:
-        self.workers_at_close = self.workers
+        self.workers_at_close, self._closed = self.workers, True
+        for task in self._filling:
+            task.cancel()
+        for timer in self._stranded.values():
+            timer.cancel()
         await asyncio.gather(*self._closing, *(pool.close() for pool in self._pools.values()))
+
+    def _whereabouts(self, tool: Tool[..., Any]) -> Hashable:
+        """What sets a pool apart only on a cluster."""
+        if (cluster := self._machine.cluster) is None or self._modules is None:
+            return None
+        if tool.on_driver and not cluster.home_has_cores:
+            raise InputError(
+                f"{tool.name} has to run on this machine, whose Ray node declares no CPU: "
+                "start that node with --num-cpus above 0"
+            )
+        # The workers of older pools were not sent a module that has been imported since.
+        return tool.on_driver, None if tool.__module__ in self._modules else tool.__module__
+
+    async def _fill(self, quietly: bool = False) -> None:
+        """One worker of each kind first, to learn its size. Then in turns, so that all get some memory."""
+        failed: set[tuple[Pool, Site]] = set()
+
+        def start(turns: int) -> dict[asyncio.Task[None], tuple[Pool, Site]]:
+            return {
+                pool.spawn(site): (pool, site)
+                for turn in range(turns)
+                for pool, each in self._warmed.items()
+                for site in pool.sites
+                if pool.sizes[site] < (math.ceil(each * site.cores) if turns > 1 else 1)
+                and turn < 2 * site.cores
+                and (pool, site) not in failed
+                and self._fits(pool, site)
+            }
+
+        starts = start(1)
+        while not self._closed:
+            endings = await asyncio.gather(*starts, return_exceptions=self._machine.cluster is not None)
+            for (pool, site), ending in zip(starts.values(), endings, strict=True):
+                if ending is not None:
+                    failed.add((pool, site))
+                    if isinstance(ending, Exception) and not (pool.size or quietly):
+                        raise ending
+            if not (starts := start(2 * max((site.cores for site in self._machine.sites), default=0))):
+                return
+
+    def _give_up(self, pool: Pool) -> None:
+        del self._stranded[pool]
+        if not pool.sites:
+            self._owner.broken(pool, InputError(f"no node could run {pool.tool.name} for {NO_NODE_S:g} s"))
 
     def _close_unused(self) -> None:
         """An agent that makes a new set-up for each request must not leave a worker behind each time."""
         unused = [key for key, pool in self._pools.items() if not (pool.in_use or pool in self._warmed)]
         for key in unused[:-_SPARE_POOLS]:
-            task = asyncio.create_task(self._pools.pop(key).close())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+            _keep(self._closing, self._pools.pop(key).close())
 
-    def _has_room(self, pool: Pool) -> bool:
-        if not pool.size:
+    def _fits(self, pool: Pool, site: Site) -> bool:
+        if not pool.sizes[site]:
             return True
-        if self._max_workers is not None and pool.size >= self._max_workers:
+        if (most := self._machine.max_workers) is not None and pool.sizes[site] >= most:
             self.limited_by = "max_workers"
             return False
-        used = sum((other.size + (other is pool)) * _size_bytes(other) for other in self._pools.values())
-        if used > self._budget_bytes:
+        if site not in self._budget_bytes:
+            self._budget_bytes[site] = _MEMORY_SHARE * site.available_bytes()
+        pools = self._pools.values()
+        used = sum((other.sizes[site] + (other is pool)) * _size_bytes(other) for other in pools)
+        if used > self._budget_bytes[site]:
             self.limited_by = "memory"
             return False
         return True
+
+
+def _keep(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
 
 
 def _identity(setup: object) -> Hashable:

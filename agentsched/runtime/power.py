@@ -57,7 +57,9 @@ def _dry_run(options: Options) -> str:
 class Power:
     """For one run. It is the scheduler's `Dial`."""
 
-    def __init__(self, options: Options, backend: Backend, stack: ExitStack) -> None:
+    def __init__(self, options: Options, backend: Backend, stack: ExitStack, metered: bool) -> None:
+        """Without `metered`, the tools run where this machine's CPU counter does not see them."""
+        self._metered = metered
         self._options, self._backend, self._stack = options, backend, stack
         self._model = power.PowerModel().changed(options.power)
         self._throttle: throttle.Throttle | None = None
@@ -100,7 +102,9 @@ class Power:
 
     async def start_meters(self) -> None:
         """Once everything is warm, and before the first request. With a counter, it takes a second."""
-        sources: dict[str, Callable[[], counters.Counter]] = {"cpu": lambda: counters.Rapl(host_root())}
+        sources: dict[str, Callable[[], counters.Counter]] = {}
+        if self._metered:
+            sources["cpu"] = lambda: counters.Rapl(host_root())
         if self._gpu_may_be_here():
             sources["gpu"] = counters.Nvml
         for device, source in sources.items():
@@ -116,9 +120,9 @@ class Power:
         """The one in force. A dry run changes none."""
         return self._governed.clock if self._governed and self._throttle else 1.0
 
-    def figures(self, summary: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    def figures(self, summary: Mapping[str, Any], cores: float) -> tuple[dict[str, Any], list[str]]:
         """The keys to add to a summary, and the notes."""
-        wall_s, cores = summary["makespan_s"] or 0.0, self._options.budget
+        wall_s = summary["makespan_s"] or 0.0
         notes = [self._fault] if self._fault else []
         if self._governed is not None and self._throttle is None:
             notes.append(_dry_run(self._options))
@@ -148,9 +152,9 @@ class Power:
 
 
 @contextmanager
-def open_power(options: Options, backend: Backend) -> Iterator[Power]:
+def open_power(options: Options, backend: Backend, *, metered: bool = True) -> Iterator[Power]:
     with ExitStack() as stack:
-        yield Power(options, backend, stack)
+        yield Power(options, backend, stack, metered)
 
 
 def _is_loopback(host: str | None) -> bool:

@@ -1,6 +1,7 @@
 """Finding and ending the processes that we started."""
 
 import os
+import signal
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -29,6 +30,24 @@ def mentions(process: psutil.Process, text: str) -> bool:
         return any(text in argument for argument in process.cmdline())
     except psutil.Error:
         return False
+
+
+def find(pid: int, created_s: float) -> psutil.Process | None:
+    """The process with this id, unless the id has passed to another."""
+    with suppress(psutil.Error):
+        if abs((process := psutil.Process(pid)).create_time() - created_s) < 0.005:
+            return process
+    return None
+
+
+def doom(pid: int, created_s: float) -> list[psutil.Process]:
+    """Kill the group of a worker, which may have died already. Returns its family, for `kill_all`."""
+    process = find(pid, created_s)
+    doomed = [] if process is None else family(process)
+    if doomed or not psutil.pid_exists(pid):
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+    return doomed
 
 
 def kill_all(doomed: Iterable[psutil.Process], patience_s: float = 10.0) -> None:

@@ -22,23 +22,32 @@ from agentsched.host import cores
 from agentsched.runtime import power
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.backends import make_backend
-from agentsched.runtime.calls import Machine
 from agentsched.runtime.driver import Driver
+from agentsched.runtime.machine import Machine
+from agentsched.runtime.nodes.membership import Membership
 from agentsched.runtime.options import Options
 from agentsched.runtime.plan import Order, Plan
 from agentsched.runtime.prefill import Prefills
+from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool
 
 
 class Session:
-    def __init__(self, options: Options, environment: dict[str, str | None]) -> None:
+    def __init__(
+        self, options: Options, environment: dict[str, str | None], cluster: Membership | None
+    ) -> None:
         self.options = options
         self.patterns = options.patterns()
         cpus = None if options.cores is None else options.cpus()
-        surroundings = Surroundings(environment, [os.path.abspath(entry) for entry in sys.path], cpus)
+        surroundings = Surroundings(
+            environment, [os.path.abspath(entry) for entry in sys.path], cpus, os.getcwd()
+        )
         backend = make_backend(options, surroundings)
         prefills = None if options.prefill == "gpu" else Prefills(options.placement(), backend, surroundings)
-        self.machine = Machine(options.budget, backend, surroundings, options.max_workers, prefills)
+        sites = [Site(options.budget, surroundings)] if cluster is None else cluster.nodes
+        self.machine = Machine(sites, backend, surroundings, options.max_workers, prefills, cluster)
+        self.on_cluster = cluster is not None
+        self._cores = self.machine.cores
 
     async def close(self) -> None:
         try:
@@ -52,7 +61,8 @@ class Session:
             "agentsched": importlib.metadata.version("agentsched"),
             "python": platform.python_version(),
             "platform": platform.platform(),
-            "cores": self.machine.cores,
+            "cores": self._cores,
+            "address": self.options.address,
             "reserve_cores": self.options.reserve_cores,
             "affinity": self.machine.surroundings.cpus or cores.allowed_cpus(),
             "cpu_quota": cores.cpu_quota(),
@@ -76,7 +86,7 @@ class Session:
         self, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
     ) -> AsyncIterator[Driver]:
         """Each driver has new workers, so that no policy gains from what another left in their caches."""
-        with power.open_power(self.options, self.machine.backend) as opened:
+        with power.open_power(self.options, self.machine.backend, metered=not self.on_cluster) as opened:
             driver = Driver(self.machine, rules, sinks, opened, max_queue, copy.deepcopy(self.patterns))
             try:
                 yield driver
@@ -122,8 +132,11 @@ class Session:
     def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
         backend, pools, prefills = self.machine.backend, driver.calls.pools, self.machine.prefills
         waits = {name: count for name, count in driver.scheduler.worker_waits.items() if name != CPU_PREFILL}
-        summary = tally.summary(policy.name, backend.basis, self.machine.cores, backend.gpu_busy_s())
+        roster, origin_s = driver.roster, driver.clock.origin_s
+        cores = roster.mean_cores(origin_s) if roster else self.machine.cores
+        summary = tally.summary(policy.name, backend.basis, cores, backend.gpu_busy_s())
         notes = [*backend.notes(), *(prefills.notes() if prefills else ()), *rules.notes]
+        notes += roster.notes(origin_s) if roster else []
         if waits:
             calls = ", ".join(f"{count} of {name}" for name, count in waits.items())
             cause = (
@@ -143,13 +156,14 @@ class Session:
         }
         summary["prefill"] = prefills.figures() if prefills else None
         learned = rules.learner.explain() if rules.learner else None
-        energy, energy_notes = driver.power.figures(summary)
+        energy, energy_notes = driver.power.figures(summary, cores)
         return summary | {
             **energy,
             "limits": dict(rules.limits),
             "learned": learned,
             "speculation": ledger.figures() if ledger else None,
             "workers": workers,
+            "nodes": roster.figures(origin_s) if roster else None,
             "driver_lag": driver.lag.figures(),
             "notes": [*notes, *energy_notes],
         }

@@ -3,8 +3,9 @@
 import functools
 import importlib
 import itertools
+import os
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords
@@ -15,6 +16,7 @@ from agentsched.runtime.batch_form import MAX_BATCH, BatchForm, BatchFunction
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S")
+Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Tool(Generic[P, R]):
@@ -33,6 +35,8 @@ class Tool(Generic[P, R]):
         releases_gil: bool = False,
         batch: BatchFunction | None = None,
         max_batch: int | None = None,
+        files: Files = (),
+        on_driver: bool = False,
     ) -> None:
         if not callable(function) or isinstance(function, Tool):
             raise InputError(f"a tool is made from a plain function, not from {function!r}")
@@ -63,6 +67,12 @@ class Tool(Generic[P, R]):
             self.batch = BatchForm(self.name, function, batch, size, stateful=setup is not None)
         elif max_batch is not None:
             raise InputError(f"max_batch of {self.name} has no effect without batch=")
+        try:
+            paths = [files] if isinstance(files, str | os.PathLike) else files
+            self.files = tuple(sorted({os.path.abspath(os.fsdecode(path)) for path in paths}))
+        except TypeError:
+            raise InputError(f"files of {self.name} must be a list of paths, not {files!r:.40}") from None
+        self.on_driver = on_driver
         self.threads = threads
         self.timeout_s = timeout_s
         self.setup = setup
@@ -110,6 +120,8 @@ class _Options(TypedDict, total=False):
     releases_gil: bool
     batch: BatchFunction | None
     max_batch: int | None
+    files: Files
+    on_driver: bool
 
 
 class _Decorator(Protocol):
@@ -153,6 +165,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     batch: a function with the same parameters, which takes a list for each and returns a list of results.
         Calls that are waiting together may then run as one. Needs `idempotent`.
     max_batch: the most calls in one batch. Default 32.
+    files: the files and folders that it reads, which a cluster's nodes are sent. See docs/cluster.md.
+    on_driver: on a cluster, it runs only on the machine that started the run. Default False.
     """
     check_keywords(options, ("setup", *_Options.__annotations__))
     return functools.partial(Tool, **options) if function is None else Tool(function, **options)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+import agentsched as ags
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DIMENSIONS = 384
 MAX_TOKENS = 256
@@ -19,6 +21,7 @@ class Embedder:
     def __init__(self, folder: str) -> None:
         import transformers
 
+        folder = str(ags.local_path(folder))
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         # The transformers wrapper reconfigures its Rust tokenizer during calls, which is what makes it

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+import agentsched as ags
+
 from .hnsw_file import EF_SEARCH
 from .screening import Screen
 
@@ -20,7 +22,7 @@ class Searcher:
         import faiss
 
         # IO_FLAG_MMAP would copy the vectors into every worker.
-        self._index: Any = faiss.read_index(path, faiss.IO_FLAG_MMAP_IFC)
+        self._index: Any = faiss.read_index(str(ags.local_path(path)), faiss.IO_FLAG_MMAP_IFC)
         self._screen: Screen | None = None
         if isinstance(self._index, faiss.IndexHNSW):
             self._index.hnsw.efSearch = EF_SEARCH

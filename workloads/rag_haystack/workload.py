@@ -46,6 +46,7 @@ def load(
         embedding.embed,
         name="embed",
         setup=partial(embedding.Embedder, model_folder),
+        files=[model_folder],
         idempotent=True,
         effects="none",
         releases_gil=True,
@@ -55,6 +56,7 @@ def load(
         search,
         name="search",
         setup=partial(Searcher, str(opened.path), len(opened.passages)),
+        files=[opened.path],
         idempotent=True,
         effects="none",
         # A walk through a graph shares no work with another.

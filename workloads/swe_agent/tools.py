@@ -9,7 +9,8 @@ from .scratch import Scratch
 from .shell import Shell
 
 
-@ags.tool(timeout_s=None)
+# A request's scratch folder lives between its calls, on the machine that runs the agent.
+@ags.tool(timeout_s=None, on_driver=True)
 def bash(shell: Shell, scratch: Scratch, command: str) -> str:
     """What the command printed, and how it ended."""
     ended = shell.run(scratch, command)
@@ -17,7 +18,7 @@ def bash(shell: Shell, scratch: Scratch, command: str) -> str:
     return f"{ended.output.rstrip()}\n[{ending}]".lstrip("\n")
 
 
-@ags.tool(timeout_s=None)
+@ags.tool(timeout_s=None, on_driver=True)
 def review(shell: Shell, scratch: Scratch, test_command: str) -> dict[str, Any]:
     """What has changed, and what the original tests make of it, whatever the model says."""
     diff = scratch.diff()

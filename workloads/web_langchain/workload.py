@@ -30,7 +30,10 @@ def load(
     from .graph import WebGraph, warm_up
 
     # A fetch keeps its own deadline. The tool's is for what sockets do not time, such as a name look-up.
-    fetch = ags.tool(fetching.fetch, idempotent=True, releases_gil=True, timeout_s=2 * fetch_timeout + 10)
+    # The saved pages are served on the driver's loopback.
+    fetch = ags.tool(
+        fetching.fetch, idempotent=True, releases_gil=True, timeout_s=2 * fetch_timeout + 10, on_driver=True
+    )
     extract = ags.tool(summarizing.extract, setup=summarizing.Reader, idempotent=True, effects="none")
     summarize = ags.tool(summarizing.summarize, setup=summarizing.Reader, idempotent=True, effects="none")
     graph = WebGraph(

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from agentsched.core.work import Request
 from agentsched.runtime.jobs import Finished, Outcome, Stretch
-from agentsched.runtime.pool import ToolJob
 from agentsched.runtime.speculation.spares import Spare, Spares
+from agentsched.runtime.tool_job import ToolJob
 from agentsched.runtime.tools import Tool
 
 _LONGEST_PAUSE_S = 30.0
@@ -47,7 +47,7 @@ class Guess:
         self._paused_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
-        self._node = spare.members[0].node
+        self._node = spare.members[0].actor.node
         self._cpu_before_s = spare.cpu_s()
         self._start_s = self._since_s = time.monotonic()
         ToolJob(spare, tool, [arguments], timed=False).start(self._answered)

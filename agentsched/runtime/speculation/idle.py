@@ -9,7 +9,7 @@ from ray import cloudpickle
 from agentsched.core.policy import Usage
 from agentsched.core.speculation.trail import Prediction, call_key
 from agentsched.core.work import Request
-from agentsched.runtime.calls import Machine
+from agentsched.runtime.machine import Machine
 from agentsched.runtime.pools import Pools
 from agentsched.runtime.speculation.guess import Guess
 from agentsched.runtime.speculation.ledger import Ledger

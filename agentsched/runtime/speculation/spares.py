@@ -8,15 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agentsched.host import memory
 from agentsched.runtime import processes
-from agentsched.runtime.calls import Machine
-from agentsched.runtime.pool import Pool, ToolJob
+from agentsched.runtime.machine import Machine
+from agentsched.runtime.pool import Pool
 from agentsched.runtime.pools import Pools
 from agentsched.runtime.speculation.ledger import Ledger
+from agentsched.runtime.tool_job import ToolJob
 from agentsched.runtime.tools import Tool
 
 _WARM = 2
@@ -30,9 +29,7 @@ class Spare(Pool):
     """A pool of one worker on this machine, where signals reach it. It stands beside the pool `beside`."""
 
     def __init__(self, beside: Pool, tool: Tool[..., Any], machine: Machine, owner: "Spares") -> None:
-        super().__init__(f"{beside.name} spare", tool, False, machine.surroundings, owner)
-        node = ray.get_runtime_context().get_node_id()
-        self.placement = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+        super().__init__(f"{beside.name} spare", tool, False, machine.sites, owner)
         self.beside = beside
         self.process: psutil.Process | None = None
 
@@ -116,7 +113,7 @@ class Spares:
         assert isinstance(pool, Spare)
         if pool.process is not None or not pool.members:
             self.discard(pool)  # It died.
-        elif (process := pool.members[0].process) is None:
+        elif (process := pool.members[0].actor.process) is None:
             self.broken(pool, OSError("its process cannot be signalled from here"))
         else:
             pool.process, self._failures = process, 0
@@ -135,7 +132,7 @@ class Spares:
         for tool in tools[1:]:
             spare.code(tool)
         self._spares[spare] = None
-        return spare.spawn()
+        return spare.spawn(self._machine.sites[0])
 
     def _has_room(self, beside: Pool) -> bool:
         spares = self._spares

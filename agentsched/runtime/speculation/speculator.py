@@ -17,9 +17,10 @@ from agentsched.formats.patterns import write_patterns
 from agentsched.formats.results import Log
 from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
-from agentsched.runtime.calls import Calls, Clock
+from agentsched.runtime.calls import Calls
 from agentsched.runtime.jobs import Stretch
 from agentsched.runtime.lineage import Lineage
+from agentsched.runtime.machine import Clock
 from agentsched.runtime.speculation.guess import Guess
 from agentsched.runtime.speculation.idle import IdleCores, Wish
 from agentsched.runtime.tools import Tool

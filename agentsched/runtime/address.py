@@ -1,0 +1,11 @@
+"""The address of a Ray cluster's head."""
+
+from agentsched.core.errors import InputError
+
+
+def split_address(address: object) -> tuple[str, int]:
+    """Ray takes some other words as an order to start a cluster, or to join any that it finds."""
+    host, _, port = str(address).rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65_536):
+        raise InputError(f"the address of a Ray cluster is HOST:PORT, not {address!r:.80}")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,120 @@
+"""Which nodes of a cluster can run tools, as they come and go."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import ray
+
+from agentsched.core.errors import InputError
+from agentsched.runtime.nodes.node import Node, NodeLost
+
+_LOOK_S = 1.0
+_BEAT_S = 0.5
+_RETRY_S = 60.0
+
+_log = logging.getLogger("agentsched")
+
+
+def several_nodes() -> bool:
+    return sum(node["Alive"] for node in ray.nodes()) > 1
+
+
+class Membership:
+    def __init__(self, most_cores: int | None, reserve_cores: int) -> None:
+        self.nodes: list[Node] = []
+        self.refused: dict[str, str] = {}
+        """Why each node that was left out cannot be used."""
+        self.home_has_cores = False
+        self.listener: Callable[[Node], None] | None = None
+        """Told of a node that has joined `nodes`, or left it."""
+        self._budget = most_cores, reserve_cores
+        self._home = ray.get_runtime_context().get_node_id()
+        self._known: dict[str, Node] = {}
+        self._retry_s: dict[str, float] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def open(self) -> None:
+        if not (joining := await self._look()):
+            raise InputError("no node of the Ray cluster declares a CPU: start one with --num-cpus above 0")
+        await asyncio.wait(joining)
+        if not self.nodes:
+            raise InputError(f"no node of the Ray cluster can run tools. {' '.join(self.refused.values())}")
+        self._in_background(self._watch())
+
+    async def close(self) -> None:
+        self.listener = None
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        nodes = list(self._known.values())
+        for node, folder in zip(nodes, await asyncio.gather(*(node.close() for node in nodes)), strict=True):
+            if folder is not None:
+                _log.warning("agentsched: tools left files on the node %s, under %s", node, folder)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_S)
+            with suppress(ray.exceptions.RayError, OSError):  # The head may be restarting.
+                await self._look()
+
+    async def _look(self) -> list[asyncio.Task[None]]:
+        alive = {node["NodeID"]: node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
+        for id in self._known.keys() - alive.keys():
+            self._known[id].lose()
+        now_s, joining = time.monotonic(), []
+        self._retry_s = {id: at_s for id, at_s in self._retry_s.items() if at_s > now_s}
+        for id, listed in alive.items():
+            declared = int(listed["Resources"].get("CPU", 0))
+            if declared and id not in self._known and id not in self._retry_s:
+                self.home_has_cores |= id == self._home
+                self._known[id] = node = Node(id, listed["NodeManagerAddress"], id == self._home)
+                joining.append(self._in_background(self._join(node, declared)))
+        return joining
+
+    async def _join(self, node: Node, declared: int) -> None:
+        try:
+            await node.open(declared, *self._budget)
+        except InputError as error:
+            self._retry_s[node.id] = time.monotonic() + _RETRY_S
+            # Ray lists a node as alive for some seconds after its death. It has been reported as lost.
+            if node.id not in self.refused and await self._alive(node):
+                self.refused[node.id] = f"The node {node} was left out: {error}."
+                _log.warning("agentsched: %s", self.refused[node.id])
+            await self._forget(node)
+            return
+        self.refused.pop(node.id, None)
+        self.nodes.append(node)
+        self._changed(node)
+        self._in_background(self._keep(node))
+
+    async def _alive(self, node: Node) -> bool:
+        listed = await asyncio.to_thread(ray.nodes)
+        return any(other["NodeID"] == node.id and other["Alive"] for other in listed)
+
+    async def _keep(self, node: Node) -> None:
+        with suppress(NodeLost):
+            while True:
+                await node.ask("beat", _BEAT_S)
+        _log.warning("agentsched: the node %s was lost", node)
+        self.nodes.remove(node)
+        self._changed(node)
+        await self._forget(node)
+
+    async def _forget(self, node: Node) -> None:
+        node.lose()
+        await node.close()
+        del self._known[node.id]
+
+    def _changed(self, node: Node) -> None:
+        if self.listener is not None:
+            self.listener(node)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

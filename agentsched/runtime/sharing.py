@@ -1,0 +1,67 @@
+"""Keeps a long-lived driver within its share of a host that has other tenants."""
+
+import asyncio
+from collections import deque
+from typing import TYPE_CHECKING
+
+from agentsched.host.tenancy import Tenancy
+from agentsched.runtime.options import Options
+
+if TYPE_CHECKING:
+    from agentsched.runtime.driver import Driver
+    from agentsched.runtime.sites import Site
+
+_TICK_S = 0.2
+_REMEMBERED_TICKS = 5
+"""The demand is the highest of these, or cores would change hands in every gap between two calls."""
+IDLE_WORKER_S = 60.0
+
+
+class Sharing:
+    """Make it before Ray starts, so that processes which start together know of each other when they warm.
+
+    Until `follow` it wants all the cores, which gets it an even share.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._cores = options.budget
+        self._tenancy = Tenancy(options.cpus(), self._cores)
+        self._tenancy.share(self._cores)
+        self._demands: deque[int] = deque(maxlen=_REMEMBERED_TICKS)
+        self._site: Site | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def tenants(self) -> int:
+        return self._tenancy.tenants
+
+    def begin(self, driver: "Driver", site: "Site") -> int:
+        """Returns the cores to warm workers for."""
+        self._driver, self._site = driver, site
+        self._ask_for(self._cores)
+        return site.cores
+
+    def follow(self) -> None:
+        """From now on, ask for what the driver could use."""
+        self._timer = asyncio.get_running_loop().call_later(_TICK_S, self.follow)
+        driver = self._driver
+        self._demands.append(driver.scheduler.wanted_cores(self._cores, driver.calls.engine_wants))
+        self._ask_for(max(self._demands))
+        if self.tenants > 1:
+            driver.calls.pools.trim(self._cores // self.tenants, IDLE_WORKER_S)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._site is not None:
+            self._site.cores = self._cores  # A summary's utilisation is of the whole machine.
+        self._tenancy.close()
+
+    def _ask_for(self, demand: int) -> None:
+        site, tenancy = self._site, self._tenancy
+        assert site is not None
+        cores = tenancy.share(demand)
+        if (cores, tenancy.tenants, tenancy.borrowed) != (site.cores, site.tenants, site.borrowed):
+            site.cores, site.tenants, site.borrowed = cores, tenancy.tenants, tenancy.borrowed
+            self._driver.scheduler.set_cores(cores)
+            self._driver.act()
