@@ -31,6 +31,7 @@ from agentsched.core.feedback import Cost, LlmLoad, Watcher
 from agentsched.core.lines import CallLine
 from agentsched.core.nodes import Nodes
 from agentsched.core.policy import Rules, Usage
+from agentsched.core.summary import bounded_name
 from agentsched.core.work import STATUSES, Call, Request, Status
 
 
@@ -97,6 +98,20 @@ class Scheduler:
         if self._nodes is None or (call := claimants[0] if claimants else parked.first()) is None:
             return {}
         return self._nodes.demand(call, len(parked) + len(claimants), nodes)
+
+    def wanted_cores(self, most: int, engine: int = 1) -> int:
+        """How many cores the run could use now, if it had up to `most`.
+
+        Whatever has reserved cores would use `engine`. A waiting request counts as one, since more cores may
+        raise the cap that holds it back.
+        """
+        wanted: float = len(self._waiting) + (engine if self._reserved else 0)
+        for request in self._admitted.values():
+            if wanted >= most:
+                break
+            calls = (call for call in request.calls.values() if call.kind == "tool" and not call.rides)
+            wanted += sum(map(self._dispatch.weight, calls))
+        return min(most, math.ceil(wanted))
 
     def arrive(self, request: Request) -> None:
         _expect(request, "new")
@@ -352,7 +367,7 @@ class Scheduler:
         self._pool(call.pool).parked.push(call)
         if for_worker and not call.waited_for_worker:
             call.waited_for_worker = True
-            self.worker_waits[call.name] += 1
+            self.worker_waits[bounded_name(call.name, self.worker_waits)] += 1
 
     def _count_cores(self) -> None:
         nodes = self._nodes
