@@ -100,7 +100,11 @@ class Nodes:
             slots = self._slots[call.pool]
             free = [node for node in others if node.running[call.pool] < slots[node.name]]
         if not free:
-            return "worker" if call.pool is not None and (others or not allowed) else "room"
+            if call.pool is None or (allowed and not others):
+                return "room"
+            # A tool that only some nodes can run may find those full while the policy sees idle cores.
+            full = self._strict and allowed and all(min(weight, node.budget) > node.room for node in others)
+            return "room" if full and not self._overfilled_by(weight) else "worker"
         if self._strict:
             need = weight if weight <= 1 else min(weight, max(node.budget for node in allowed))
             if fitting := [node for node in free if need <= node.room]:

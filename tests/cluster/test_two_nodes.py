@@ -1,0 +1,186 @@
+"""A head and one other node, which cannot see the user's files."""
+
+import json
+import random
+import zlib
+from collections import Counter
+
+import pytest
+
+AGENT = """
+import os, socket, time, zlib
+from pathlib import Path
+import agentsched as ags
+from helpers import GREETING
+
+def here():
+    import ray
+    return ray.util.get_node_ip_address()
+
+def checksum():
+    return zlib.crc32(ags.local_path(BIG).read_bytes())
+
+BIG = %r
+
+@ags.tool(setup=checksum, files=[BIG, "data"])
+def look(crc, word):
+    import late                                  # Nothing has imported it on the driver.
+    time.sleep(0.25)
+    return [here(), crc, GREETING, late.VALUE, Path("data/wörds.txt").read_text(), os.listdir("data/empty")]
+
+@ags.tool
+def peek(_):
+    time.sleep(0.25)
+    return here(), os.path.exists("secret.txt"), os.path.exists("unrelated.py")
+
+@ags.tool(on_driver=True)
+def at_home(_):
+    time.sleep(0.1)
+    return here()
+
+async def agent(word):
+    return await look(word)
+"""
+
+
+@pytest.fixture(scope="module")
+def node(network):
+    project = network.project
+    (project / "data/empty").mkdir(parents=True)
+    (project / "helpers").mkdir()
+    (project / "big.bin").write_bytes(random.Random(0).randbytes(20_000_000))
+    files = {
+        "mine.py": AGENT % str(project / "big.bin"),
+        "late.py": "VALUE = 7",
+        "helpers/__init__.py": "import pathlib\nGREETING = (pathlib.Path(__file__).parent / 'g').read_text()",
+        "helpers/g": "hello",
+        "data/wörds.txt": "words",
+        "secret.txt": "",
+        "unrelated.py": "",
+        "inputs.txt": "word\n" * 12,
+    }
+    for name, text in files.items():
+        (project / name).write_text(text)
+    network.start_head(1)
+    return network.add_node(2)
+
+
+def run(network, source):
+    prelude = f"import json, os, time, agentsched as ags, mine\nADDRESS = {network.address!r}\n"
+    return network.result(network.python("-c", prelude + source))
+
+
+def most_at_once(spans):
+    edges = sorted((span[key], step) for span in spans for key, step in (("start_s", 1), ("end_s", -1)))
+    return max(sum(step for _, step in edges[: end + 1]) for end in range(len(edges)))
+
+
+def test_calls_spread_within_each_budget_and_find_their_files(network, node):
+    flags = ["--inputs=inputs.txt", "--policy=per-core,fcfs,auto", "--llm=emulated", "--out=out"]
+    command = network.python("-m", "agentsched.run", "mine.py:agent", "--address", network.address, *flags)
+    _, errors = command.communicate()
+    assert command.returncode == 0, errors
+    out = network.project / "out"
+    summary = json.loads((out / "summary.json").read_text())
+    assert (summary["environment"]["cores"], summary["environment"]["address"]) == (3, network.address)
+    crc = zlib.crc32((network.project / "big.bin").read_bytes())
+    for each in summary["runs"]:
+        requests, spans = (
+            [json.loads(line) for line in (out / each["policy"] / name).read_text().splitlines()]
+            for name in ("requests.jsonl", "spans.jsonl")
+        )
+        assert [request["output"][1:] for request in requests] == [[crc, "hello", 7, "words", []]] * 12
+        calls = Counter(request["output"][0] for request in requests)
+        assert calls[node.ip] > calls[network.head.ip] > 0
+        at_once = {
+            listed["cores"]: most_at_once([span for span in spans if span["node"] == listed["name"]])
+            for listed in each["nodes"]
+        }
+        if each["policy"] != "auto":  # It learns that these calls only wait.
+            assert at_once == {"per-core": {1: 1, 2: 2}, "fcfs": {1: 4, 2: 8}}[each["policy"]]
+    assert "agentsched-node" not in node.run("ls", network.tmp)
+    assert "ray::Worker" not in node.commands() + network.head.commands()
+
+
+def test_only_what_is_needed_travels_and_a_tool_can_stay_at_home(network, node):
+    seen, homes, notes = run(
+        network,
+        """
+async def agent(x):
+    return await mine.peek(x), await mine.at_home(x)
+result = ags.run(agent, range(9), policy="per-core", address=ADDRESS)
+print(json.dumps([*zip(*result.outputs), result.summary["notes"]]))
+""",
+    )
+    assert {tuple(each) for each in seen} == {(network.head.ip, True, True), (node.ip, False, False)}
+    assert set(homes) == {network.head.ip}
+    assert not [note for note in notes if "Workers limited" in note]
+
+
+def test_a_far_worker_is_killed_with_its_children_and_what_it_wrote_is_kept(network, node):
+    program = network.python(
+        "-c",
+        f"""
+import asyncio, json, pathlib, subprocess, time, agentsched as ags, mine
+
+@ags.tool(timeout_s=2)
+def hang(hangs):
+    pathlib.Path("made.txt").write_text(mine.here())
+    if hangs:
+        subprocess.run(["sh", "-c", "trap '' TERM; sleep 54321 & wait"])
+    return mine.here()
+
+async def main():
+    async with ags.Runtime("per-core", tools=[hang], address={network.address!r}) as runtime:
+        ends = await asyncio.gather(*(runtime.submit(hang, True) for _ in range(3)), return_exceptions=True)
+        print(json.dumps([[str(end) for end in ends], runtime.stats()]), flush=True)
+        input()
+        print(json.dumps(await runtime.submit(hang, False)))
+asyncio.run(main())
+""",
+    )
+    ends, stats = json.loads(program.stdout.readline() or program.communicate()[1])
+    assert all("timed out after 2 s" in end for end in ends)
+    assert (stats["cores"], stats["tool_threads"], stats["counts"]["failed"]) == (3, 0, 3)
+    assert "sleep 54321" not in node.commands()
+    output, errors = program.communicate("\n")
+    assert json.loads(output) in (network.head.ip, node.ip)
+    folder = errors.partition("tools left files on the node")[2].partition("under ")[2].splitlines()[0]
+    assert node.run("find", folder, "-type", "f") == f"{folder}{network.project}/made.txt\n"
+    node.run("rm", "-r", folder.removesuffix("/root"))
+
+
+def test_a_node_that_cannot_run_a_tool_is_named_and_the_rest_go_on(network, node):
+    outputs, notes, error = run(
+        network,
+        """
+import asyncio
+async def main():
+    async with ags.Runtime(address=ADDRESS):      # Keeps the connection for both runs.
+        some = ags.tool(lambda state, x: mine.here(), name="some", setup=lambda: open("secret.txt").read())
+        result = ags.run(some, range(6), policy="per-core", address=ADDRESS)
+        try:
+            ags.run(ags.tool(lambda state, x: x, setup=lambda: 1 / 0), [0], address=ADDRESS)
+        except ags.InputError as error:
+            print(json.dumps([result.outputs, result.summary["notes"], str(error)]))
+asyncio.run(main())
+""",
+    )
+    assert outputs == [network.head.ip] * 6
+    assert [
+        note for note in notes if node.ip in note and "could not run some" in note and "secret.txt" in note
+    ]
+    assert "ZeroDivisionError" in error
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [("no token", "needs a token"), ("wrong token", "needs a token"), ("outsider", "is not a node")],
+)
+def test_a_driver_that_cannot_join_is_told_why(network, node, case, cause):
+    env = {name: value for name, value in network.environment.items() if name != "RAY_AUTH_TOKEN_PATH"}
+    env |= {"HOME": str(network.tmp)} | ({"RAY_AUTH_TOKEN": "0" * 64} if case == "wrong token" else {})
+    words = ["-m", "agentsched.run", "chat", "--llm=emulated", "--address", network.address]
+    program = network.python(*words, env=env, machine=network.machine() if case == "outsider" else None)
+    _, errors = program.communicate()
+    assert program.returncode == 2 and cause in errors and "Traceback" not in errors, errors
