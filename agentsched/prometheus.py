@@ -11,6 +11,7 @@ _GAUGES = {
     "waiting": "Requests that wait for admission",
     "in_service": "Requests that have been admitted and have not ended",
     "cores": "Cores that tool calls may use now",
+    "tenants": "Runtimes that share these CPUs, this one included",
     "tool_threads": "Threads of the tool calls that are running",
     "workers": "Warm workers",
     "cpu_clock": "The cap that DVFS has set, as a share of the full clock",

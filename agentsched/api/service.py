@@ -1,16 +1,17 @@
 """`Runtime`: the scheduler inside a long-lived service."""
 
 import asyncio
+import dataclasses
 import inspect
 import itertools
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from agentsched import policies
 from agentsched.api.discovery import Needs, discover
-from agentsched.core.errors import check_amount, check_count
+from agentsched.core.errors import InputError, check_amount, check_count
 from agentsched.core.live import Live
 from agentsched.core.policy import Policy, Setting
 from agentsched.core.records import Sink
@@ -22,6 +23,7 @@ from agentsched.runtime import context
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import OptionNames, Options
 from agentsched.runtime.plan import Agent, Order
+from agentsched.runtime.sharing import Sharing
 from agentsched.runtime.tools import Tool
 
 if TYPE_CHECKING:
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
+_KEPT_AGENTS = 256
+
 
 class Runtime:
     """Use it as `async with Runtime(...) as runtime`, and `submit` requests from the same event loop.
@@ -37,6 +41,7 @@ class Runtime:
     `agents` and `tools` have their workers, and the model, warm on entry; the first requests of any
     other agent wait for theirs. With more than `max_queue` requests waiting, new ones are rejected.
     Leaving the block cancels what is still running. Nothing is stored unless `out` names a folder.
+    Runtimes on one host divide its cores by their demand, unless `share_cores` is false.
     The other options are those of `run`.
     """
 
@@ -47,14 +52,19 @@ class Runtime:
         agents: Sequence[Agent] = (),
         tools: Sequence[Tool[..., Any]] = (),
         max_queue: int | None = 1024,
+        share_cores: bool = True,
         out: str | os.PathLike[str] | None = None,
         store_text: bool = True,
         **options: Unpack[OptionNames],
     ) -> None:
         check_count("max_queue", max_queue, minimum=0)
+        if not isinstance(share_cores, bool):
+            raise InputError(f"share_cores must be True or False, not {share_cores!r:.40}")
         self._policy = policies.resolve(policy)
         self._options = Options.of(options)
         self._max_queue = max_queue
+        self._share_cores = share_cores
+        self._sharing: Sharing | None = None
         self._needs: dict[Hashable, Needs] = {}
         needs = [discover(agent) for agent in agents]
         self._tools = [*tools, *(tool for need in needs for tool in need.tools)]
@@ -69,19 +79,30 @@ class Runtime:
     async def __aenter__(self) -> Self:
         if self._driver is not None:
             raise RuntimeError("this Runtime is already open")
-        self._live, tally = Live(), Tally()
+        self._live, tally = Live(), Tally(endless=True)
         async with AsyncExitStack() as stack:
             folder = (
                 None if self._out is None else stack.enter_context(ResultFolder(self._out, self._store_text))
             )
             sinks: list[Sink] = [self._live, tally, folder.log(self._policy.name)] if folder else [self._live]
+            sharing = stack.enter_context(closing(Sharing(self._options))) if self._share_cores else None
             session = await stack.enter_async_context(open_session(self._options))
-            setting = Setting(session.machine.cores)
+            if sharing is not None and session.on_cluster:
+                sharing.close()
+                sharing = None
+            setting = Setting(session.machine.cores, max_queue=self._max_queue)
             rules = self._policy.build(setting)
             # Entered before the driver, so that it runs after it and counts the requests that it cancels.
             last_words = stack.enter_context(ExitStack())
             driver = await stack.enter_async_context(session.driver(rules, sinks, self._max_queue))
-            await session.warm(driver, rules, self._tools, self._uses_llm, requests=setting.b_cap)
+            warmed = rules
+            if sharing is not None:
+                stack.callback(sharing.close)  # Before the driver closes, too.
+                sharing.begin(driver, session.machine.sites[0])
+                if session.machine.cores < setting.cores:
+                    setting = dataclasses.replace(setting, cores=session.machine.cores)
+                    warmed = self._policy.build(setting)
+            await session.warm(driver, warmed, self._tools, self._uses_llm, requests=setting.b_cap)
             if folder:
                 await driver.power.start_meters()
                 last_words.callback(
@@ -92,6 +113,9 @@ class Runtime:
             self._stack = stack.pop_all()
         self._scheduler = driver.scheduler
         driver.clock.restart()
+        if sharing is not None:
+            sharing.follow()
+        self._sharing = sharing
         self._driver, self._loop = driver, asyncio.get_running_loop()
         return self
 
@@ -163,6 +187,7 @@ class Runtime:
             "waiting": scheduler.waiting if scheduler else 0,
             "in_service": scheduler.in_service if scheduler else 0,
             "cores": scheduler.usage.cores if scheduler else self._options.budget,
+            "tenants": self._sharing.tenants if self._sharing else 1,
             "tool_threads": scheduler.usage.threads if scheduler else 0,
             "workers": driver.calls.pools.workers if driver else 0,
             "cpu_clock": driver.power.clock if driver else 1.0,
@@ -188,11 +213,15 @@ class Runtime:
         return driver, flight
 
     def _needs_of(self, agent: Agent) -> Needs:
+        if isinstance(agent, Tool):
+            return discover(agent)
         # By its code, since a service may make a new closure or partial for every request.
         # Decorated agents share their wrapper's code, so it is the innermost function that counts.
         function = inspect.unwrap(getattr(agent, "func", agent))
-        key: Any = agent if isinstance(agent, Tool) else getattr(function, "__code__", type(function))
+        key: Any = getattr(function, "__code__", type(function))
         if key not in self._needs:
+            if len(self._needs) >= _KEPT_AGENTS:
+                del self._needs[next(iter(self._needs))]
             self._needs[key] = discover(agent)
         return self._needs[key]
 

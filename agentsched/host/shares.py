@@ -30,10 +30,7 @@ class _Limit:
 
 
 def divide(claims: Sequence[Claim]) -> list[int]:
-    """Max-min fair budgets: first as far as demands go, then whatever is spare. Ties go to the earlier claim.
-
-    A tenant that this leaves with nothing still has a budget of one, so that new work starts at once.
-    """
+    """Max-min fair budgets: first as far as demands go, then whatever is spare. Earlier claims win ties."""
     limits_of: list[list[_Limit]] = [[] for _ in claims]
     for limit in _limits(claims):
         for member in limit.members:
@@ -49,7 +46,7 @@ def divide(claims: Sequence[Claim]) -> list[int]:
                     limit.left -= 1
                 budgets[tenant] += 1
                 heappush(poorest, (budget + 1, tenant))
-    return [max(1, budget) for budget in budgets]
+    return budgets
 
 
 def _limits(claims: Sequence[Claim]) -> Iterator[_Limit]:

@@ -36,6 +36,8 @@ class Tenancy:
     def __init__(self, cpus: Sequence[int], cores: int) -> None:
         self.tenants = 1
         """How many had some of these CPUs at the last `share`, this one included."""
+        self.borrowed = False
+        """Whether others use every core. The budget is one even then, so that new work starts at once."""
         self._cpus = sum(1 << cpu for cpu in set(cpus))
         self._cores = cores
         self._quotas = {group: max(1, int(quota)) for group, quota in cpu_quotas().items()}
@@ -67,11 +69,13 @@ class Tenancy:
                     error.strerror or error,
                     FOLDER_VARIABLE,
                 )
-            self._warned, self.tenants = True, 1
+            self._warned, self.tenants, self.borrowed = True, 1, False
             return self._cores
         names = sorted(claims)
         self.tenants = sum(bool(claim.cpus & own.cpus) for claim in claims.values())
-        return divide([claims[name] for name in names])[names.index(self._name)]
+        budget = divide([claims[name] for name in names])[names.index(self._name)]
+        self.borrowed = not budget
+        return max(1, budget)
 
     def close(self) -> None:
         if self._file is not None:

@@ -54,6 +54,9 @@ class Cores(Protocol):
     def hold(self, cores: int) -> None:
         """Keep this many cores from the tools, until the next call."""
 
+    def total(self) -> int:
+        """How many cores this run has now, on the driver's machine."""
+
     def unused(self) -> int:
         """How many cores no tool is using now."""
 

@@ -194,6 +194,9 @@ class Calls:
         self._scheduler.reserve(cores, next((site.name for site in self._machine.sites if site.home), None))
         self._act()
 
+    def total(self) -> int:
+        return next((site.cores for site in self._machine.sites if site.home), 0) or usable_cores()
+
     def unused(self) -> int:
         if self._machine.cluster is None:
             return max(0, self._machine.cores - self._scheduler.usage.threads)

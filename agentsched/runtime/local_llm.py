@@ -186,7 +186,7 @@ class LocalLlm:
         # On a GPU the engine still needs a core to launch kernels.
         held = threads = 1
         if self._info.device == "cpu":
-            held = max(1, self._threads // 2)
+            held = max(1, min(self._threads, self._cores.total()) // 2)
             threads = min(self._threads, max(held, self._cores.unused()))
         self._cores.hold(held)
         added, aborted, self._added, self._aborted = self._added, self._aborted, {}, []

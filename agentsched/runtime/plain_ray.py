@@ -69,6 +69,9 @@ class _Plain:
     def hold(self, cores: int) -> None:
         pass
 
+    def total(self) -> int:
+        return len(self.actors)
+
     def unused(self) -> int:
         return len(self._idle)
 

@@ -49,6 +49,7 @@ class Member:
     jobs: set["ToolJob"] = field(default_factory=set)
     known: set[int] = field(default_factory=set)
     retired: bool = False
+    used_s: float = field(default_factory=time.monotonic)
 
 
 class Pool:
@@ -119,7 +120,9 @@ class Pool:
     def free_member(self, node: str | None) -> Member | None:
         """The first, so that a few stay hot."""
         free = (member for member in self.members if len(member.jobs) < self.slots_each)
-        return next((member for member in free if member.site.name == node), None)
+        if member := next((member for member in free if member.site.name == node), None):
+            member.used_s = time.monotonic()
+        return member
 
     def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
         """The tool's key in this pool, and its pickle."""
@@ -149,12 +152,16 @@ class Pool:
         """Kill a worker and replace it. Its calls end when it has stopped, and only then free their slots."""
         if member.retired:
             return
-        member.retired = True
-        self.members.remove(member)
-        self.sizes -= Counter([member.site])
-        self._in_background(self._bury(member, culprit, reason))
+        self._remove(member, culprit, reason)
         if not (self._closed or member.site.gone):
             self.spawn(member.site)
+
+    def trim(self, site: Site, workers: int, idle_s: float) -> None:
+        """End those beyond so many on this machine that have begun no call for `idle_s`."""
+        before_s = time.monotonic() - idle_s
+        for member in [member for member in self.members if member.site is site][workers:]:
+            if not member.jobs and member.used_s < before_s:
+                self._remove(member, None, "was no longer needed")
 
     def leave(self, site: Site) -> None:
         """The machine is gone."""
@@ -174,6 +181,12 @@ class Pool:
             self.retire(member, None, "was stopped at the end of the run")
         await asyncio.gather(*self._spawns, return_exceptions=True)
         await asyncio.gather(*self._burials)
+
+    def _remove(self, member: Member, culprit: "ToolJob | None", reason: str) -> None:
+        member.retired = True
+        self.members.remove(member)
+        self.sizes -= Counter([member.site])
+        self._in_background(self._bury(member, culprit, reason))
 
     async def _spawn(self, site: Site) -> None:
         tools = {self.tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}

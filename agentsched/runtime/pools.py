@@ -75,6 +75,12 @@ class Pools:
             while pool.sizes[site] < wanted and pool.starting_on(site) < at_once and self._fits(pool, site):
                 pool.spawn(site)
 
+    def trim(self, site: Site, cores: int, idle_s: float) -> None:
+        """Give back the memory of idle workers, but for those that would be warm on so many cores."""
+        for pool in self._pools.values():
+            each = self._warmed.get(pool, Fraction(1, pool.tool.threads * pool.slots_each))
+            pool.trim(site, math.ceil(each * cores), idle_s)
+
     def strand(self, pool: Pool) -> None:
         """Its calls have no node. They fail unless one comes."""
         if pool not in self._stranded:
@@ -163,7 +169,7 @@ class Pools:
             self._budget_bytes[site] = _MEMORY_SHARE * site.available_bytes()
         pools = self._pools.values()
         used = sum((other.sizes[site] + (other is pool)) * _size_bytes(other) for other in pools)
-        if used > self._budget_bytes[site]:
+        if used * site.tenants > self._budget_bytes[site]:
             self.limited_by = "memory"
             return False
         return True

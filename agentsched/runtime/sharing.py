@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _TICK_S = 0.2
 _REMEMBERED_TICKS = 5
 """The demand is the highest of these, or cores would change hands in every gap between two calls."""
-IDLE_WORKER_S = 60.0
+_IDLE_WORKER_S = 60.0
 
 
 class Sharing:
@@ -35,20 +35,19 @@ class Sharing:
     def tenants(self) -> int:
         return self._tenancy.tenants
 
-    def begin(self, driver: "Driver", site: "Site") -> int:
-        """Returns the cores to warm workers for."""
+    def begin(self, driver: "Driver", site: "Site") -> None:
         self._driver, self._site = driver, site
         self._ask_for(self._cores)
-        return site.cores
 
     def follow(self) -> None:
         """From now on, ask for what the driver could use."""
         self._timer = asyncio.get_running_loop().call_later(_TICK_S, self.follow)
         driver = self._driver
-        self._demands.append(driver.scheduler.wanted_cores(self._cores, driver.calls.engine_wants))
+        engine = self._cores if driver.power.llm_on_cpu() else 1
+        self._demands.append(driver.scheduler.wanted_cores(self._cores, engine))
         self._ask_for(max(self._demands))
-        if self.tenants > 1:
-            driver.calls.pools.trim(self._cores // self.tenants, IDLE_WORKER_S)
+        if (site := self._site) is not None and site.tenants > 1:
+            driver.calls.pools.trim(site, max(site.cores, self._cores // site.tenants), _IDLE_WORKER_S)
 
     def close(self) -> None:
         if self._timer is not None:

@@ -14,6 +14,10 @@ class Site:
     """What the scheduler calls it. A lone machine has no name."""
     home = True
     """Whether the driver runs on it."""
+    tenants = 1
+    """How many drivers share its cores and its memory. `cores` is then this one's share, and changes."""
+    borrowed = False
+    """Whether the others use all the cores, so that even the one in `cores` is not idle."""
 
     def __init__(self, cores: int, surroundings: Surroundings) -> None:
         self.cores = cores

@@ -28,8 +28,8 @@ def claim(cpus, demand, cores=None, **quotas):
         ([claim(range(8), 99)] * 3, [3, 3, 2]),
         ([claim(range(8), 99), claim(range(8), 2), claim(range(8), 99)], [3, 2, 3]),
         ([claim(range(8), 5), claim(range(8), 0)], [5, 3]),
-        ([claim(range(8), 99), claim(range(8), 0)], [8, 1]),
-        ([claim(range(2), 99)] * 3, [1, 1, 1]),
+        ([claim(range(8), 99), claim(range(8), 0)], [8, 0]),
+        ([claim(range(2), 99)] * 3, [1, 1, 0]),
         ([claim(range(4), 99), claim(range(4, 8), 99)], [4, 4]),
         ([claim(range(8), 99), claim(range(2), 99), claim(range(2), 99)], [6, 1, 1]),
         ([claim(range(4), 99), claim(range(2, 6), 99)], [3, 3]),
@@ -46,13 +46,11 @@ def test_budgets(claims, budgets):
 @given(st.integers(1, 32), st.lists(st.integers(0, 40), min_size=1, max_size=8))
 def test_budgets_are_max_min_fair(cores, demands):
     budgets = divide([claim(range(cores), demand) for demand in demands])
-    assert all(1 <= budget <= cores for budget in budgets)
+    assert sum(budgets) == cores
     used = list(map(min, budgets, demands))
-    assert sum(used) == max(min(cores, sum(demands)), sum(map(bool, demands)))
+    assert sum(used) == min(cores, sum(demands))
     for budget, demand in zip(budgets, demands, strict=True):
         assert budget >= demand or budget >= max(used) - 1
-    if sum(max(1, demand) for demand in demands) <= cores:
-        assert sum(budgets) == cores
 
 
 @pytest.fixture
@@ -73,6 +71,7 @@ def test_budgets_follow_demand_and_departures(tenant, folder):
     assert (first.share(100), second.share(100), first.share(100), elsewhere.share(100)) == (8, 4, 4, 4)
     assert (first.tenants, elsewhere.tenants) == (2, 1)
     assert (second.share(1), first.share(100)) == (1, 7)
+    assert (second.share(0), second.borrowed, first.share(100), first.borrowed) == (1, True, 8, False)
     second.close()
     assert first.share(100) == 8
     assert len(os.listdir(folder)) == 2

@@ -32,7 +32,7 @@ class IdleCores:
         self.ledger = Ledger()
         self.spares = Spares(machine, pools, self.ledger, self.fit)
         self.wishes: dict[Request, list[Wish]] = {}
-        self._cores, self._usage, self._llm_on_cpu = machine.cores, usage, llm_on_cpu
+        self._machine, self._usage, self._llm_on_cpu = machine, usage, llm_on_cpu
         self._under_way: dict[Guess, None] = {}
         self._tool_s = weakref.WeakKeyDictionary[Tool[..., Any], float]()
         self._llm_s: float | None = None
@@ -68,11 +68,13 @@ class IdleCores:
             self._start_some(idle - self.spares.starting)
 
     def _idle(self) -> int:
-        usage = self._usage
+        if any(site.borrowed for site in self._machine.sites):
+            return 0
+        usage, cores = self._usage, self._machine.cores
         idle = usage.cores - usage.threads
-        if idle > 0 and (usage.cores < self._cores or self._cores == 1) and self._llm_on_cpu():
+        if idle > 0 and (usage.cores < cores or cores == 1) and self._llm_on_cpu():
             # The engine holds half of the cores that it can use, rounded down, and borrows the rest.
-            idle -= self._cores - usage.cores + 1
+            idle -= cores - usage.cores + 1
             if idle + usage.threads <= 0:
                 self.ledger.obstacle = "the LLM runs on the CPU, and leaves no core idle while it works"
         # A core is not idle if the policy keeps it from a call: for a wide one, or to spare the memory bus.
