@@ -19,7 +19,7 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
         *map(printable, notes),
     ]
     sections = [
-        f"Latency in seconds ({runs[0]['basis']}, {machine(environment)})\n{_latency(runs)}",
+        f"Latency in seconds ({runs[0]['basis']}, {machine(runs[0], environment)})\n{_latency(runs)}",
         _seeds(runs),
         _classes(runs),
         _stages(runs),
@@ -30,8 +30,19 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def machine(environment: Mapping[str, Any]) -> str:
-    cores = f"{environment['cores']} core" + "s" * (environment["cores"] > 1)
+def cores_of(run: Run, cores: float) -> str:
+    """Those that the run began with. A cluster's summary has its own count of them."""
+    first = [node["cores"] for node in run.get("nodes") or () if not node["joined_s"]]
+    cores = sum(first) or cores
+    words = f"{cores} core" + "s" * (cores != 1)
+    if not first:
+        return words
+    changed = any(node["joined_s"] or node["left_s"] is not None for node in run["nodes"])
+    return f"{words} on {len(first)} node" + "s" * (len(first) > 1) + " at the start" * changed
+
+
+def machine(run: Run, environment: Mapping[str, Any]) -> str:
+    cores = cores_of(run, environment["cores"])
     return (
         f"{cores}, {environment['gpus']} x {printable(environment['gpu'])}"
         if environment.get("gpu")

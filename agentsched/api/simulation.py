@@ -24,7 +24,7 @@ def simulate(
 
     `settings` replace the source's own: `requests`, `rate`, `concurrency`, `seed`, `warmup_s`, `dvfs`,
     `dvfs_target_s`, `power`, `trim_share`, `trim_every`, `trim_cost`, and any key of a scenario's [system]
-    table, such as `cores` or `gpus`. `seeds` above 1 adds confidence intervals.
+    table, such as `cores`, `nodes` or `gpus`. `seeds` above 1 adds confidence intervals.
     """
     from agentsched.sim import runs, sources
 

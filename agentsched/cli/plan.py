@@ -49,6 +49,7 @@ def _parser() -> flags.Parser:
     flags.add_policy(parser)
     group = parser.add_argument_group("machine (what is given is fixed, and the rest is sought)")
     group.add_argument("--cores", type=whole, metavar="N", help="with no load given, seek the highest rate")
+    group.add_argument("--nodes", type=whole, metavar="N", help="equal machines; cores are then each one's")
     group.add_argument("--cpu-speed", type=amount, metavar="X", help="2 is a CPU twice as fast")
     group.add_argument("--contention", type=seconds, metavar="X", help="0 is ideal sharing")
     flags.add_gpu(group)

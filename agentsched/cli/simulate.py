@@ -24,7 +24,10 @@ def main(argv: Sequence[str]) -> int:
     flags.add_load(parser)
     flags.add_policy(parser)
     group = parser.add_argument_group("machine (by default, the source's)")
-    group.add_argument("--cores", type=flags.whole(), metavar="N", help=f"{sources.TRACE_CORES} for a trace")
+    group.add_argument(
+        "--cores", type=flags.whole(), metavar="N", help=f"of each node; {sources.TRACE_CORES} for a trace"
+    )
+    group.add_argument("--nodes", type=flags.whole(), metavar="N", help="equal machines in a cluster")
     group.add_argument("--cpu-speed", type=flags.amount(), metavar="X", help="2 is a CPU twice as fast")
     group.add_argument("--contention", type=flags.amount(zero=True), metavar="X", help="0 is ideal sharing")
     flags.add_gpu(group)

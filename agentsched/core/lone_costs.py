@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from agentsched.core.demand import DEAREST_FURTHER, BatchCost
@@ -44,6 +44,11 @@ def _line(calls: Sequence[Spent]) -> BatchCost:
 def without_failed_batches(spans: Sequence[Span]) -> list[Span]:
     """The calls of a batch that failed ran again. The request asked for only one of the two."""
     failed = {span.id: span for span in spans if span.together > 1 and span.status == "failed"}
+    return without_first_tries(spans, failed)
+
+
+def without_first_tries(spans: Sequence[Span], failed: Mapping[int, Span]) -> list[Span]:
+    """Whatever followed one of the `failed` takes its place."""
 
     def as_first_try(span: Span) -> Span:
         for id in span.after:

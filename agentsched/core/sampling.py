@@ -124,6 +124,7 @@ class ToolStep:
     gil: float = 0.0
     bandwidth: float = 0.0
     batch: BatchCost | None = None
+    idempotent: bool = False
 
     def lay(self, draft: _Draft) -> None:
         cpu_s, wait_s = self.cpu_s.draw(draft.draws), self.wait_s.draw(draft.draws)

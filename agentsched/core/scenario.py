@@ -1,8 +1,8 @@
 """What a simulation is of: a machine, a load, and where its requests come from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from agentsched.core.arrivals import Load
 from agentsched.core.demand import Program
@@ -13,11 +13,36 @@ from agentsched.core.prefill import Mode
 from agentsched.core.work import Kind
 
 
+class Node(NamedTuple):
+    """One stay of a machine in a cluster. With 0 `cores` it has the system's."""
+
+    name: str
+    cores: int = 0
+    speed: float = 1.0
+    joined_s: float = 0.0
+    left_s: float | None = None
+
+    @staticmethod
+    def name_for(number: int) -> str:
+        return f"node-{number}"
+
+    @property
+    def lasts(self) -> bool:
+        return not self.joined_s and self.left_s is None
+
+    def is_there(self, at_s: float) -> bool:
+        return self.joined_s <= at_s and (self.left_s is None or at_s < self.left_s)
+
+
 @dataclass(frozen=True, kw_only=True)
 class System:
-    """The modelled machine. docs/simulator.md explains each field. None leaves it to the GPU profile."""
+    """The modelled machine. docs/simulator.md explains each field. None leaves it to the GPU profile.
+
+    With `nodes`, the fields of the CPU describe each of them.
+    """
 
     cores: int
+    nodes: int | tuple[Node, ...] | None = None
     cpu_speed: float = 1.0
     smt: float | None = None
     contention: float = 0.0
@@ -41,6 +66,20 @@ class System:
     prefill_threads: int | None = None
     prefill_gflops: float | None = None
     transfer_gbs: float | None = None
+
+    @property
+    def members(self) -> list[Node]:
+        """The nodes, each with its cores. One machine has none."""
+        if self.nodes is None or self.nodes == 1:
+            return []
+        if isinstance(self.nodes, int):
+            return [Node(Node.name_for(number + 1), self.cores) for number in range(self.nodes)]
+        return [node._replace(cores=node.cores or self.cores) for node in self.nodes]
+
+    @property
+    def total_cores(self) -> int:
+        """At the start."""
+        return sum(node.cores for node in self.members if node.is_there(0.0)) or self.cores
 
 
 class RequestClass(Protocol):
@@ -77,6 +116,7 @@ class Scenario:
 
     The class of each request comes from `order`, else from its phase, else from `mixes`, which take turns
     every `mix_every` requests, else from the classes' own shares. `order` repeats if it is too short.
+    A call that is lost with its node runs again if its tool is among the `idempotent`, or those are None.
     """
 
     source: str
@@ -96,4 +136,5 @@ class Scenario:
     power: PowerModel = field(default_factory=PowerModel)
     dvfs: str | Governor = "off"
     dvfs_target_s: float | None = None
+    idempotent: Collection[str] | None = None
     notes: Sequence[str] = ()

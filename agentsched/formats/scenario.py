@@ -17,6 +17,7 @@ from agentsched.core.sampling import MAX_STEPS, SampledClass, ToolStep, leaves, 
 from agentsched.core.scenario import Phase, Scenario, System
 from agentsched.core.work import KINDS, Kind
 from agentsched.formats.fields import Fields
+from agentsched.formats.scenario_nodes import MAX_CORES, read_nodes
 from agentsched.formats.scenario_steps import read_steps
 from agentsched.formats.toml import read_toml
 
@@ -33,7 +34,8 @@ def _one_of(known: Sequence[str], fields: Fields, key: str) -> str:
 _Reader = Callable[[Fields, str], Any]
 _POSITIVE: _Reader = partial(Fields.number, least=1e-6, most=1e6)
 _SYSTEM: dict[str, _Reader] = {
-    "cores": partial(Fields.whole, most=1_000_000),
+    "cores": partial(Fields.whole, most=MAX_CORES),
+    "nodes": read_nodes,
     "cpu_speed": _POSITIVE,
     "smt": partial(Fields.number, least=1, most=2),
     "contention": partial(Fields.number, most=100),
@@ -113,6 +115,7 @@ def parse_scenario(document: Mapping[str, Any], source: str, folder: Path) -> Sc
         mixes=[_shares(mix, "[load] mixes", names) for mix in load.items("mixes")] if "mixes" in load else (),
         policies=policy.text("name").split(",") if "name" in policy else (),
         caps=_read(policy, CAPS),
+        idempotent=_idempotent(classes),
         notes=[top.text("note")] if "note" in top else [],
         **_read(load, _WINDOW),
         **_power(document.get("power", {})),
@@ -134,11 +137,18 @@ def _read(fields: Fields, readers: Mapping[str, _Reader]) -> dict[str, Any]:
 
 def _system(table: Any, folder: Path) -> System:
     values = check_system(table, "[system]")
+    if isinstance(nodes := values.get("nodes"), tuple) and all(node.cores for node in nodes):
+        values.setdefault("cores", nodes[0].cores)
     if "cores" not in values:
         raise InputError("[system] needs cores")
     if "gpu" in values and os.path.isfile(folder / values["gpu"]):
         values["gpu"] = str((folder / values["gpu"]).absolute())
     return System(**values)
+
+
+def _idempotent(classes: Sequence[SampledClass]) -> frozenset[str]:
+    steps = (step for entry in classes for step in leaves(entry.steps))
+    return frozenset(step.name for step in steps if isinstance(step, ToolStep) and step.idempotent)
 
 
 def _power(table: Any) -> dict[str, Any]:

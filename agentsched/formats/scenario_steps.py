@@ -13,7 +13,17 @@ MAX_DEPTH = 16
 _MAX_TOKENS = 100_000_000
 
 _KEYS = {
-    "tool": ("tool", "cpu_s", "wait_s", "threads", "gil", "bandwidth", "max_batch", "further_cost"),
+    "tool": (
+        "tool",
+        "cpu_s",
+        "wait_s",
+        "threads",
+        "gil",
+        "bandwidth",
+        "max_batch",
+        "further_cost",
+        "idempotent",
+    ),
     "input_tokens": ("input_tokens", "output_tokens", "shared_tokens", "continues"),
     "pause_s": ("pause_s",),
     "repeat": ("repeat", "steps"),
@@ -71,6 +81,8 @@ def _step(entry: Any, where: str, depth: int) -> Step:
 def _tool(step: Fields) -> Step:
     if "cpu_s" not in step and "wait_s" not in step:
         raise InputError(f"{step.where} needs cpu_s, wait_s or both")
+    # Only an idempotent tool can have a batch form, or run as threads.
+    implied = "max_batch" in step or ("gil" in step and step.number("gil", most=1) > 0)
     return sampling.ToolStep(
         step.text("tool"),
         _amount(step, "cpu_s") if "cpu_s" in step else _ZERO,
@@ -79,6 +91,7 @@ def _tool(step: Fields) -> Step:
         step.number("gil", most=1) if "gil" in step else 0.0,
         step.number("bandwidth", most=1) if "bandwidth" in step else 0.0,
         _batch(step) if "max_batch" in step or "further_cost" in step else None,
+        step.flag("idempotent") if "idempotent" in step else implied,
     )
 
 

@@ -66,6 +66,7 @@ _RUN = {
         }
     ),
     "kv": _Nullable({"hit_rate": _FIGURE}),
+    "nodes": _Nullable([{"name": str, "cores": int, "joined_s": float, "left_s": _FIGURE}]),
     "limits": _Nullable(_Named(object)),
     "marks": _Named(int),
     "notes": [str],

@@ -39,8 +39,9 @@ def plan(
     `source` is what `simulate` takes. `p90` may map classes to targets, with "*" for all requests together.
     `policy`, `gpus` and caps such as `b_cap` fix those choices; a policy object is taken as it is. With
     `cores` and neither `rate` nor `concurrency`, it finds the highest rate for that hardware instead.
-    Other `settings` are those of `simulate`. Simulations run in `jobs` processes, or on the Ray cluster at
-    `address`, or on the one that this process already uses. The answer is the same wherever they run.
+    Other `settings` are those of `simulate`. With `nodes`, a count of cores is that of each node.
+    Simulations run in `jobs` processes, or on the Ray cluster at `address`, or on the one that this process
+    already uses. The answer is the same wherever they run.
     """
     from agentsched.planning import answer, question, workers
 

@@ -55,6 +55,7 @@ def answer(question: Question, run: Runner) -> dict[str, Any]:
             "concurrency": scenario.load.concurrency if traffic.shape == "closed" else None,
             "requests": None if traffic.steady else traffic.requests,
             "seed": scenario.load.seed,
+            "nodes": question.nodes,
             "gpu": question.profile and question.profile.name,
             "core_price": question.core_price,
             "gpu_price": question.gpu_price,
@@ -70,6 +71,7 @@ def answer(question: Question, run: Runner) -> dict[str, Any]:
 
 def _row(candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
     point, policy = candidate.point, candidate.policy
+    nodes = traffic.question.nodes
     summaries = [outcome.summary for outcome in candidate.fresh or candidate.outcomes]
     options: dict[str, Any] = dataclasses.asdict(policy) if dataclasses.is_dataclass(policy) else {}
 
@@ -80,16 +82,17 @@ def _row(candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
         # A run ends with its machine draining, which a steady load never does.
         cpu_s = sum(stage["cpu_s"] or 0.0 for run in summaries for stage in run["stages"])
         requests = sum(run["counts"]["offered"] for run in summaries)
-        utilization["cpu"] = min(1.0, point.rate * cpu_s / requests / point.cores)
+        utilization["cpu"] = min(1.0, point.rate * cpu_s / requests / (nodes * point.cores))
     return {
         "cores": point.cores,
+        "nodes": nodes,
         "gpus": point.gpus,
         "policy": policy.name,
         "caps": {name: value for name, value in options.items() if isinstance(value, int | float | str)},
         "rate": point.rate,
         "cost": traffic.question.cost(point),
         "server_cores": traffic.question.held_cores(point.gpus),
-        "cores_per_gpu": point.cores / point.gpus if point.gpus else None,
+        "cores_per_gpu": nodes * point.cores / point.gpus if point.gpus else None,
         "verdict": candidate.verdict,
         "p90_s": {name: _finite(found.p90_s) for name, found in candidate.estimates.items()},
         "over_target": _finite(candidate.ratio),

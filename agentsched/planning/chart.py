@@ -103,6 +103,8 @@ def _label_sizes(axes: "Axes", rows: Sequence[Row], best: Row, unit: float, top:
         if row["over_target"] <= top and not crowded:
             placed.append(row)
             place, words = (row["cost"], row["over_target"] * unit), text.hardware(row["cores"], 0)
+            if text.nodes_of(row) > 1:
+                words = f"{row['nodes']} x {words}"
             axes.annotate(words, place, (0, -19), textcoords="offset points", ha="center", fontsize="small")
 
 

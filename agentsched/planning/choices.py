@@ -19,7 +19,8 @@ def settings(policy: Policy | str, point: Point, traffic: Traffic) -> list[Polic
     elif policy in ("comb", "microbatch", "mas"):
         # MAS has half as many slots again in its shared pool.
         least = _slots(point, traffic, "cpu") / 1.5 if policy == "mas" else _slots(point, traffic)
-        for cap in sorted(_rungs(point.cores, 2, least, most), key=lambda cap: cap != 2 * point.cores):
+        cores = traffic.question.nodes * point.cores
+        for cap in sorted(_rungs(cores, 2, least, most), key=lambda cap: cap != 2 * cores):
             needed = cap + cap // 2 + present
             ladder.append({"b_cap": cap} | ({"n_max": needed} if needed > N_MAX else {}))
         del ladder[0]

@@ -26,21 +26,25 @@ def hopeless(traffic: Traffic) -> str | None:
         if found.low_s > target_s * (_CLEARLY if found.high_s > found.low_s else 1 + 1e-9):
             cure = "A faster CPU or GPU, or less work, could help; more of them cannot."
             if question.cores[-1] < traffic.threads:
-                cure = "Their tools have more threads than there are cores."
+                cure = (
+                    "Their tools have more threads than there are cores"
+                    + " on a node" * (question.nodes > 1)
+                    + "."
+                )
             return (
                 f"Even one at a time, {whose} have a P90 of {seconds(found.p90_s)}, "
                 f"above the target of {target_s:g} s. {cure}"
             )
     cores, gpus = question.cores[-1], question.gpus[0]
-    if question.held_cores(gpus) > cores:
+    if question.held_cores(gpus) > (total := question.nodes * cores):
         return (
-            f"The LLM servers alone need {question.held_cores(gpus):g} cores, more than the {cores} allowed."
+            f"The LLM servers alone need {question.held_cores(gpus):g} cores, more than the {total} allowed."
         )
     if not question.seeks_rate and traffic.least_cores(gpus) is None:
         assert traffic.rate is not None
         return (
-            f"Any policy is overloaded: on {hardware(cores, gpus)} the tools can serve at most "
-            f"{traffic.most_rate(cores, gpus):.3g} requests a second, and {traffic.rate:.3g} arrive."
+            f"Any policy is overloaded: on {hardware(cores, gpus, question.nodes)} the tools can serve "
+            f"at most {traffic.most_rate(cores, gpus):.3g} requests a second, and {traffic.rate:.3g} arrive."
         )
     return None
 
@@ -55,7 +59,7 @@ def nearest(judge: Judge) -> Candidate | None:
 
 def out_of_reach(traffic: Traffic, closest: Candidate | None) -> str:
     question = traffic.question
-    largest = hardware(question.cores[-1], question.gpus[-1])
+    largest = hardware(question.cores[-1], question.gpus[-1], question.nodes)
     scope = f"No rate on {largest}" if question.seeks_rate else f"No system of up to {largest}"
     if closest is None:
         return f"{scope} could be tried."
@@ -82,7 +86,7 @@ def bottleneck(judge: Judge, candidate: Candidate | None) -> dict[str, Any]:
         doubled = {"cpu": point._replace(cores=2 * point.cores)}
         if point.gpus:
             # The added servers bring the cores that they hold.
-            cores = point.cores + math.ceil(traffic.question.held_cores(point.gpus))
+            cores = point.cores + math.ceil(traffic.question.held_cores(point.gpus) / traffic.question.nodes)
             doubled["gpu"] = point._replace(cores=cores, gpus=2 * point.gpus)
         fields = {device: judge.candidates(each, [candidate.family]) for device, each in doubled.items()}
         judge.look([each for rivals in fields.values() for each in rivals])
@@ -145,7 +149,8 @@ def notes(judge: Judge, best: Candidate | None) -> list[str]:
     point = best.point
     close = [each.point for each in judge.tried if each.verdict == "too close to call"]
     if close and question.rank(better := min(close, key=question.rank)) < question.rank(point):
-        what = f"{better.rate:g} requests a second" if question.seeks_rate else hardware(*better[:2])
+        size = hardware(better.cores, better.gpus, question.nodes)
+        what = f"{better.rate:g} requests a second" if question.seeks_rate else size
         found.append(f"{what} might also do: its P90 was too close to the target to call.")
     # The highest rate is at the target by its nature.
     if not question.seeks_rate and best.ratio > 1 - _MODEL_ERROR:
@@ -159,8 +164,8 @@ def notes(judge: Judge, best: Candidate | None) -> list[str]:
         found.append("No higher rate was tried: nothing in the source limits it.")
     if traffic.cpu_s and point.cores > _FAR * scenario.system.cores:
         found.append(
-            f"The source describes {hardware(scenario.system.cores, 0)}. On {point.cores}, each is assumed "
-            "to be as fast, and to have as much memory bandwidth."
+            f"The source describes {hardware(scenario.system.cores, 0)}{' a node' * (question.nodes > 1)}. "
+            f"On {point.cores}, each is assumed to be as fast, and to have as much memory bandwidth."
         )
     if traffic.shape == "batch":
         found.append(f"The load is one batch of {traffic.requests:,}. To plan a service, give a rate.")

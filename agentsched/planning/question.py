@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Hardware under a load. `rate` is None for a batch or a closed loop."""
+    """Hardware under a load. `cores` are each node's, and `rate` is None for a batch or a closed loop."""
 
     cores: int
     gpus: int
@@ -56,8 +56,13 @@ class Question:
     seeks_rate: bool
     requests: int | None
 
+    @property
+    def nodes(self) -> int:
+        """They are equal, and all stay."""
+        return len(self.scenario.system.members) or 1
+
     def cost(self, point: Point) -> float:
-        return round(point.cores * self.core_price + point.gpus * self.gpu_price, 12)
+        return round(self.nodes * point.cores * self.core_price + point.gpus * self.gpu_price, 12)
 
     def rank(self, point: Point) -> tuple[float, float, int]:
         """The lower, the better an answer."""
@@ -81,7 +86,8 @@ def ask(
     caps = {name: settings.pop(name) for name in CAPS if name in settings}
     reading = {name: settings.pop(name, None) for name in ("max_gap_s", "cpu_share")}
     _check(limits)
-    scenario = sources.adjust(sources.read_source(source, **reading), **settings)
+    scenario = _on_equal_nodes(sources.adjust(sources.read_source(source, **reading), **settings))
+    most_cores = max(1, MAX_CORES // (len(scenario.system.members) or 1))
     seeks_rate = limits.cores is not None and not {"rate", "concurrency"} & set(settings)
 
     profile, gpus = None, range(1)
@@ -100,7 +106,7 @@ def ask(
         targets_s=_targets_s(p90, scenario),
         policies=_policies(policy, caps, scenario),
         caps=caps,
-        cores=range(limits.cores or 1, (limits.cores or limits.max_cores or MAX_CORES) + 1),
+        cores=range(limits.cores or 1, (limits.cores or limits.max_cores or most_cores) + 1),
         gpus=gpus,
         profile=profile,
         core_price=core_price,
@@ -109,6 +115,19 @@ def ask(
         seeks_rate=seeks_rate,
         requests=settings.get("requests"),
     )
+
+
+def _on_equal_nodes(scenario: Scenario) -> Scenario:
+    system = scenario.system
+    if not isinstance(system.nodes, tuple):
+        return scenario
+    count = sum(node.is_there(0.0) for node in system.nodes)
+    note = (
+        f"The source lists its nodes. The plan is for as many as it starts with, {count:,}, "
+        "all of one size and speed, of which none joins or dies."
+    )
+    system = dataclasses.replace(system, nodes=count)
+    return dataclasses.replace(scenario, system=system, notes=[*scenario.notes, note])
 
 
 def _check(limits: Limits) -> None:

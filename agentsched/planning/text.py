@@ -11,8 +11,15 @@ _NEIGHBOURS = 4
 _STANDING = ("confirmed", "meets", "too close to call", "misses", "overloaded")
 
 
-def hardware(cores: int, gpus: int) -> str:
+def nodes_of(part: Row) -> int:
+    """Of a question or a candidate. One that was stored without them has one machine."""
+    return int(part.get("nodes", 1))
+
+
+def hardware(cores: int, gpus: int, nodes: int = 1) -> str:
     words = f"{cores:,} core" + "s" * (cores != 1)
+    if nodes > 1:
+        words = f"{nodes:,} nodes of {words} ({nodes * cores:,} in all)"
     return words + (f" and {gpus} GPU" + "s" * (gpus != 1) if gpus else "")
 
 
@@ -36,7 +43,8 @@ def standing(row: Row) -> tuple[int, float]:
 def headline(summary: Row) -> str:
     if (best := summary["best"]) is None:
         return "Infeasible"
-    system = f"{hardware(best['cores'], best['gpus'])} under {' '.join([best['policy'], *flags(best)])}"
+    size = hardware(best["cores"], best["gpus"], nodes_of(best))
+    system = f"{size} under {' '.join([best['policy'], *flags(best)])}"
     if summary["question"]["seeks"] == "rate":
         return f"Up to {best['rate']:g} requests a second on {system}"
     if not best["gpus"]:
@@ -93,9 +101,11 @@ def _assurance(summary: Row) -> list[str]:
     if check["surge"]:
         lines[0] += f" It is not overloaded, and keeps up with {check['surge'] - 1:.0%} more load."
     if summary["exhaustive"]:
-        lines.append("Every cheaper system was tried, or has too few cores for the load.")
+        scope = f" of {nodes_of(best):,} nodes" * (nodes_of(best) > 1)
+        lines.append(f"Every cheaper system{scope} was tried, or has too few cores for the load.")
     if (share := best["utilization"]["cpu"]) is not None:
-        lines.append(f"The requests' work keeps {share * best['cores']:.1f} of the cores busy")
+        busy = share * best["cores"] * nodes_of(best)
+        lines.append(f"The requests' work keeps {busy:.1f} of the cores busy")
         held = f", and LLM servers hold {best['server_cores']:g}." if best["server_cores"] else "."
         lines[-1] += held
     return lines
@@ -149,7 +159,7 @@ def _neighbours(summary: Row) -> str:
         ]
         for row in rows
     )
-    sizes = ["req/s"] if by_rate else ["cores", "GPUs", "cost"]
+    sizes = ["req/s"] if by_rate else ["cores" + " a node" * (nodes_of(question) > 1), "GPUs", "cost"]
     header = (
         "",
         "policy",

@@ -16,6 +16,7 @@ from agentsched.planning.question import ALL, Point, Question
 from agentsched.planning.trial import Runner, Trial, programs
 from agentsched.policies.fcfs import Fcfs
 from agentsched.sim.cpu import Cpu
+from agentsched.sim.nodes import NodeCpus
 from agentsched.sim.offering import offer
 
 Shape = Literal["poisson", "closed", "batch", "recorded", "phases"]
@@ -102,11 +103,15 @@ class Traffic:
 
     def most_rate(self, cores: int, gpus: int) -> float:
         """The rate at which the tools would need all of these cores, whatever the policy."""
-        if (held := self.question.held_cores(gpus)) > cores:
+        question = self.question
+        if (held := question.held_cores(gpus)) > question.nodes * cores:
             return 0.0
         if not self.cpu_s:
             return math.inf
         system = dataclasses.replace(self._scenario.system, cores=cores)
+        if system.members:
+            replicas = gpus // question.profile.gpus if question.profile else 0
+            return NodeCpus(system, replicas, held / (replicas or 1)).peak_rate() / self.cpu_s
         return Cpu[None](system, held).peak_rate() / self.cpu_s
 
     def least_cores(self, gpus: int) -> int | None:

@@ -55,6 +55,7 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     programs = _with_driver_time(programs, driver_s)
     forms = _batch_forms(measured, stages, driver_s, recorded.cores)
     tools = {name: tools.get(name, {}) | forms.get(name, {}) for name in {*tools, *forms}}
+    tools |= {name: tools.get(name, {}) | {"idempotent": True} for name in measured.idempotent}
     names = list(dict.fromkeys(program.name for program in programs))
     members = {
         name: [program for program in programs if program.name == name] for name in shares if name in names

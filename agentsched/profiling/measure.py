@@ -50,6 +50,7 @@ class Measurements:
     driver_cpu_s: float = 0.0
     together: Result | None = None
     max_batches: Mapping[str, int] = field(default_factory=dict)
+    idempotent: frozenset[str] = frozenset()
 
 
 class _DriverTime:
@@ -149,7 +150,10 @@ async def measure(
     # Measuring again at the end keeps a slow drift of the machine from being taken for contention.
     last = await run("alone", _Alone(), good)
     threaded = frozenset(tool.name for tool in plan.tools if tool.releases_gil)
-    return Measurements([first, last], batches, idle_cores, threaded, driver.used_s, together, max_batches)
+    idempotent = frozenset(tool.name for tool in plan.tools if tool.idempotent)
+    return Measurements(
+        [first, last], batches, idle_cores, threaded, driver.used_s, together, max_batches, idempotent
+    )
 
 
 def _idle_cores() -> float:

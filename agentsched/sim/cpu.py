@@ -7,12 +7,26 @@ A call ends when that clock reaches its mark, so an arrival or an ending touches
 import math
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from agentsched.core.demand import ToolDemand
 from agentsched.core.scenario import System
 
 T = TypeVar("T")
+
+
+class Processors(Protocol[T]):
+    """What the driver needs of one `Cpu`, or of several."""
+
+    next_s: float | None
+
+    def add(self, now_s: float, demand: ToolDemand, owner: T) -> None: ...
+
+    def finish(self) -> list[tuple[T, float, float]]: ...
+
+    def busy_cores(self) -> float: ...
+
+    def peak_rate(self) -> float: ...
 
 
 class _Group(Generic[T]):

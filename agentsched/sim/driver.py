@@ -2,10 +2,11 @@
 
 import gc
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agentsched.core.decisions import Admit, Start, Wake
+from agentsched.core.decisions import Admit, Start, Stop, Wake
 from agentsched.core.demand import LlmDemand, Pause, ToolDemand
 from agentsched.core.feedback import Cost, LlmLoad
 from agentsched.core.kv.trail import Trail
@@ -19,7 +20,7 @@ from agentsched.gpu.server import Server
 from agentsched.sim import kv, power
 from agentsched.sim.clock import Alarm, Clock
 from agentsched.sim.coalescing import as_one, batchable_call
-from agentsched.sim.cpu import Cpu
+from agentsched.sim.cpu import Processors
 from agentsched.sim.offering import Offering, Supply
 from agentsched.sim.progress import Flight, Work
 
@@ -39,9 +40,9 @@ class Simulation:
         sinks: Sequence[Sink],
     ) -> None:
         self.held_cores = server.held_cores if server else 0.0
-        at_once = min(scenario.requests, scenario.load.concurrency or scenario.requests)
-        self.cpu: Cpu[Work]
-        self.cpu, self._scheduler = power.machine(scenario, rules, self.held_cores, rules.tool_calls(at_once))
+        self._workers = rules.tool_calls(min(scenario.requests, scenario.load.concurrency or sys.maxsize))
+        self.cpu: Processors[Work]
+        self.cpu, self._scheduler = power.machine(scenario, rules, self.held_cores, self._workers)
         self.fleet = kv.fleet(scenario.system, server) if server else None
         self.backlog: list[int] = []
         """The requests in the system, as each arrival of an open loop found them."""
@@ -140,7 +141,7 @@ class Simulation:
                     again = True
                 elif type(decision) is Wake:
                     self._policy_alarm.set(decision.at_s)
-                else:
+                elif type(decision) is not Stop:  # A batch runs on when one of its requests has failed.
                     raise ProtocolError(f"a simulated request has no deadline, so {decision} cannot happen")
         self._cpu_alarm.set(self.cpu.next_s)
 

@@ -58,15 +58,23 @@ def machine(scenario: Scenario, rules: Rules, held: float, workers: int) -> tupl
 
 
 def figures(
-    scenario: Scenario, server: Server | None, scheduler: Scheduler, summary: Mapping[str, Any]
+    scenario: Scenario,
+    server: Server | None,
+    scheduler: Scheduler,
+    summary: Mapping[str, Any],
+    size: tuple[float, float] | None = None,
 ) -> dict[str, Any]:
-    """The keys that energy and DVFS add to a summary. A server's own cores are busy while its GPU is."""
+    """The keys that energy and DVFS add to a summary. A server's own cores are busy while its GPU is.
+
+    A cluster's `size` is its mean number of cores, and of nodes.
+    """
     system, model, wall_s = scenario.system, scenario.power, summary["makespan_s"] or 0.0
+    cores, nodes = size or (system.cores, 1)
     governed = scheduler if isinstance(scheduler, GovernedScheduler) else None
     gpu_s = power.worked_s(summary, "gpu")
     held_s = server.held_cores * gpu_s if server else 0.0
-    spent = power.Stay(wall_s, system.cores * power.worked_s(summary, "cpu"), held_s)
-    cpu = model.cpu(system.cores, spent, governed.stays if governed else {}, system.background_cores)
+    spent = power.Stay(wall_s, cores * power.worked_s(summary, "cpu"), held_s)
+    cpu = model.cpu(cores, spent, governed.stays if governed else {}, nodes * system.background_cores)
     gpu = model.gpu(server.replicas * server.profile.gpus, wall_s, gpu_s) if server else None
     dvfs = governed.figures() if governed else None
     return power.figures(summary, cpu, gpu) | {"dvfs": dvfs}

@@ -15,6 +15,7 @@ from agentsched.core.scenario import Scenario
 from agentsched.core.summary import Tally
 from agentsched.gpu.server import Server
 from agentsched.sim import power
+from agentsched.sim.cluster import ClusterSimulation
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import Offering, offer
 from agentsched.sim.overload import in_doubt, sign_of_overload
@@ -97,7 +98,8 @@ def _server(scenario: Scenario) -> Server | None:
     limits = {
         name: getattr(system, name) for name in ("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")
     }
-    if system.remote_llm:
+    nodes = system.members
+    if system.remote_llm or (nodes and not any(node.lasts for node in nodes)):
         limits |= {"host_cores": 0.0, "tokenize_s": 0.0, "detokenize_s": 0.0}
     return Server.of(system.gpu, system.gpus, system.gpu_speed, **limits)
 
@@ -105,6 +107,8 @@ def _server(scenario: Scenario) -> Server | None:
 def _simulation(
     scenario: Scenario, offering: Offering, rules: Rules, server: Server | None, sinks: Sequence[Sink]
 ) -> Simulation:
+    if scenario.system.members:
+        return ClusterSimulation(scenario, offering, rules, server, sinks)
     if server is None or scenario.system.prefill == "gpu":
         return Simulation(scenario, offering, rules, server, sinks)
     return PrefillSimulation(scenario, offering, rules, server, sinks)
@@ -113,7 +117,7 @@ def _simulation(
 def _summarise(
     scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
 ) -> dict[str, Any]:
-    cores, offering, tally = scenario.system.cores, offer(scenario), Tally()
+    cores, offering, tally = scenario.system.total_cores, offer(scenario), Tally()
     rules = policy.build(Setting(cores, offering.batch))
     simulation = _simulation(scenario, offering, rules, server, [tally, *sinks])
     simulation.run()
@@ -129,7 +133,10 @@ def _summarise(
     if simulation.too_large and server:
         kv_tokens = server.profile.kv_tokens
         notes.append(f"{simulation.too_large:,} requests were rejected: they exceed {kv_tokens:,} KV tokens.")
-    if simulation.held_cores >= cores:
+    cluster = simulation if isinstance(simulation, ClusterSimulation) else None
+    if cluster:
+        notes += cluster.notes()
+    elif simulation.held_cores >= cores:
         notes.append(
             f"The LLM server holds {simulation.held_cores:g} of the {cores} cores, and tools share them."
         )
@@ -138,11 +145,12 @@ def _summarise(
     router = simulation.router if isinstance(simulation, PrefillSimulation) else None
     if router:
         notes.append(router.note())
-    summary = tally.summary(policy.name, "simulated", cores, simulation.gpu_busy_s())
+    present = cluster.mean_cores() if cluster else cores
+    summary = tally.summary(policy.name, "simulated", present, simulation.gpu_busy_s())
     if makespan_s := summary["makespan_s"]:
         summary["throughput_rps"] += simulation.carried_requests / makespan_s
         if summary["utilization"]["cpu"] is not None:
-            summary["utilization"]["cpu"] += simulation.carried_cpu_s / cores / makespan_s
+            summary["utilization"]["cpu"] += simulation.carried_cpu_s / present / makespan_s
     return summary | {
         **simulation.energy(server, summary),
         "limits": dict(rules.limits),
@@ -151,6 +159,7 @@ def _summarise(
         "warmup_requests": simulation.warmup_requests,
         "preemptions": simulation.fleet.preemptions if simulation.fleet else None,
         "prefill": router.figures() if router else None,
+        "nodes": cluster.figures() if cluster else None,
         "notes": notes,
     }
 
@@ -160,15 +169,20 @@ def _overload(
 ) -> str | None:
     if offering.closed or offering.batch:
         return None
-    cpu_load = simulation.work_s / (simulation.cpu.peak_rate() * offering.times_s[-1])
-    sign = sign_of_overload(simulation.backlog, cpu_load)
-    steady = scenario.arrivals_s is None and not scenario.phases
+    peak_rate = (
+        simulation.lasting_rate() if isinstance(simulation, ClusterSimulation) else simulation.cpu.peak_rate()
+    )
+    if not peak_rate:  # With no node left, requests fail and do not queue.
+        return None
+    sign = sign_of_overload(simulation.backlog, simulation.work_s / (peak_rate * offering.times_s[-1]))
+    settled = all(node.lasts for node in scenario.system.members)
+    steady = settled and scenario.arrivals_s is None and not scenario.phases
     if sign or not steady or scenario.requests >= _PROBE_REQUESTS or not in_doubt(simulation.backlog):
         return sign
     # A short run cannot tell a GPU that is filling its batches from one that is falling behind.
     longer = dataclasses.replace(scenario, requests=_PROBE_REQUESTS)
     offering = offer(longer)
-    probe = _simulation(longer, offering, policy.build(Setting(scenario.system.cores)), server, ())
+    probe = _simulation(longer, offering, policy.build(Setting(scenario.system.total_cores)), server, ())
     probe.run()
     sign = _overload(longer, policy, server, probe, offering)
     return sign and f"over {_PROBE_REQUESTS:,} requests, {sign}"
@@ -178,11 +192,14 @@ def _environment(scenario: Scenario, server: Server | None) -> dict[str, Any]:
     environment = {
         "source": scenario.source,
         **dataclasses.asdict(scenario.system),
+        "cores": scenario.system.total_cores,
         "requests": scenario.requests,
         **dataclasses.asdict(scenario.load),
         **power.settings(scenario),
         "attention": None,
     }
+    if isinstance(scenario.system.nodes, tuple):
+        environment["nodes"] = [node._asdict() for node in scenario.system.members]
     if server is None:
         return environment | {"gpu": None, "gpus": None}
     profile = server.profile

@@ -22,8 +22,9 @@ from agentsched.core.sampling import RecordedClass, SampledClass
 from agentsched.core.scenario import Scenario, System
 from agentsched.core.trimming import Trim, TrimmedClass
 from agentsched.formats.scenario import CAPS, check_caps, check_system, parse_scenario, read_scenario
-from agentsched.formats.stored import locate, read_folder
+from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.text import read_text
+from agentsched.sim.recorded_nodes import from_time, recorded_nodes, without_lost_calls
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Result
 
@@ -56,7 +57,7 @@ def read_source(
 def _read_own(source: Source) -> Scenario | None:
     """A source in one of our own formats, or None."""
     if isinstance(source, Result):
-        return _replay("a result", source.environment, source.requests, source.spans, [])
+        return _replay("a result", source.environment, source.summary, source.requests, source.spans, [])
     if isinstance(source, Mapping):
         return parse_scenario(source, "a scenario", Path())
     if not isinstance(source, str | os.PathLike):
@@ -88,7 +89,8 @@ def _presets(spec: str) -> Scenario:
         assert isinstance(entry, SampledClass)
         classes.append(dataclasses.replace(entry, number=number, share=share))
     notes = [note for scenario in scenarios for note in scenario.notes]
-    return dataclasses.replace(scenarios[0], source=spec, classes=classes, notes=notes)
+    idempotent = frozenset(name for scenario in scenarios for name in scenario.idempotent or ())
+    return dataclasses.replace(scenarios[0], source=spec, classes=classes, idempotent=idempotent, notes=notes)
 
 
 def _stored(folder: Path, policy: str | None) -> Scenario:
@@ -98,7 +100,8 @@ def _stored(folder: Path, policy: str | None) -> Scenario:
     # Calls that had a core to themselves show their cost best.
     policy = policy or ("per-core" if "per-core" in stored.policies else stored.policies[0])
     notes = [f"Costs are those recorded under {policy}."]
-    scenario = _replay(str(folder), stored.environment, stored.requests(policy), stored.spans(policy), notes)
+    records = stored.requests(policy), stored.spans(policy)
+    scenario = _replay(str(folder), stored.environment, stored.runs.get(policy, {}), *records, notes)
     names = [name for name in stored.policies if name in policies.known()]
     # Only the caps that were chosen: a default has to follow the cores of the simulated machine.
     caps: dict[str, float] = {}
@@ -106,14 +109,21 @@ def _stored(folder: Path, policy: str | None) -> Scenario:
         limits = stored.runs.get(name, {}).get("limits") or {}
         if not isinstance(limits, Mapping):
             raise InputError(f"{folder}: the limits of {name} must be a table, not {limits!r:.40}")
-        defaults = policies.resolve(name).build(Setting(scenario.system.cores)).limits
+        defaults = policies.resolve(name).build(Setting(_first_cores(stored, name, scenario))).limits
         caps |= {cap: limits[cap] for cap in CAPS if limits.get(cap) not in (None, defaults.get(cap))}
     return dataclasses.replace(scenario, policies=names, caps=check_caps(caps, str(folder)))
+
+
+def _first_cores(stored: Stored, policy: str, scenario: Scenario) -> int:
+    """Those that a policy took its defaults from. Each may have found other nodes at its start."""
+    nodes = recorded_nodes(stored.runs.get(policy, {}).get("nodes"), str(stored.path))
+    return sum(node.cores for node in nodes if node.is_there(0.0)) or scenario.system.total_cores
 
 
 def _replay(
     source: str,
     environment: Mapping[str, Any],
+    summary: Mapping[str, Any],
     requests: Sequence[RequestRecord],
     spans: Sequence[Span],
     notes: list[str],
@@ -128,7 +138,12 @@ def _replay(
         notes.append("LLM calls keep their token counts, and run on the modelled GPU.")
     if any(span.guess for span in spans):
         notes.append("The run used speculation. The replay makes each call when its agent asked for it.")
-    programs = replay.programs(completed, spans, system.cores)
+    first_s, nodes = completed[0].arrival_s, recorded_nodes(summary.get("nodes"), source)
+    programs = replay.programs(completed, without_lost_calls(spans, nodes), system.cores)
+    if nodes := from_time(nodes, first_s):
+        system = dataclasses.replace(system, cores=nodes[0].cores, nodes=nodes)
+    elif not summary and len({str(span.node) for span in spans if span.kind == "tool" and span.node}) > 1:
+        notes.append("The run did not end, so its nodes are not known, and their cores are one machine here.")
     if "source" in environment:
         # The CPU times of a simulated run include every slowdown of its machine, which must not count twice.
         system = dataclasses.replace(system, cpu_speed=1.0, smt=None, contention=0.0)
@@ -137,7 +152,6 @@ def _replay(
         power = PowerModel().changed(environment.get("power"))
     except (InputError, OverflowError) as error:
         raise InputError(f"{source}: {error}") from None
-    first_s = completed[0].arrival_s
     arrivals_s = None if load.concurrency else [request.arrival_s - first_s for request in completed]
     if environment.get("dvfs", "off") not in ("off", "phase") and environment.get("dvfs_write", True):
         notes.append("The run was made under DVFS, so its costs are those of a lowered clock.")
@@ -145,9 +159,9 @@ def _replay(
 
 
 def recorded_system(environment: Mapping[str, Any], source: str) -> System:
-    """The machine of a run. The limits of an LLM that was not modelled say nothing about a GPU."""
+    """A run's machine, with any nodes as one. An LLM that was not modelled says nothing about a GPU."""
     names = (
-        [field.name for field in dataclasses.fields(System)]
+        [field.name for field in dataclasses.fields(System) if field.name != "nodes"]
         if environment.get("gpu") or "source" in environment
         else ["cores"]
     )
@@ -213,6 +227,14 @@ def adjust(
     growth = changes.get("cores", 0) / scenario.system.cores
     if growth > 1 and "memory_bandwidth" not in changes:
         changes["memory_bandwidth"] = scenario.system.memory_bandwidth * growth
+    if "cores" in changes and isinstance(nodes := scenario.system.nodes, tuple):
+        changes.setdefault("nodes", tuple(node._replace(cores=0) for node in nodes))
+    machine = dataclasses.replace(scenario.system, **changes)
+    for option, used in {"dvfs": dvfs != "off", "prefill": machine.prefill != "gpu"}.items():
+        if used and machine.members:
+            raise InputError(
+                f"{option} works on one machine, and not on nodes: leave it out, or set nodes to 1"
+            )
     if "gpu" in changes:
         changes.setdefault("gpus", None)
     if "gpu" in changes and scenario.order is not None:

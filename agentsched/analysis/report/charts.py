@@ -205,7 +205,10 @@ def timelines(cases: Sequence[Case], cores: float | None, llm: str) -> Figure | 
             for depth in range(len(keys), 0, -1):
                 height = sum(level[key] for key in keys[:depth])
                 axes.stairs(height, edges_s, fill=True, color=color, alpha=1 if depth == 1 else 0.28, lw=0)
-            if keys == ["cores busy"] and cores:
+            if keys == ["cores busy"] and (nodes := case.summary["nodes"]):
+                present = usage.cores_present(nodes, edges_s)
+                axes.stairs(present, edges_s, baseline=None, color="#222222", linestyle="--", linewidth=0.9)
+            elif keys == ["cores busy"] and cores:
                 axes.axhline(cores, color="#222222", linestyle="--", linewidth=0.9)
             axes.grid(axis="y")
         row[0].set_ylabel(_name(case).replace(" (", "\n("), fontweight="bold")
@@ -221,7 +224,9 @@ def timelines(cases: Sequence[Case], cores: float | None, llm: str) -> Figure | 
         Patch(color="#444444", alpha=0.28, linewidth=0, label="waiting or queued, on top"),
     ]
     if cores and "CPU: cores busy" in columns:
-        handles.append(Line2D([], [], color="#222222", linestyle="--", lw=0.9, label=f"all {cores:,g} cores"))
+        on_nodes = any(case.summary["nodes"] for case in cases)
+        label = "the cores of all nodes" if on_nodes else f"all {cores:,g} cores"
+        handles.append(Line2D([], [], color="#222222", linestyle="--", lw=0.9, label=label))
     _legend(figure, handles)
     return figure
 

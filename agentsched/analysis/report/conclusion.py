@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentsched.analysis.comparison import Run, bottleneck, figure
+from agentsched.analysis.comparison import Run, bottleneck, cores_of, figure
 from agentsched.analysis.energy import joules
 
 _TIE = 1.02
@@ -21,7 +21,7 @@ def setting(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
     parts = [_BASES.get(basis or "", "Whether this was measured or modelled was not recorded.")]
     if (cores := environment.get("cores")) is not None:
         gpu = f" and {environment.get('gpus') or 1} x {environment['gpu']}" if environment.get("gpu") else ""
-        parts.append(f"{cores} core{'s' * (cores != 1)}{gpu}.")
+        parts.append(f"{cores_of(runs[0], cores)}{gpu}.")
     if isinstance(requests := environment.get("requests"), int):
         if isinstance(rate := environment.get("rate"), int | float):
             load = f", at {rate:g} a second"

@@ -1,5 +1,8 @@
 """Where requests spent their time, and what was under way at each moment."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -85,6 +88,13 @@ def levels(recording: Recording, edges_s: Array) -> dict[str, Array]:
     wall_s = np.maximum(spans["end_s"] - spans["start_s"], 1e-6)
     cores = np.nan_to_num(spans["cpu_s"]) / wall_s
     return found | {"cores busy": _level(edges_s, spans["start_s"], spans["start_s"] + wall_s, cores)}
+
+
+def cores_present(nodes: Sequence[Mapping[str, Any]], edges_s: Array) -> Array:
+    """The mean number of a cluster's cores between successive edges."""
+    joined_s, cores = (np.array([node[key] for node in nodes], float) for key in ("joined_s", "cores"))
+    left_s = np.array([edges_s[-1] if node["left_s"] is None else node["left_s"] for node in nodes], float)
+    return _level(edges_s, joined_s, np.maximum(joined_s, left_s), cores)
 
 
 def running(recording: Recording, edges_s: Array, tool: str | None) -> Array:

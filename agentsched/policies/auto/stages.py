@@ -205,6 +205,9 @@ class Stages(Dispatch, Learner):
                 return call
             obstacles.append(obstacle or "cores")
         self._obstacle = obstacles[0]
+        if self._obstacle == "workers":  # A call is also parked when no node has the cores for it.
+            parked = (other for call in candidates for other in cores.tools[call.name].parked)
+            self._obstacle = "workers" if any(other.waited_for_worker for other in parked) else "cores"
         # A driver need not report when it wakes us, and the same wake-up must not be asked for twice.
         cores.looked(now_s, None)
         return None
