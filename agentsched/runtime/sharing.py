@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _TICK_S = 0.2
 _REMEMBERED_TICKS = 5
 """The demand is the highest of these, or cores would change hands in every gap between two calls."""
-_IDLE_WORKER_S = 60.0
+IDLE_WORKER_S = 60.0
 
 
 class Sharing:
@@ -47,7 +47,7 @@ class Sharing:
         self._demands.append(driver.scheduler.wanted_cores(self._cores, engine))
         self._ask_for(max(self._demands))
         if (site := self._site) is not None and site.tenants > 1:
-            driver.calls.pools.trim(site, max(site.cores, self._cores // site.tenants), _IDLE_WORKER_S)
+            driver.calls.pools.trim(site, max(site.cores, self._cores // site.tenants), IDLE_WORKER_S)
 
     def close(self) -> None:
         if self._timer is not None:
