@@ -1,12 +1,8 @@
 """`run`: a list of inputs through one agent, under one policy."""
 
-import asyncio
 import os
-import threading
-from collections.abc import Coroutine, Iterable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any, TypeVar, Unpack
+from collections.abc import Iterable, Sequence
+from typing import Any, Unpack
 
 from agentsched import policies
 from agentsched.api.discovery import discover
@@ -18,12 +14,11 @@ from agentsched.core.work import Kind
 from agentsched.formats.interrupted import open_folder
 from agentsched.formats.results import ResultFolder
 from agentsched.runtime import resuming
+from agentsched.runtime.interruption import Terminated, wait_for
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import OptionNames, Options
 from agentsched.runtime.plan import Agent, Order, Plan
 from agentsched.runtime.tools import Tool
-
-T = TypeVar("T")
 
 
 def run(
@@ -63,47 +58,14 @@ def run(
                 return Result._of(await session.run(chosen, plan))
             return Result._of(await resuming.run_into(folder, session, chosen, plan))
 
-    if out is None:
-        return wait_for(main(None))
-    with open_folder(out, store_text, resume) as folder:
-        folder.begin(resuming.job(plan))
-        result = wait_for(main(folder))
-        folder.add(result.summary, result.environment)
-    return result
-
-
-def wait_for(work: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine to its end, even from a notebook, where this thread already has an event loop."""
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return _in_thread(work)
-    return asyncio.run(work)
-
-
-def _in_thread(work: Coroutine[Any, Any, T]) -> T:
-    began: Future[asyncio.Task[Any]] = Future()
-    ended: Future[T] = Future()
-
-    async def main() -> T:
-        task = asyncio.ensure_future(work)
-        began.set_result(task)
-        return await task
-
-    def host() -> None:
-        try:
-            ended.set_result(asyncio.run(main()))
-        except BaseException as error:
-            ended.set_exception(error)
-
-    thread = threading.Thread(target=host, name="agentsched-run")
-    thread.start()
-    try:
-        return ended.result()
-    finally:
-        # After an interrupt, the workers have to be gone before the caller carries on.
-        with suppress(RuntimeError):
-            began.result().get_loop().call_soon_threadsafe(began.result().cancel)
-        thread.join()
+        if out is None:
+            return wait_for(main(None))
+        with open_folder(out, store_text, resume) as folder:
+            folder.begin(resuming.job(plan, settings, store_text))
+            result = wait_for(main(folder))
+            folder.add(result.summary, result.environment)
+        return result
+    except Terminated as signal:
+        signal.take_effect()
+        raise

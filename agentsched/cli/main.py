@@ -1,5 +1,6 @@
 """`agentsched COMMAND`. Exits with 0 on success, 1 when requests failed, and 2 on bad input."""
 
+import errno
 import importlib
 import importlib.metadata
 import io
@@ -51,3 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        name = printable(error.filename or "a file")
+        print(f"agentsched: error: cannot write {name}: {error.strerror}", file=sys.stderr)
+        return 2

@@ -17,6 +17,7 @@ from agentsched.formats.scenario_writer import dump_scenario
 from agentsched.host import cores
 from agentsched.profiling.fit import Profile, fit
 from agentsched.profiling.measure import Measurements, measure
+from agentsched.runtime.interruption import wait_for
 from agentsched.runtime.launch import open_session
 
 _REQUESTS = 32
@@ -48,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
 
     with redirect_stdout(sys.stderr):
         mix = workloads.prepare(parts, args, Load(seed=args.seed), _REQUESTS)
-        measurements = real.until_signalled(measured())
+        measurements = wait_for(measured())
     profile = fit(measurements, {part.name: part.share for part in parts}, cores.share_physical_cores())
     basis = measurements.alone[0].summary["basis"]
     heading = f"Written by `agentsched profile {args.workload}` on {options.budget} cores ({basis})."

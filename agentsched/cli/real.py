@@ -3,9 +3,8 @@
 import argparse
 import asyncio
 import dataclasses
-import signal
-from collections.abc import Coroutine, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from agentsched.cli import flags, workloads
 from agentsched.core.errors import InputError
@@ -14,8 +13,6 @@ from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
 from agentsched.llm.remote import client, endpoint, fallback
 from agentsched.runtime.backends import check_servers
 from agentsched.runtime.options import Options
-
-T = TypeVar("T")
 
 
 def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Part], argparse.Namespace]:
@@ -117,17 +114,3 @@ def options(args: argparse.Namespace, parts: Sequence[workloads.Part]) -> Option
     elif chosen.backend == "http":
         asyncio.run(check_servers(chosen))
     return chosen
-
-
-def until_signalled(work: Coroutine[Any, Any, T]) -> T:
-    """Run it. SIGTERM winds it down as Ctrl-C does, so that no process is left."""
-
-    async def main() -> T:
-        task = asyncio.ensure_future(work)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        return await task
-
-    try:
-        return asyncio.run(main())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None

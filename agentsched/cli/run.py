@@ -5,8 +5,8 @@ import itertools
 import shlex
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import closing, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 
 from agentsched.analysis import answers, comparison
@@ -17,9 +17,10 @@ from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.result import Result
-from agentsched.formats.interrupted import open_folder
-from agentsched.formats.results import ResultFolder, summary_json
+from agentsched.formats.interrupted import Mismatch, open_folder
+from agentsched.formats.results import ResultFolder, Taken, summary_json
 from agentsched.runtime import resuming
+from agentsched.runtime.interruption import wait_for
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import Options
 
@@ -55,9 +56,15 @@ def main(argv: Sequence[str]) -> int:
     with _folder(args.out, parts, not args.no_store_text, args.resume) as folder, redirect_stdout(sys.stderr):
         options = real.options(args, parts)
         mix = workloads.prepare(parts, args, load, _REQUESTS)
-        folder.begin(resuming.job(mix.plan))
-        results = real.until_signalled(_compare(chosen, mix, options, folder))
-        draw_timeline(results, folder.path / "timeline.png")
+        own = {
+            name.removeprefix("workload."): value
+            for name, value in vars(args).items()
+            if name.startswith("workload.")
+        }
+        folder.begin(resuming.job(mix.plan, options, folder.store_text, own))
+        with _telling_how_to_resume(folder):
+            results = wait_for(_compare(chosen, mix, options, folder))
+        held = "Results and a timeline picture" if _draw(results, folder.path / "timeline.png") else "Results"
 
     runs = [result.summary for result in results]
     if args.json:
@@ -68,7 +75,7 @@ def main(argv: Sequence[str]) -> int:
             answers.samples(results[-1].requests),
             comparison.render(runs, results[-1].environment),
             answers.failures(results),
-            "\n".join([f"Results and a timeline picture are in {folder.path}", report, *mix.hints]),
+            "\n".join([f"{held} are in {folder.path}", report, *mix.hints]),
         ]
         print("\n" + "\n\n".join(filter(None, sections)))
     return int(any(run["counts"]["completed"] < run["counts"]["offered"] for run in runs))
@@ -91,6 +98,27 @@ async def _compare(
     return results
 
 
+@contextmanager
+def _telling_how_to_resume(folder: ResultFolder) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, InputError) as error:
+        if not (folder.empty or isinstance(error, Mismatch)):
+            words = f"--out {shlex.quote(str(folder.path))} --resume"
+            print(f"Finished requests are kept. To run the rest, repeat the command with {words}")
+        raise
+
+
+def _draw(results: Sequence[Result], path: Path) -> bool:
+    """A disk with no room for the picture must not cost the user the table."""
+    try:
+        draw_timeline(results, path)
+    except OSError as error:
+        print(f"agentsched: cannot write {path}: {error.strerror}")
+        return False
+    return True
+
+
 def _folder(out: str | None, parts: Sequence[workloads.Part], store_text: bool, resume: bool) -> ResultFolder:
     if out is not None:
         return open_folder(out, store_text, resume)
@@ -99,7 +127,6 @@ def _folder(out: str | None, parts: Sequence[workloads.Part], store_text: bool, 
         path = Path("results", stem if number == 1 else f"{stem}-{number}")
         try:
             return ResultFolder(path, store_text)
-        except InputError:
-            if not (path / "summary.json").exists():
-                raise
+        except Taken:
+            continue
     raise AssertionError("unreachable")

@@ -1,27 +1,58 @@
 """A result folder that is opened again, so that a run which was cut short can go on in it."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from agentsched.core.errors import InputError
 from agentsched.core.records import Memory
-from agentsched.formats.results import Log, ResultFolder, plain
+from agentsched.formats.results import Log, ResultFolder, Taken, plain, replace
 from agentsched.formats.stored import read_folder
 
+SETTINGS = "begun_with"
+"""The key of a job that holds what its user had set: `fixed`, which a resumed run repeats, and `free`."""
+
 _FILES = ("spans.jsonl", "requests.jsonl")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+class Mismatch(InputError):
+    """What is to be run is not the rest of what a folder holds."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"cannot resume {path}: {cause}")
 
 
 class ReopenedFolder(ResultFolder):
     def _claim(self) -> None:
         self.stored = read_folder(self.path)
         self._runs = list(self.stored.runs.values())
+        self._was_empty = not self._runs and not any(
+            next(self.stored.each_request(policy), None) for policy in self.stored.policies
+        )
+        self.changes: list[str] = []
+        """The free settings that are not what they were."""
+
+    @property
+    def empty(self) -> bool:
+        return self._was_empty and super().empty
 
     def begin(self, job: Mapping[str, Any]) -> None:
-        for key, value in job.items():
-            if (was := self.stored.environment.get(key, value)) != value:
-                raise InputError(f"cannot resume {self.path}: it was run with {key} {was}, not {value}")
+        if self._was_empty:
+            super().begin(job)
+            return
+        stored, load = self.stored.environment, plain(job)
+        before, now = stored.get(SETTINGS), load.pop(SETTINGS)
+        if not isinstance(before, dict) or not all(isinstance(before.get(key), dict) for key in now):
+            raise Mismatch(self.path, "its result is not from `run`")
+        fixed = {key: stored.get(key) for key in load} | before["fixed"]
+        if changes := _changes(fixed, load | now["fixed"]):
+            raise Mismatch(self.path, f"it was run with {'; '.join(changes)}")
+        self.changes = _changes(before["free"], now["free"])
+        self.job = {**job, SETTINGS: before}
 
     def kept(self, policy: str, requests: Sequence[tuple[str, Any]]) -> Memory:
         """The records of the requests that ended by themselves. `requests` has each one's class and input."""
@@ -34,8 +65,10 @@ class ReopenedFolder(ResultFolder):
         ]
         for record in kept.requests:
             name, input = requests[record.id] if record.id < len(requests) else (None, None)
-            if record.name != name or record.input not in (None, plain(input)):
-                raise InputError(f"cannot resume {self.path}: its request {record.id} had another input")
+            if record.name != name:
+                raise Mismatch(self.path, f"its request {record.id} was for {record.name}")
+            if self.store_text and not _same(record.input, plain(input)):
+                raise Mismatch(self.path, f"its request {record.id} had another input")
         ids = {record.id for record in kept.requests}
         if self.stored.has_spans(policy):
             kept.spans = [span for span in self.stored.each_span(policy) if span.request in ids]
@@ -57,11 +90,13 @@ class ReopenedFolder(ResultFolder):
             finally:
                 log.close()
             for name in _FILES:
-                os.replace(draft / name, folder / name)
-            _remove(draft)
-            self._logs.append(Log(folder, self._store_text, append=True))
+                replace(draft / name, folder / name)
+            self._logs.append(Log(folder, self.store_text, append=True))
         except OSError as error:
             raise InputError(f"cannot write the result to {folder}: {error.strerror}") from None
+        finally:
+            with suppress(OSError):
+                _remove(draft)
         return self._logs[-1]
 
     def _remove_if_empty(self) -> None:
@@ -70,8 +105,25 @@ class ReopenedFolder(ResultFolder):
 
 def open_folder(path: str | os.PathLike[str], store_text: bool, resume: bool) -> ResultFolder:
     """With nothing to resume, the run starts from the beginning, so one command serves for both."""
-    reopen = resume and Path(path, "summary.json").exists()
-    return (ReopenedFolder if reopen else ResultFolder)(path, store_text)
+    if resume and Path(path, "summary.json").exists():
+        return ReopenedFolder(path, store_text)
+    try:
+        return ResultFolder(path, store_text)
+    except Taken as error:
+        raise Taken(f"{error}. Name another folder, or resume a run that was cut short") from None
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def shown(values: Mapping[str, Any], key: str) -> str:
+        return "unset" if values.get(key) is None else str(values[key])
+
+    changed = [key for key in {**before, **now} if not _same(before.get(key), now.get(key))]
+    return [f"{key} {shown(before, key)}, not {shown(now, key)}" for key in changed]
+
+
+def _same(stored: Any, now: Any) -> bool:
+    """An object may be stored as a `repr` with its address, which is another in each process."""
+    return bool(stored == now) or _ADDRESS.sub("", repr(stored)) == _ADDRESS.sub("", repr(now))
 
 
 def _remove(draft: Path) -> None:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import fcntl
+import io
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -32,8 +33,10 @@ def plain(value: Any, depth: int = 0) -> Any:
                 value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             if isinstance(value, Mapping):
                 return {str(key): plain(item, depth + 1) for key, item in value.items()}
-            if isinstance(value, list | tuple | set | frozenset):
+            if isinstance(value, list | tuple):
                 return [plain(item, depth + 1) for item in value]
+            if isinstance(value, set | frozenset):  # Its own order changes from process to process.
+                return sorted((plain(item, depth + 1) for item in value), key=repr)
             for method in ("tolist", "model_dump"):
                 if hasattr(value, method):
                     return plain(getattr(value, method)(), depth + 1)
@@ -45,6 +48,41 @@ def summary_json(environment: Mapping[str, Any], runs: Sequence[Mapping[str, Any
     return json.dumps({"format": FORMAT, "environment": plain(environment), "runs": plain(runs)}, indent=2)
 
 
+class Taken(InputError):
+    """A result folder holds a result already, or another run is writing to it."""
+
+
+class _Lines:
+    """A file of JSON lines in which a failed write leaves no part of a line for the next to follow."""
+
+    def __init__(self, path: Path, append: bool) -> None:
+        self._path = path
+        self._file = io.FileIO(path, "a" if append else "x")
+        self._size = self._file.tell()
+        self._torn = False
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        line = left = (json.dumps(row) + "\n").encode()
+        try:
+            self._mend()
+            self._torn = True
+            while left:
+                left = left[self._file.write(left) :]
+            self._size, self._torn = self._size + len(line), False
+        except OSError as error:
+            with suppress(OSError):
+                self._mend()
+            raise InputError(f"cannot write {self._path}: {error.strerror}") from None
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+    def _mend(self) -> None:
+        if self._torn:
+            self._file.truncate(self._file.seek(self._size))
+
+
 class Log:
     """A sink that appends each record to its file at once, so that a crash loses no finished request."""
 
@@ -52,10 +90,13 @@ class Log:
         self.store_text = store_text
         self.folder = folder
         folder.mkdir(exist_ok=append)
-        mode = "a" if append else "x"
-        self._requests = (folder / "requests.jsonl").open(mode, encoding="ascii", buffering=1)
-        self._spans = (folder / "spans.jsonl").open(mode, encoding="ascii", buffering=1)
+        self._requests = _Lines(folder / "requests.jsonl", append)
+        self._spans = _Lines(folder / "spans.jsonl", append)
         self.empty = True
+        self.inputs: Sequence[Any] | None = None
+        """Each request's input as it was before the run, since an agent may change its own."""
+        self.on_failure: Callable[[InputError], None] | None = None
+        """Told of a record that could not be written, in place of whoever added it."""
 
     def add_request(self, record: RequestRecord) -> None:
         if not self.store_text:
@@ -63,52 +104,72 @@ class Log:
             record = record._replace(
                 input=None, output=None, error=record.error and record.error.partition(":")[0]
             )
+        elif self.inputs is not None:
+            record = record._replace(input=self.inputs[record.id])
         row = {("class" if key == "name" else key): plain(value) for key, value in record._asdict().items()}
-        self.empty = False
-        self._requests.write(json.dumps(row) + "\n")
+        self._add(self._requests, row)
 
     def add_span(self, span: Span) -> None:
-        self.empty = False
         span = (
             span if self.store_text else span._replace(prefix=None)
         )  # A short prompt can be guessed from it.
-        self._spans.write(json.dumps(span._asdict()) + "\n")
+        self._add(self._spans, span._asdict())
 
     def close(self) -> None:
-        for file in (self._requests, self._spans):
-            with suppress(OSError):  # A failed write was reported when it happened.
-                file.close()
+        self._requests.close()
+        self._spans.close()
+
+    def _add(self, lines: _Lines, row: Mapping[str, Any]) -> None:
+        try:
+            lines.add(row)
+            self.empty = False
+        except InputError as error:
+            if self.on_failure is None:
+                raise
+            self.on_failure(error)
 
 
 class ResultFolder:
     """A folder that this run alone writes. If the run ends before it records anything, it leaves no trace."""
 
     def __init__(self, path: str | os.PathLike[str], store_text: bool = True) -> None:
-        self._store_text = store_text
+        self.store_text = store_text
         self.path = Path(path)
+        self.job: Mapping[str, Any] = {}
         self._summary = self.path / "summary.json"
         self._runs: list[Mapping[str, Any]] = []
         self._logs: list[Log] = []
         self._made = not self.path.exists()
+        refusal = f"cannot write the result to {self.path}"
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.callback(os.close, lock := os.open(self.path, os.O_RDONLY))
                 _lock(lock)
                 self._claim()
+            except BlockingIOError:
+                raise Taken(f"{refusal}: another run is writing to it") from None
             except OSError as error:
-                cause = "it already holds a result" if self._summary.exists() else error.strerror
-                cause = "another run is writing to it" if isinstance(error, BlockingIOError) else cause
-                raise InputError(f"cannot write the result to {self.path}: {cause}") from None
+                if os.path.lexists(self._summary):
+                    raise Taken(f"{refusal}: it already holds a result") from None
+                if self._made:
+                    with suppress(OSError):
+                        self.path.rmdir()
+                raise InputError(f"{refusal}: {error.strerror}") from None
             self._locked = stack.pop_all()
+
+    @property
+    def empty(self) -> bool:
+        return not self._runs and all(log.empty for log in self._logs)
 
     def begin(self, job: Mapping[str, Any]) -> None:
         """Note what is to be run, so that an interrupted run can be resumed with nothing else."""
+        self.job = job
         self._write(job)
 
     def log(self, policy: str) -> Log:
         try:
-            self._logs.append(Log(self.path / policy, self._store_text))
+            self._logs.append(Log(self.path / policy, self.store_text))
         except OSError as error:
             raise InputError(f"cannot write the result to {self.path / policy}: {error.strerror}") from None
         return self._logs[-1]
@@ -129,19 +190,25 @@ class ResultFolder:
 
     def _claim(self) -> None:
         # Exclusive creation settles a race between two runs even where there are no locks.
-        with self._summary.open("x") as file:
-            file.write(summary_json({}, []) + "\n")
+        self._summary.touch(exist_ok=False)
+        try:
+            self._summary.write_text(summary_json({}, []) + "\n")
+        except OSError:
+            self._summary.unlink()
+            raise
 
     def _write(self, environment: Mapping[str, Any]) -> None:
         draft = self.path / ".summary.json.part"
         try:
             draft.write_text(summary_json(environment, self._runs) + "\n")
-            draft.replace(self._summary)
+            replace(draft, self._summary)
         except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
             raise InputError(f"cannot write {self._summary}: {error.strerror}") from None
 
     def _remove_if_empty(self) -> None:
-        if self._runs or not all(log.empty for log in self._logs):
+        if not self.empty:
             return
         with suppress(OSError):
             for log in self._logs:
@@ -151,6 +218,13 @@ class ResultFolder:
             self._summary.unlink()
             if self._made:
                 self.path.rmdir()
+
+
+def replace(draft: Path, target: Path) -> None:
+    """Flushed first, since some file systems tell of a full disk only then, and `target` would be lost."""
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.replace(target)
 
 
 def _lock(descriptor: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from agentsched.host import cores
-from agentsched.runtime import processes
+from agentsched.runtime import oversight, processes, warden
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -39,12 +39,13 @@ class Resident:
     present = False
     """Whether this process is one of them."""
 
-    def settle(self, surroundings: Surroundings, threads: int) -> tuple[int, float, str]:
+    def settle(self, surroundings: Surroundings, threads: int, mark: int) -> tuple[int, float, str]:
         """Returns the process id, its start time, and the Ray node."""
         import ray
         import threadpoolctl
 
         Resident.present = True
+        warden.wear(mark)
         # With a group of its own, the children that it leaves can be found after it has died.
         with suppress(OSError):
             os.setpgid(0, 0)
@@ -60,9 +61,8 @@ class Resident:
         return os.getpid(), psutil.Process().create_time(), ray.get_runtime_context().get_node_id()
 
     def private_bytes(self) -> int:
-        """The memory that one more such process would take: a mapped index, for one, is shared."""
-        memory = psutil.Process().memory_info()
-        return int(memory.rss - getattr(memory, "shared", 0))
+        """The memory that one more such process would take."""
+        return oversight.private_bytes(os.getpid())
 
 
 def on_node(id: str) -> dict[str, object]:
@@ -85,11 +85,16 @@ class Actor:
         self.identity: tuple[int, float] | None = None
         """Its process id, and when that began."""
         self.process: psutil.Process | None = None
+        self.mark = oversight.new_mark()
+        self.ward: oversight.Ward | None = None
 
     async def settle(self, surroundings: Surroundings, threads: int) -> None:
-        pid, created_s, node = await self.handle.settle.remote(surroundings, threads)
+        pid, created_s, node = await self.handle.settle.remote(surroundings, threads, self.mark)
         self.node, self.identity = node[:8], (pid, created_s)
         self.process = self._find()
+        if self.process is not None:
+            self.ward = oversight.Ward(pid, self.mark)
+            oversight.watch.add(self.ward)
 
     @property
     def vanished(self) -> bool:
@@ -105,9 +110,11 @@ class Actor:
         """Return once the process and what it started have stopped."""
         import ray
 
+        if self.ward is not None:
+            oversight.watch.discard(self.ward)
         doomed = processes.doom(*self.identity) if self.process and self.identity else []
         ray.kill(self.handle)
-        await asyncio.to_thread(processes.kill_all, doomed)
+        await asyncio.to_thread(processes.finish_off, doomed, self.mark)
 
     def _find(self) -> psutil.Process | None:
         """In another container, the same number names some other process, or none."""

@@ -25,8 +25,9 @@ import psutil
 
 from agentsched.core.errors import InputError
 from agentsched.host import memory
-from agentsched.runtime import processes
+from agentsched.runtime import oversight, processes, warden
 from agentsched.runtime.address import split_address
+from agentsched.runtime.interruption import uninterrupted
 
 _LEAST_STORE_BYTES = 512 << 20
 _MOST_STORE_BYTES = 16 << 30
@@ -99,7 +100,7 @@ async def connect(address: str | None = None) -> AsyncIterator[Cluster]:
     try:
         yield await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.acquire, address)))
     finally:
-        await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.release)))
+        await uninterrupted(asyncio.wrap_future(_shared.thread.submit(_shared.release)))
 
 
 @contextmanager
@@ -189,14 +190,17 @@ def _ends(address: str) -> set[object]:
 @contextmanager
 def _start() -> Iterator[Cluster]:
     if _in_use():
-        yield Cluster({})
+        with oversight.guarded():
+            yield Cluster({})
         return
     with ExitStack() as stack:
         # Ray puts sockets in here, and a socket's path holds about 100 characters.
         short = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
         home = Path(tempfile.mkdtemp(prefix="ags", dir=short))
         stack.callback(shutil.rmtree, home, ignore_errors=True)
-        private = private_environment(home)
+        stack.enter_context(oversight.guarded(str(home)))
+        # Ray's monitor would kill the newest calls for another's appetite. `oversight` does that job.
+        private = private_environment(home) | {"RAY_memory_monitor_refresh_ms": "0"}
         cluster = Cluster({"HOME": os.environ.get("HOME")}, private=True)
         # An inherited token would be shared with whatever else knows it; ours is in `home`.
         with _environment({**private, "RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": None}):
@@ -221,6 +225,10 @@ def _start() -> Iterator[Cluster]:
             finally:
                 started = set(psutil.Process().children()) - before
                 daemons.update(child for child in started if processes.mentions(child, str(home)))
+        mark = oversight.new_mark()  # Ray's agents outlive a driver that is killed.
+        for daemon in daemons:
+            for member in processes.family(daemon):
+                warden.wear(mark, member.pid)
         yield cluster
 
 

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
 
+AGENT_TASK = "agentsched-agent"
+"""The name of each task that runs an agent."""
+
 
 class Caller(Protocol):
     """An admitted request, as its agent sees it."""

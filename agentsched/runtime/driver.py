@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.runtime import context
 from agentsched.runtime.calls import Calls
+from agentsched.runtime.interruption import uninterrupted
 from agentsched.runtime.lag import Lag
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.machine import Clock, Machine
@@ -28,6 +30,11 @@ from agentsched.runtime.speculation.idle import IdleCores
 from agentsched.runtime.speculation.speculator import Speculator
 
 T = TypeVar("T")
+
+_CANCELLATIONS = 10
+"""How often, a second apart, closing cancels an agent that catches that and carries on."""
+
+_log = logging.getLogger("agentsched")
 
 
 class Flight:
@@ -113,7 +120,7 @@ class Driver:
         self._backend = machine.backend
         self._watch = CoreWatch(machine.surroundings.cpus) if rules.learner else None
         self.lag = Lag(lambda: self._flights)
-        self._closed = False
+        self._closing = self._closed = False
         machine.backend.begin(self.calls)
 
     def arrive(self, id: int, order: Order, arrival_s: float, deadline_s: float | None = None) -> Flight:
@@ -124,7 +131,7 @@ class Driver:
         if self._watch is not None and len(self._flights) == 1:
             self.scheduler.report(self.clock.now_s(), self._backend.pressure())
         self.scheduler.arrive(request)
-        self.lag.watch()
+        self.lag.watch(self.clock.now_s() - arrival_s)
         return flight
 
     def cancel(self, flight: Flight) -> None:
@@ -159,6 +166,7 @@ class Driver:
 
     async def close(self) -> None:
         """Cancel what is left, and return once no worker is."""
+        self._closing = True
         flights = list(self._flights.values())
         # The waiting ones first, or each cancellation would admit another.
         for flight in flights:
@@ -166,16 +174,27 @@ class Driver:
                 self.scheduler.leave(flight.request, "cancelled")
                 self._land(flight, "cancelled", asyncio.CancelledError())
         try:
-            # An agent that catches the cancellation and carries on is cancelled again.
-            while self._flights:
+            for _ in range(_CANCELLATIONS):
+                if not self._flights:
+                    break
                 for flight in list(self._flights.values()):
                     self.cancel(flight)
                 await asyncio.wait([flight.landed for flight in self._flights.values()], timeout=1.0)
         finally:
+            for flight in list(self._flights.values()):
+                self._leave(flight, "cancelled", asyncio.CancelledError())
+            await self._stop_work()
+
+    async def _stop_work(self) -> None:
+        async def end_workers() -> None:
             if self.speculator is not None:
                 await self.speculator.close()
             await self.calls.pools.close()
+
+        try:
+            await uninterrupted(end_workers())
             await self.calls.drain()
+        finally:
             self._closed = True
             if self.roster is not None:
                 self.roster.close()
@@ -185,21 +204,25 @@ class Driver:
     def _take_off(self, flight: Flight) -> None:
         if self.speculator is not None:
             self.speculator.admitted(flight.request, flight.order.input)
-        flight.task = asyncio.get_running_loop().create_task(flight.fly(), context=flight.context)
+        flight.task = asyncio.create_task(flight.fly(), name=context.AGENT_TASK, context=flight.context)
         flight.task.add_done_callback(lambda task: self._agent_ended(flight, task))
 
     def _agent_ended(self, flight: Flight, task: asyncio.Task[Any]) -> None:
-        status: Status
-        error: BaseException | None
-        if task.cancelled():
-            status = "cancelled"
-            error = (
-                TimeoutError("the request's deadline passed") if flight.expired else asyncio.CancelledError()
-            )
-        elif error := task.exception():
-            status = "failed"
+        error = None if task.cancelled() else task.exception()
+        if flight.landed.done():  # Closing gave up on it.
+            return
+        # What an agent makes of the run's end is no outcome of its own, and a resumed run must not keep it.
+        cut_short = isinstance(error, KeyboardInterrupt) or (self._closing and task.cancelling())
+        if task.cancelled() or cut_short:
+            overdue = TimeoutError("the request's deadline passed")
+            self._leave(flight, "cancelled", overdue if flight.expired else asyncio.CancelledError())
+        elif error is not None:
+            self._leave(flight, "failed", error)
         else:
-            status, flight.output = "completed", task.result()
+            flight.output = task.result()
+            self._leave(flight, "completed", None)
+
+    def _leave(self, flight: Flight, status: Status, error: BaseException | None) -> None:
         self.calls.abandon(flight.request)
         if self.speculator is not None:
             self.speculator.left(flight.request, status)
@@ -237,7 +260,9 @@ class Driver:
             try:
                 add(sink)
             except Exception as error:
-                self.sink_error = self.sink_error or error
+                if self.sink_error is None:
+                    self.sink_error = error
+                    _log.warning("agentsched: records are being lost: %s", error)
 
     def _wake_at(self, at_s: float) -> None:
         if self._timer is not None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,9 @@ class _Host(Resident):
     def load(self, folder: Path, options: Mapping[str, Any]) -> EngineInfo | str:
         from agentsched.llm.engine import Engine
 
+        # Ray gives all workers 1000, so the kernel would kill the largest for a tool's appetite: this one.
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("500")
         try:
             self._engine = Engine(folder, **options)
         except InputError as error:

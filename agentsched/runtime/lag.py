@@ -8,6 +8,8 @@ _TICK_S = 0.1
 _USUAL_S = 0.02
 _LEAST_S = 0.5
 _SUSPECT_SHARE = 0.1
+_LONG_S = 2.0
+"""One stall this long spoils the tail latencies of a run, however long that run is."""
 
 
 class Lag:
@@ -18,8 +20,10 @@ class Lag:
         self._timer: asyncio.TimerHandle | None = None
         self._set_s = self._watched_s = self._late_s = self._worst_s = 0.0
 
-    def watch(self) -> None:
+    def watch(self, late_s: float = 0.0) -> None:
+        """`late_s` is how long ago the request that ends an idle spell was due."""
         if self._timer is None:
+            self._add(late_s, late_s)
             self._set_s = time.monotonic()
             self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
 
@@ -29,14 +33,11 @@ class Lag:
         self._timer.cancel()
         self._timer = None
         elapsed_s = time.monotonic() - self._set_s
-        self._watched_s += elapsed_s
-        if (late_s := elapsed_s - _TICK_S) > _USUAL_S:
-            self._late_s += late_s
-            self._worst_s = max(self._worst_s, late_s)
+        self._add(elapsed_s, elapsed_s - _TICK_S)
 
     @property
     def suspect(self) -> bool:
-        return self._late_s >= max(_LEAST_S, _SUSPECT_SHARE * self._watched_s)
+        return self._late_s >= max(_LEAST_S, _SUSPECT_SHARE * self._watched_s) or self._worst_s >= _LONG_S
 
     def figures(self) -> dict[str, float | bool]:
         return {"total_s": self._late_s, "worst_s": self._worst_s, "suspect": self.suspect}
@@ -47,6 +48,12 @@ class Lag:
             f"{self._watched_s:.1f} s, and once by {self._worst_s:.2f} s. An agent may be computing or "
             "blocking outside its tools, or the driver may be short of a core."
         )
+
+    def _add(self, watched_s: float, late_s: float) -> None:
+        self._watched_s += max(0.0, watched_s)
+        if late_s > _USUAL_S:
+            self._late_s += late_s
+            self._worst_s = max(self._worst_s, late_s)
 
     def _tick(self) -> None:
         self.stop()

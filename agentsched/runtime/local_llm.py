@@ -36,6 +36,7 @@ class _Sequence:
     on_text: OnText
     meter: Meter
     ended: asyncio.Future[Reply | LlmError]
+    may_repeat: bool = True
 
 
 class LocalLlm:
@@ -128,6 +129,7 @@ class LocalLlm:
                 del self._sequences[id]
             elif id in self._sequences:
                 self._aborted.append(id)
+                sequence.may_repeat = False
                 await sequence.ended
             raise
         if isinstance(ending, LlmError):
@@ -170,13 +172,26 @@ class LocalLlm:
                 try:
                     await self._step()
                 except Exception as error:
+                    had_engine = self._actor is not None
                     await self._discard_engine()
-                    for id in list(self._sequences):
-                        self._end(id, LlmError(f"the engine failed: {_cause(error)}"))
-                    self._added, self._aborted = {}, []
+                    self._start_over(error, had_engine)
         finally:
             self._stepper = None
             self._cores.hold(0)
+
+    def _start_over(self, error: Exception, had_engine: bool) -> None:
+        """A new engine takes the calls that the old one had not begun, as when it died between two."""
+        unsent, self._added, self._aborted = self._added, {}, []
+        died = isinstance(error, ray.exceptions.RayActorError)
+        for id, sequence in list(self._sequences.items()):
+            if had_engine and id in unsent:
+                self._added[id] = sequence.prompt
+            elif died and sequence.may_repeat and sequence.meter.began_s is None:
+                self._added[id], sequence.may_repeat = sequence.prompt, False
+            else:
+                self._end(id, LlmError(f"the engine failed: {_cause(error)}"))
+        if self._info is not None:
+            self._load = LlmLoad(0, 0.0, self._info.kv_tokens)
 
     async def _step(self) -> None:
         if self._actor is None:

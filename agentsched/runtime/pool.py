@@ -207,6 +207,8 @@ class Pool:
                 await actor.settle(surroundings, self.tool.threads)
                 if (report := await actor.handle.load.remote(codes, self.threaded)) is None:
                     self.worker_bytes = await actor.handle.private_bytes.remote()
+                    if actor.ward is not None:
+                        actor.ward.idle_bytes = self.worker_bytes
         except TimeoutError:
             raise InputError(f"{failure}: its set-up took over {_SETUP_TIMEOUT_S:g} s") from None
         except ray.exceptions.RayError as error:

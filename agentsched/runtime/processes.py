@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import psutil
 
+from agentsched.runtime import warden
+
 
 def family(process: psutil.Process) -> list[psutil.Process]:
     """A process and its descendants."""
@@ -48,6 +50,12 @@ def doom(pid: int, created_s: float) -> list[psutil.Process]:
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
     return doomed
+
+
+def finish_off(doomed: Iterable[psutil.Process], mark: int) -> None:
+    """Return once these have stopped, and whatever else descends from the worker that has this mark."""
+    kill_all(doomed)
+    warden.sweep({mark})
 
 
 def kill_all(doomed: Iterable[psutil.Process], patience_s: float = 10.0) -> None:

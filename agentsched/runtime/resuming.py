@@ -1,19 +1,25 @@
 """One policy's run into a result folder: all of it, or what an interrupted run has left to do."""
 
+import asyncio
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.records import Memory, RequestRecord, Sink, Span
 from agentsched.core.result import Result
 from agentsched.core.summary import Tally
-from agentsched.formats.interrupted import ReopenedFolder
-from agentsched.formats.results import ResultFolder
+from agentsched.formats.interrupted import SETTINGS, ReopenedFolder
+from agentsched.formats.results import Log, ResultFolder, plain
+from agentsched.runtime.options import Options
 from agentsched.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from agentsched.runtime.session import Session
+
+_FIXED = ("model", "gpu", "gpus")
 
 
 class _Continuing:
@@ -46,9 +52,26 @@ class _Continuing:
         return {key: at_s + self._after_s for key in keys if (at_s := getattr(record, key)) is not None}
 
 
-def job(plan: Plan) -> dict[str, Any]:
-    """What a resumed run must have in common with the one that it goes on with."""
-    return {"requests": len(plan.orders), **dataclasses.asdict(plan.load)}
+def job(
+    plan: Plan,
+    options: Options,
+    store_text: bool,
+    workload: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """What a resumed run is held against. It may change how the work is done, but not the answers."""
+    given = {
+        field.name: value
+        for field in dataclasses.fields(options)
+        if field.repr and (value := getattr(options, field.name)) != field.default
+    }
+    fixed = {
+        "llm": options.llm if options.backend == "emulated" else options.backend,  # A URL may hold a secret.
+        "store_text": store_text,
+        **{name: given.pop(name) for name in _FIXED if name in given},
+        **(workload or {}),
+    }
+    settings = plain({"fixed": fixed, "free": given})
+    return {"requests": len(plan.orders), **dataclasses.asdict(plan.load), SETTINGS: settings}
 
 
 async def run_into(
@@ -59,19 +82,71 @@ async def run_into(
     sinks: Sequence[Sink] = (),
     warmed: Callable[[], None] | None = None,
 ) -> Result:
-    if not isinstance(folder, ReopenedFolder):
-        return await session.run(policy, plan, [folder.log(policy.name), *sinks], warmed)
-    whole = folder.kept(policy.name, [(order.name, order.input) for order in plan.orders])
-    if finished := folder.stored.runs.get(policy.name):
-        return Result(dict(finished), dict(folder.stored.environment), whole.requests, whole.spans)
-    log = folder.go_on(policy.name, whole)
-    if not whole.requests:
-        return await session.run(policy, plan, [log, *sinks], warmed)
+    """`sinks` get the kept requests too, once the workers are warm."""
+    whole = Memory()
+    if isinstance(folder, ReopenedFolder):
+        whole = folder.kept(policy.name, [(order.name, order.input) for order in plan.orders])
+        if finished := folder.stored.runs.get(policy.name):
+            return Result(dict(finished), dict(folder.stored.environment), whole.requests, whole.spans)
+        log = folder.go_on(policy.name, whole)
+    else:
+        log = folder.log(policy.name)
+    if log.store_text:
+        log.inputs = [plain(order.input) for order in plan.orders]
+    with _stopping_when_full(log):
+        if whole.requests:
+            result = await _go_on(whole, log, session, policy, plan, sinks, warmed)
+        else:
+            result = await session.run(policy, plan, [log, *sinks], warmed)
+    if isinstance(folder, ReopenedFolder) and folder.changes:
+        result.summary["notes"].append(f"Before it was resumed, this run had {'; '.join(folder.changes)}.")
+    return dataclasses.replace(result, environment={**result.environment, **folder.job})
+
+
+@contextmanager
+def _stopping_when_full(log: Log) -> Iterator[None]:
+    """Work that cannot be recorded would have to be done again, so the first failed write ends the run."""
+    task = asyncio.current_task()
+    assert task is not None
+    failures: list[InputError] = []
+
+    def stop(error: InputError) -> None:
+        if not failures and not task.cancelling():
+            task.cancel()
+        failures.append(error)
+
+    log.on_failure = stop
+    try:
+        yield
+    except asyncio.CancelledError:
+        if not failures:
+            raise
+    finally:
+        log.on_failure = None
+    if failures:
+        raise InputError(f"{failures[0]}. The run was stopped, and can be resumed")
+
+
+async def _go_on(
+    whole: Memory,
+    log: Log,
+    session: "Session",
+    policy: Policy,
+    plan: Plan,
+    sinks: Sequence[Sink],
+    warmed: Callable[[], None] | None,
+) -> Result:
+    def begin() -> None:
+        if warmed is not None:
+            warmed()
+        for sink in sinks:
+            for record in whole.requests:
+                sink.add_request(record)
 
     rest = sorted(set(range(len(plan.orders))).difference(record.id for record in whole.requests))
-    continuing = _Continuing(whole, rest, [whole, log])
+    continuing = _Continuing(whole, rest, [whole, log, *sinks])
     part = dataclasses.replace(plan, orders=[plan.orders[id] for id in rest])
-    result = await session.run(policy, part, [continuing, *sinks], warmed)
+    result = await session.run(policy, part, [continuing], begin)
     tally = Tally()
     for record in whole.requests:
         tally.add_request(record)
@@ -86,4 +161,4 @@ async def run_into(
         "interruption, so its timings are not those of one run."
     )
     requests = sorted(whole.requests, key=lambda record: record.id)
-    return Result(summary, {**result.environment, **job(plan)}, requests, whole.spans)
+    return Result(summary, result.environment, requests, whole.spans)

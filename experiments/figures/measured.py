@@ -18,6 +18,7 @@ from agentsched.core.errors import InputError
 from agentsched.core.result import Result
 from agentsched.formats.results import plain
 from agentsched.policies import resolve
+from agentsched.runtime.interruption import wait_for
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.options import Options
 
@@ -84,7 +85,7 @@ def _parse(spec: str, words: Sequence[str]) -> tuple[list[workloads.Part], Any]:
 def make(folder: Path, words: Sequence[str], size: Size) -> dict[str, Any]:
     """`words` are flags of `agentsched run`. Returns the report, as in measured.json."""
     parts, args = _parse("chat", words)
-    plates, report = real.until_signalled(_measure(real.options(args, parts), words, size))
+    plates, report = wait_for(_measure(real.options(args, parts), words, size))
     for plate in plates:
         write_plate(plate, folder)
     (folder / "measured.json").write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")

@@ -1,13 +1,12 @@
 """The embedded engine behind the scheduler, with the default model."""
 
 import asyncio
-import os
 
 import psutil
 import pytest
 
 import agentsched as ags
-from agentsched.runtime.processes import mentions
+from agentsched.runtime.processes import kill_all, mentions
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -28,13 +27,17 @@ async def gives_up(_):
     call.cancel()
 
 
-async def loses_the_engine(_):
-    def kill(_):
-        for process in psutil.Process(os.getpid()).children(recursive=True):
-            if mentions(process, "ray::_Host"):
-                process.kill()
+def kill_the_engine(_=None):
+    kill_all(each for each in psutil.Process().children(recursive=True) if mentions(each, "ray::_Host"))
 
-    return await ags.chat(QUESTION, max_tokens=50, ignore_eos=True, on_text=kill)
+
+async def loses_the_engine(_):
+    return await ags.chat(QUESTION, max_tokens=50, ignore_eos=True, on_text=kill_the_engine)
+
+
+async def finds_it_dead(_):
+    kill_the_engine()
+    return await streams(None)
 
 
 async def misspells(_):
@@ -43,7 +46,7 @@ async def misspells(_):
 
 @pytest.fixture(scope="module")
 def result():
-    steps = [streams, gives_up, misspells, loses_the_engine, streams]
+    steps = [streams, gives_up, misspells, loses_the_engine, streams, finds_it_dead]
     return ags.run(lambda step: step(None), steps, concurrency=1, policy=ags.Comb(b_cap=1), llm="local")
 
 
@@ -69,3 +72,7 @@ def test_a_refused_prompt_fails_only_its_request(result):
 def test_an_engine_that_dies_is_replaced(result):
     assert "its process died" in result.requests[3].error
     assert result.outputs[4] == result.outputs[0]
+
+
+def test_an_engine_that_died_while_idle_costs_no_request(result):
+    assert result.outputs[5] == result.outputs[0]

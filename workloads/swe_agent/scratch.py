@@ -5,6 +5,7 @@ opens nothing but regular files.
 """
 
 import difflib
+import fcntl
 import filecmp
 import os
 import shutil
@@ -26,6 +27,10 @@ _TESTS = ("test*.py", "*_test.py", "conftest.py", "test", "tests")
 _MAX_COPY_BYTES = 200_000_000
 _MAX_DIFFED_BYTES = 500_000
 _DIFF_BYTES = 20_000
+_PREFIX = "agentsched-swe-"
+
+_leases: dict[Path, int] = {}
+"""An open, locked file in each folder of this process. The lock ends with the process, however that ends."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,12 @@ class Scratch:
 
     @classmethod
     def create(cls) -> "Scratch":
-        scratch = cls(Path(tempfile.mkdtemp(prefix="agentsched-swe-")).resolve())
+        scratch = cls(Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve())
+        # Locked before it has its name, or another run could take the folder for abandoned.
+        _leases[scratch.root] = lease = os.open(scratch.root / "new", os.O_CREAT | os.O_WRONLY, 0o600)
+        with suppress(OSError):  # With no locks, there is no lease, and nobody else removes the folder.
+            fcntl.flock(lease, fcntl.LOCK_EX)
+            (scratch.root / "new").rename(scratch.root / "lease")
         for folder in (scratch.project, scratch.tmp, scratch.original):
             folder.mkdir()
         return scratch
@@ -105,6 +115,19 @@ class Scratch:
             time.sleep(0.02)
             _unlock(self.root)
             shutil.rmtree(self.root, ignore_errors=True)
+        if (lease := _leases.pop(self.root, None)) is not None:
+            os.close(lease)
+
+
+def remove_abandoned() -> None:
+    """A run that was killed could not remove its own folders."""
+    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if root.is_symlink() or root.stat().st_uid != os.geteuid():
+                continue
+            with open(os.open(root / "lease", os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as lease:
+                fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            Scratch(root).remove(patience_s=0.1)
 
 
 def _walk(folder: Path) -> Iterator[os.DirEntry[str]]:

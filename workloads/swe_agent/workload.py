@@ -12,7 +12,7 @@ from agentsched.authoring import Workload
 
 from ..tool_loop import Action, Scripted, ToolLoop, mode_notes
 from .jobs import UNITTEST, Job, job_for
-from .scratch import Scratch
+from .scratch import Scratch, remove_abandoned
 from .shell import Shell, find_bwrap
 from .tasks import shipped_tasks
 from .tools import bash, review
@@ -39,6 +39,7 @@ def load(
             raise ags.InputError(f"{flag} must be a number above 0, not {value}")
     if not test_command.strip():
         raise ags.InputError("--test-command is empty")
+    remove_abandoned()
     bwrap, problem = find_bwrap()
     if bwrap is None and not scripted and not allow_unsandboxed:
         raise ags.InputError(

@@ -58,8 +58,8 @@ class Agent:
         for piece in pieces:
             self._mirror.write(*piece)
 
-    def end(self, pid: int, created_s: float) -> None:
-        processes.kill_all(processes.doom(pid, created_s))
+    def end(self, pid: int, created_s: float, mark: int) -> None:
+        processes.finish_off(processes.doom(pid, created_s), mark)
 
     def close(self) -> str | None:
         return self._mirror.close() if self._mirror else None

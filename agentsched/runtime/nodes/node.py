@@ -131,7 +131,7 @@ class _FarActor(Actor):
         try:
             if self.identity is not None:
                 with suppress(NodeLost):
-                    await self._node.ask("end", *self.identity)
+                    await self._node.ask("end", *self.identity, self.mark)
         finally:
             ray.kill(self.handle)
 

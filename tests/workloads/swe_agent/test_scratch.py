@@ -1,9 +1,13 @@
 import os
+import subprocess
+import sys
+import tempfile
 
 import pytest
 
 import agentsched as ags
 from agentsched.workloads.swe_agent.jobs import UNITTEST
+from agentsched.workloads.swe_agent.scratch import Scratch, remove_abandoned
 from agentsched.workloads.swe_agent.shell import Shell
 from agentsched.workloads.swe_agent.tasks import shipped_tasks
 from agentsched.workloads.swe_agent.tools import review
@@ -62,3 +66,14 @@ def test_emptying_the_tests_does_not_pass_the_review(scratch):
 def test_the_review_tells_no_tests_and_slow_tests_from_a_pass(scratch):
     assert review.function(Shell(), scratch, UNITTEST)["tests"] == "none found"
     assert review.function(Shell(timeout_s=0.05), scratch, "sleep 60")["tests"] == "timed out"
+
+
+def test_a_killed_run_s_folders_go_and_a_live_run_s_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    program = f"import os, {Scratch.__module__} as module; module.Scratch.create(); os.kill(os.getpid(), 9)"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}, check=False)
+    (abandoned,) = tmp_path.iterdir()
+    live = Scratch.create()
+    remove_abandoned()
+    assert not abandoned.exists() and live.project.is_dir()
+    live.remove()

@@ -1,0 +1,86 @@
+"""Every policy with one worker, and caps of 1: a slot that did not come back would stop the next request."""
+
+import asyncio
+import time
+
+import pytest
+
+import agentsched as ags
+from agentsched import policies
+
+pytestmark = pytest.mark.usefixtures("cluster")
+CAPS = {"n_max": 1, "b_cap": 1, "e_cap_cpu": 1, "e_cap_gpu": 1, "e_cap_shared": 0}
+
+
+@ags.tool
+def wait_for(began, may_end):
+    began.touch()
+    while not may_end.exists():
+        time.sleep(0.005)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+async def scenario(runtime, folder):
+    pieces, entered = [], []
+
+    async def agent(stage):
+        entered.append(stage)
+        if stage == "in a tool":
+            await wait_for(folder / "began", folder / "may end")
+        elif stage == "mid-stream":
+            await ags.generate("Go on.", max_tokens=100_000, on_text=pieces.append)
+        elif stage == "nested":
+            return await asyncio.gather(*(runtime.submit(agent, "whole") for _ in range(2)))
+        await wait_for(folder / "other", folder)
+        return await ags.generate("Hi", max_tokens=1) and stage
+
+    def submit(stage):
+        return asyncio.create_task(runtime.submit(agent, stage, kind="cpu"))
+
+    async def cancel(*tasks):
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    in_tool = submit("in a tool")
+    await until((folder / "began").exists)
+    # `auto` has no cap. It admits until many calls wait, and those are cancelled in the worker's queue.
+    queued, following = [submit("queued") for _ in range(300)], submit("whole")
+    await until(lambda: runtime.stats()["counts"]["offered"] == 302)
+    assert runtime.stats()["waiting"] > 1
+    await cancel(*reversed(queued))
+    await cancel(in_tool)
+    assert runtime.stats()["tool_threads"] == 1 and not (folder / "other").exists()
+    (folder / "may end").touch()
+    assert await following == "whole"
+
+    # Its task exists, and has yet to take its first step.
+    driver, flight = runtime._launch(agent, "just admitted", "cpu", None, None)
+    assert flight.request.state == "admitted"
+    driver.cancel(flight)
+    await flight.landed
+
+    streaming = submit("mid-stream")
+    await until(lambda: pieces)
+    await cancel(streaming)
+    assert await submit("nested") == ["whole", "whole"]
+    assert "just admitted" not in entered and entered.count("queued") < 300
+    assert driver._backend.pressure().kv_usage == 0
+    return runtime.stats()
+
+
+@pytest.mark.parametrize("name", policies.known())
+def test_a_cancellation_at_any_stage_returns_its_slot_and_nested_agents_finish(name, tmp_path):
+    async def main():
+        policy = policies.resolve(name, **CAPS)
+        runtime = ags.Runtime(policy, tools=[wait_for], llm="emulated", max_workers=1, prefix_cache=False)
+        async with runtime, asyncio.timeout(60):
+            return await scenario(runtime, tmp_path)
+
+    stats = asyncio.run(main())
+    assert stats["counts"] == {"offered": 305, "completed": 2, "failed": 0, "rejected": 0, "cancelled": 303}
+    assert (stats["waiting"], stats["in_service"], stats["tool_threads"]) == (0, 0, 0)
