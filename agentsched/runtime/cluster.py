@@ -25,7 +25,7 @@ import psutil
 
 from agentsched.core.errors import InputError
 from agentsched.host import memory
-from agentsched.runtime import oversight, processes, warden
+from agentsched.runtime import oversight, processes, upkeep, warden
 from agentsched.runtime.address import split_address
 from agentsched.runtime.interruption import uninterrupted
 
@@ -198,9 +198,10 @@ def _start() -> Iterator[Cluster]:
         short = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
         home = Path(tempfile.mkdtemp(prefix="ags", dir=short))
         stack.callback(shutil.rmtree, home, ignore_errors=True)
+        stack.enter_context(upkeep.tidy(home / "session_latest/logs"))
         stack.enter_context(oversight.guarded(str(home)))
         # Ray's monitor would kill the newest calls for another's appetite. `oversight` does that job.
-        private = private_environment(home) | {"RAY_memory_monitor_refresh_ms": "0"}
+        private = private_environment(home) | upkeep.settings() | {"RAY_memory_monitor_refresh_ms": "0"}
         cluster = Cluster({"HOME": os.environ.get("HOME")}, private=True)
         # An inherited token would be shared with whatever else knows it; ours is in `home`.
         with _environment({**private, "RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": None}):

@@ -14,12 +14,13 @@ _SETTINGS = {
     "RAY_maximum_gcs_destroyed_actor_cached_count": "16",
     "RAY_maximum_gcs_dead_worker_cached_count": "16",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     # It closes the files of dead workers only when it has this many open.
     "RAY_LOG_MONITOR_MAX_OPEN_FILES": "16",
 }
 _SWEEP_S = 10.0
-_MOST_LOG_BYTES = 32 << 20
+_MOST_LOG_BYTES = 4 << 20
+_MOST_PRINTED_BYTES = 64 << 20
+"""More, because what a tool has printed may still be on its way to the driver."""
 _WORKER_LOG = re.compile(r"(?:worker-|python-core-worker-|event_CORE_WORKER|event_EXPORT_TASK).*?(\d+)\.\w+")
 
 
@@ -54,5 +55,5 @@ def sweep(logs: Path) -> None:
                 found, worker = os.lstat(path := os.path.join(folder, name)), _WORKER_LOG.fullmatch(name)
                 if worker and found.st_mtime < relayed_s and not psutil.pid_exists(int(worker[1])):
                     os.unlink(path)
-                elif found.st_size > _MOST_LOG_BYTES:
+                elif found.st_size > (_MOST_PRINTED_BYTES if name.startswith("worker-") else _MOST_LOG_BYTES):
                     os.truncate(path, 0)
