@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,8 @@ from agentsched.cli.main import main
 from agentsched.core.demand import ToolDemand
 from agentsched.core.replay import programs
 from agentsched.formats.stored import read_folder
-from agentsched.host.cores import usable_cores
+from agentsched.host.cores import allowed_cpus, usable_cores
+from agentsched.host.tenancy import Tenancy
 from agentsched.runtime import processes
 
 real = pytest.mark.usefixtures("cluster")
@@ -128,6 +130,21 @@ def test_a_guess_makes_way_for_a_real_call_and_is_then_adopted_where_it_left_off
     assert adopted.start_s < blocker.start_s < blocker.end_s < adopted.asked_s < adopted.end_s
     assert adopted.runqueue_s >= 0.1
     assert not stored.runs[policy]["workers"]["limited"]
+
+
+@real
+def test_a_guess_makes_way_for_another_tenant_of_the_host(tmp_path):
+    async def scenario(runtime, request, count):
+        early = request("early", pure)
+        guess = await early.process()
+        with closing(Tenancy(allowed_cpus()[:1], 1)) as neighbour:
+            neighbour.share(1)
+            await until(lambda: guess.status() == psutil.STATUS_STOPPED)
+        await until(lambda: guess.status() != psutil.STATUS_STOPPED)
+        early.go("answer")
+        assert (await early.ask(), count("pauses")) == ("answer", 1)
+
+    serve(tmp_path, scenario, pure, max_workers=1)
 
 
 @real
