@@ -24,7 +24,7 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-async def scenario(runtime, folder):
+async def scenario(runtime, folder, crowd):
     pieces, entered = [], []
 
     async def agent(stage):
@@ -48,9 +48,8 @@ async def scenario(runtime, folder):
 
     in_tool = submit("in a tool")
     await until((folder / "began").exists)
-    # `auto` has no cap. It admits until many calls wait, and those are cancelled in the worker's queue.
-    queued, following = [submit("queued") for _ in range(300)], submit("whole")
-    await until(lambda: runtime.stats()["counts"]["offered"] == 302)
+    queued, following = [submit("queued") for _ in range(crowd)], submit("whole")
+    await until(lambda: runtime.stats()["counts"]["offered"] == crowd + 2)
     assert runtime.stats()["waiting"] > 1
     await cancel(*reversed(queued))
     await cancel(in_tool)
@@ -68,19 +67,22 @@ async def scenario(runtime, folder):
     await until(lambda: pieces)
     await cancel(streaming)
     assert await submit("nested") == ["whole", "whole"]
-    assert "just admitted" not in entered and entered.count("queued") < 300
+    assert "just admitted" not in entered and entered.count("queued") < crowd
     assert driver._backend.pressure().kv_usage == 0
     return runtime.stats()
 
 
 @pytest.mark.parametrize("name", policies.known())
 def test_a_cancellation_at_any_stage_returns_its_slot_and_nested_agents_finish(name, tmp_path):
+    # `auto` has no cap, and admits most of a crowd. Those are cancelled while they wait for the worker.
+    crowd = 1100 if name == "auto" else 2
+
     async def main():
         policy = policies.resolve(name, **CAPS)
-        runtime = ags.Runtime(policy, tools=[wait_for], llm="emulated", max_workers=1, prefix_cache=False)
-        async with runtime, asyncio.timeout(60):
-            return await scenario(runtime, tmp_path)
+        options = {"llm": "emulated", "max_workers": 1, "max_queue": 2 * crowd, "prefix_cache": False}
+        async with ags.Runtime(policy, tools=[wait_for], **options) as runtime, asyncio.timeout(60):
+            return await scenario(runtime, tmp_path, crowd)
 
     stats = asyncio.run(main())
-    assert stats["counts"] == {"offered": 305, "completed": 2, "failed": 0, "rejected": 0, "cancelled": 303}
+    assert stats["counts"] == {"offered": crowd + 5, "completed": 2, "failed": 0, "rejected": 0, "cancelled": crowd + 3}
     assert (stats["waiting"], stats["in_service"], stats["tool_threads"]) == (0, 0, 0)
