@@ -28,6 +28,7 @@ from agentsched.runtime.tools import Tool
 
 if TYPE_CHECKING:
     from agentsched.runtime.driver import Driver, Flight
+    from agentsched.runtime.nodes.sharing import NodeSharing
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -64,7 +65,7 @@ class Runtime:
         self._options = Options.of(options)
         self._max_queue = max_queue
         self._share_cores = share_cores
-        self._sharing: Sharing | None = None
+        self._sharing: Sharing | NodeSharing | None = None
         self._needs: dict[Hashable, Needs] = {}
         needs = [discover(agent) for agent in agents]
         self._tools = [*tools, *(tool for need in needs for tool in need.tools)]
@@ -85,20 +86,17 @@ class Runtime:
                 None if self._out is None else stack.enter_context(ResultFolder(self._out, self._store_text))
             )
             sinks: list[Sink] = [self._live, tally, folder.log(self._policy.name)] if folder else [self._live]
-            sharing = stack.enter_context(closing(Sharing(self._options))) if self._share_cores else None
+            alone = stack.enter_context(closing(Sharing(self._options))) if self._share_cores else None
             session = await stack.enter_async_context(open_session(self._options))
-            if sharing is not None and session.on_cluster:
-                sharing.close()
-                sharing = None
             setting = Setting(session.machine.cores, max_queue=self._max_queue)
             rules = self._policy.build(setting)
             # Entered before the driver, so that it runs after it and counts the requests that it cancels.
             last_words = stack.enter_context(ExitStack())
             driver = await stack.enter_async_context(session.driver(rules, sinks, self._max_queue))
             warmed = rules
+            sharing = await alone.begin(driver, session.machine) if alone else None
             if sharing is not None:
                 stack.callback(sharing.close)  # Before the driver closes, too.
-                sharing.begin(driver, session.machine.sites[0])
                 if session.machine.cores < setting.cores:
                     setting = dataclasses.replace(setting, cores=session.machine.cores)
                     warmed = self._policy.build(setting)

@@ -87,6 +87,8 @@ class Actor:
         self.process: psutil.Process | None = None
         self.mark = oversight.new_mark()
         self.ward: oversight.Ward | None = None
+        self.outgrew_bytes: int | None = None
+        """Once it is dead: by how much it had grown, if that is why it was killed."""
 
     async def settle(self, surroundings: Surroundings, threads: int) -> None:
         pid, created_s, node = await self.handle.settle.remote(surroundings, threads, self.mark)
@@ -106,12 +108,26 @@ class Actor:
             return True
         return False
 
-    async def kill(self) -> None:
-        """Return once the process and what it started have stopped."""
+    async def loaded(self) -> int:
+        """Its set-up is done, so what it holds beyond this is a call's. Returns its private memory."""
+        idle_bytes: int = await self.handle.private_bytes.remote()
+        if self.ward is not None:
+            self.ward.idle_bytes = idle_bytes
+        return idle_bytes
+
+    async def kill(self, *, idle: bool = False) -> None:
+        """Return once the process and what it started have stopped.
+
+        An `idle` one is first left to Ray, which reports any other death at length on a program's own driver.
+        """
         import ray
 
         if self.ward is not None:
             oversight.watch.discard(self.ward)
+            self.outgrew_bytes = self.ward.outgrew_bytes
+        if idle and self.process and self.identity:
+            ray.kill(self.handle)
+            await asyncio.to_thread(processes.await_exit, *self.identity)
         doomed = processes.doom(*self.identity) if self.process and self.identity else []
         ray.kill(self.handle)
         await asyncio.to_thread(processes.finish_off, doomed, self.mark)

@@ -1,9 +1,10 @@
-"""The driver's watch over its processes on this machine: their marks, their deaths and their memory."""
+"""The watch over a run's processes on one machine: their marks, their deaths and their memory."""
 
 import functools
 import itertools
 import os
 import secrets
+import shlex
 import subprocess
 import sys
 import threading
@@ -29,7 +30,11 @@ _serials = itertools.count()
 
 def new_mark() -> int:
     """For one worker and what it starts."""
-    return _marks(os.getpid())[next(_serials)]
+    return own_marks()[next(_serials)]
+
+
+def own_marks() -> range:
+    return _marks(os.getpid())
 
 
 @functools.cache
@@ -40,12 +45,17 @@ def _marks(pid: int) -> range:
 
 
 @contextmanager
-def guarded(*folders: str) -> Iterator[None]:
+def guarded(*folders: str, in_actor: bool = False) -> Iterator[None]:
     """No marked process outlives the block. If this process dies in it, nor do the folders."""
-    marks = _marks(os.getpid())
-    arguments = map(str, (os.getpid(), marks.start, marks.stop, *folders))
+    marks = own_marks()
+    program, rest = (
+        [sys.executable, "-I", "-S", warden.__file__],
+        [str(marks.start), str(marks.stop), *folders],
+    )
+    # Ray kills an actor's children when it ends. A shell takes that blow, and the warden outlives it.
+    shielded = ["/bin/sh", "-c", f'{shlex.join(program)} $$ "$@"; :', "sh"]
     with subprocess.Popen(
-        [sys.executable, "-I", "-S", warden.__file__, *arguments],
+        [*shielded, *rest] if in_actor else [*program, str(os.getpid()), *rest],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

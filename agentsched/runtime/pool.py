@@ -206,9 +206,7 @@ class Pool:
             async with asyncio.timeout(_SETUP_TIMEOUT_S):
                 await actor.settle(surroundings, self.tool.threads)
                 if (report := await actor.handle.load.remote(codes, self.threaded)) is None:
-                    self.worker_bytes = await actor.handle.private_bytes.remote()
-                    if actor.ward is not None:
-                        actor.ward.idle_bytes = self.worker_bytes
+                    self.worker_bytes = await actor.loaded()
         except TimeoutError:
             raise InputError(f"{failure}: its set-up took over {_SETUP_TIMEOUT_S:g} s") from None
         except ray.exceptions.RayError as error:
@@ -242,7 +240,9 @@ class Pool:
 
     async def _bury(self, member: Member, culprit: "ToolJob | None", reason: str) -> None:
         self._owner.resized(self)
-        await member.actor.kill()
+        await member.actor.kill(idle=not member.jobs)
+        if culprit is None and (grown := member.actor.outgrew_bytes):
+            reason = f"was killed when memory ran out, having grown by {grown >> 20:,} MiB"
         if culprit is None and member.site.gone:
             reason = f"was lost with its node, {member.site}"
         for job in list(member.jobs):

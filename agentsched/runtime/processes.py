@@ -52,6 +52,13 @@ def doom(pid: int, created_s: float) -> list[psutil.Process]:
     return doomed
 
 
+def await_exit(pid: int, created_s: float, patience_s: float = 1.0) -> None:
+    """Give a worker that Ray has been told to end the time to go."""
+    deadline_s, process = time.monotonic() + patience_s, find(pid, created_s)
+    while process is not None and alive(process) and time.monotonic() < deadline_s:
+        time.sleep(0.005)
+
+
 def finish_off(doomed: Iterable[psutil.Process], mark: int) -> None:
     """Return once these have stopped, and whatever else descends from the worker that has this mark."""
     kill_all(doomed)

@@ -9,6 +9,8 @@ from agentsched.runtime.options import Options
 
 if TYPE_CHECKING:
     from agentsched.runtime.driver import Driver
+    from agentsched.runtime.machine import Machine
+    from agentsched.runtime.nodes.sharing import NodeSharing
     from agentsched.runtime.sites import Site
 
 _TICK_S = 0.2
@@ -35,9 +37,17 @@ class Sharing:
     def tenants(self) -> int:
         return self._tenancy.tenants
 
-    def begin(self, driver: "Driver", site: "Site") -> None:
-        self._driver, self._site = driver, site
-        self._ask_for(self._cores)
+    async def begin(self, driver: "Driver", machine: "Machine") -> "Sharing | NodeSharing":
+        """Returns itself, or on a cluster what takes its place."""
+        if machine.cluster is None:
+            self._driver, self._site = driver, machine.sites[0]
+            self._ask_for(self._cores)
+            return self
+        from agentsched.runtime.nodes.sharing import NodeSharing
+
+        self.close()
+        await (sharing := NodeSharing(machine.cluster, driver)).begin()
+        return sharing
 
     def follow(self) -> None:
         """From now on, ask for what the driver could use."""

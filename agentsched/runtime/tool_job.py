@@ -91,10 +91,7 @@ class ToolJob:
             return
         if not isinstance(answer, bytes):
             where = "" if member.site.name is None else f" on the node {member.site}"
-            reason = f"died{where} (a crash, a signal, or too little memory)"
-            if (ward := member.actor.ward) and ward.outgrew_bytes:
-                reason = f"was killed when memory ran out, having grown by {ward.outgrew_bytes >> 20:,} MiB"
-            self.pool.retire(member, None, reason)
+            self.pool.retire(member, None, f"died{where} (a crash, a signal, or too little memory)")
             return
         returned, data, cpu_s, runqueue_s, worked_s = pickle.loads(answer)
         figures = {"cpu_s": cpu_s, "runqueue_s": runqueue_s}

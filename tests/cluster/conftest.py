@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -73,7 +73,11 @@ class Machine(Namespaces):
         self._network.ip("link", "set", self.port, "down")
 
     def commands(self):
-        return self.run("sh", "-c", r"cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\0' ' '")
+        lines = []
+        for process in self.first.children(recursive=True):
+            with suppress(psutil.Error):
+                lines.append(" ".join(process.cmdline()).strip())
+        return lines
 
 
 class Network:

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+import agentsched as ags
+
 SERVICE = """
 import asyncio, json, sys, time
 import agentsched as ags
@@ -102,3 +104,5 @@ async def main():
     assert 0 == one["joined_s"] < two["joined_s"] < one["left_s"] < two["left_s"]
     assert sum("joined at" in note or "was lost at" in note for note in run["notes"]) == 3
     second.kill()
+    replayed = ags.simulate(network.project / "out", policy="per-core").environment
+    assert [node["cores"] for node in replayed["nodes"]] == [2, 1]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 import zlib
 from collections import Counter
 
@@ -99,7 +100,7 @@ def test_calls_spread_within_each_budget_and_find_their_files(network, node):
         if each["policy"] != "auto":  # It learns that these calls only wait.
             assert at_once == {"per-core": {1: 1, 2: 2}, "fcfs": {1: 4, 2: 8}}[each["policy"]]
     assert "agentsched-node" not in node.run("ls", network.tmp)
-    assert "ray::Worker" not in node.commands() + network.head.commands()
+    wait_until(lambda: not leftovers(node) + leftovers(network.head))
 
 
 def test_only_what_is_needed_travels_and_a_tool_can_stay_at_home(network, node):
@@ -171,6 +172,80 @@ asyncio.run(main())
         note for note in notes if node.ip in note and "could not run some" in note and "secret.txt" in note
     ]
     assert "ZeroDivisionError" in error
+
+
+def test_a_driver_that_is_killed_leaves_no_process_on_any_node(network, node):
+    source = f"""
+import os, subprocess, threading, agentsched as ags
+threading.Thread(target=lambda: (input(), os.kill(os.getpid(), 9)), daemon=True).start()
+hide = ags.tool(lambda _: subprocess.run(["sh", "-c", "(setsid sleep 7654 &); sleep 7654"]))
+ags.run(hide, range(3), policy="per-core", address={network.address!r})
+"""
+    (network.project / "killed.py").write_text(source)
+    program = network.python("killed.py")
+    machines = network.head, node
+    wait_until(lambda: all(machine.commands().count("sleep 7654") >= 2 for machine in machines))
+    program.communicate("\n")
+    wait_until(lambda: not any(map(leftovers, machines)))
+
+
+def leftovers(machine):
+    return [line for line in machine.commands() if line.startswith(("sleep", "ray::Agent", "ray::Worker"))]
+
+
+def wait_until(condition):
+    deadline_s = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline_s
+        time.sleep(0.2)
+
+
+def test_two_services_divide_each_node_and_one_takes_all_when_the_other_ends(network, node):
+    before, after = run(
+        network,
+        """
+import asyncio
+async def cores(runtimes, expected):
+    for _ in range(300):
+        if (seen := [runtime.stats()["cores"] for runtime in runtimes]) == expected:
+            break
+        await asyncio.sleep(0.1)
+    return seen, runtimes[0].stats()["tenants"]
+
+async def main():
+    nap = ags.tool(time.sleep, name="nap")
+    async with ags.Runtime("per-core", address=ADDRESS) as one:
+        async with ags.Runtime("per-core", address=ADDRESS) as two:
+            work = [asyncio.ensure_future(each.submit(nap, 100)) for each in (one, two) for _ in range(3)]
+            await asyncio.sleep(1)
+            before = await cores([one, two], [2, 2])
+            for task in work[3:]:
+                task.cancel()
+        after = await cores([one], [3])
+        assert not any(task.done() for task in work[:3])
+        for task in work[:3]:
+            task.cancel()
+    print(json.dumps([before, after]))
+asyncio.run(main())
+""",
+    )
+    assert before == [
+        [2, 2],
+        2,
+    ]  # Each has one of the node's two, and the head's only core has to serve both.
+    assert after == [[3], 1]
+
+
+def test_a_program_that_has_joined_ray_itself_uses_every_node_and_hears_of_no_deaths(network, node):
+    source = f"""
+import ray, agentsched as ags, mine, time
+ray.init(address={network.address!r})
+print(sorted({{ip for ip, _, _ in ags.run(mine.peek, range(6), policy="per-core").outputs}}))
+time.sleep(0.5)
+"""
+    program = network.python("-c", source, env=network.environment | {"RAY_AUTH_MODE": "token"})
+    output, errors = program.communicate()
+    assert output == f"{[network.head.ip, node.ip]}\n" and "died" not in errors, errors
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import os
-import socket
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from agentsched.host import cores, memory
-from agentsched.runtime import processes
+from agentsched.host.tenancy import Tenancy
+from agentsched.runtime import oversight, processes
 from agentsched.runtime.nodes.manifest import Entry
 from agentsched.runtime.nodes.mirror import Mirror, matches
 
@@ -18,23 +19,28 @@ CHUNK_BYTES = 8 << 20
 @dataclass(frozen=True)
 class Facts:
     version: str
-    host: str
     cpus: Sequence[int]
     cores: int
     available_bytes: int
+    marks: range
+    """For its workers. Whatever has one is killed when the agent ends, as it does with its driver."""
 
 
 class Agent:
     def __init__(self) -> None:
         self._mirror: Mirror | None = None
+        self._tenancy: Tenancy | None = None
+        self._wards: dict[int, oversight.Ward] = {}
+        self._stack = ExitStack()
+        self._stack.enter_context(oversight.guarded(in_actor=True))
 
     def facts(self) -> Facts:
         return Facts(
             importlib.metadata.version("agentsched"),
-            socket.gethostname(),
             cores.allowed_cpus(),
             cores.usable_cores(),
             memory.available_bytes(),
+            oversight.own_marks(),
         )
 
     def beat(self, wait_s: float) -> None:
@@ -58,8 +64,24 @@ class Agent:
         for piece in pieces:
             self._mirror.write(*piece)
 
-    def end(self, pid: int, created_s: float, mark: int) -> None:
+    def share(self, cpus: Sequence[int], capacity: int, demand: int) -> tuple[int, int]:
+        """The driver's budget, and how many drivers divide these cores."""
+        self._tenancy = self._tenancy or self._stack.enter_context(closing(Tenancy(cpus, capacity)))
+        return self._tenancy.share(demand), self._tenancy.tenants
+
+    def watch(self, ward: oversight.Ward) -> None:
+        self._wards[ward.mark] = ward
+        oversight.watch.add(ward)
+
+    def end(self, pid: int, created_s: float, mark: int, idle: bool) -> int | None:
+        """Returns by how much the worker had grown, if it was killed for that."""
+        if ward := self._wards.pop(mark, None):
+            oversight.watch.discard(ward)
+        if idle:
+            processes.await_exit(pid, created_s)
         processes.finish_off(processes.doom(pid, created_s), mark)
+        return ward.outgrew_bytes if ward else None
 
     def close(self) -> str | None:
+        self._stack.close()
         return self._mirror.close() if self._mirror else None

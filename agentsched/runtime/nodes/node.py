@@ -14,6 +14,7 @@ from agentsched.runtime.actors import Actor, Surroundings, on_node
 from agentsched.runtime.nodes import mirror
 from agentsched.runtime.nodes.agent import CHUNK_BYTES, Agent, Facts
 from agentsched.runtime.nodes.manifest import Entry, manifest
+from agentsched.runtime.oversight import Ward
 from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool
 
@@ -31,7 +32,8 @@ class Node(Site):
 
     def __init__(self, id: str, address: str, home: bool) -> None:
         self.id, self.name, self.address, self.home = id, id[:8], address, home
-        self.cores = 0
+        self.cores = self.capacity = 0
+        """`cores` is less while other drivers have a share."""
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Its threads keep a beat, a transfer and the ending of workers from waiting for each other.
         self._agent = Actor(_RemoteAgent, max_concurrency=32, **on_node(id)).handle
@@ -54,8 +56,9 @@ class Node(Site):
         cores = min(declared, self._facts.cores, most or declared)
         if cores <= reserved:
             raise InputError(f"reserve_cores is {reserved}, which leaves none of its {cores} cores")
-        self.cores = cores - reserved
-        self._cpus = self._facts.cpus[:most] if most else None
+        self.cores = self.capacity = cores - reserved
+        self.cpus, self._pinned = self._facts.cpus[:most], most is not None
+        self.marks = iter(self._facts.marks)
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Raises what the agent does, or `NodeLost`."""
@@ -105,7 +108,9 @@ class Node(Site):
                 raise InputError(f"cannot copy a tool's files to the node {self}: {error}") from None
         under = root or ""
         import_path = [under + folder for folder in needed.import_path]
-        return Surroundings({mirror.VARIABLE: root}, import_path, self._cpus, under + needed.cwd)
+        return Surroundings(
+            {mirror.VARIABLE: root}, import_path, self.cpus if self._pinned else None, under + needed.cwd
+        )
 
     async def _answer(self, method: str, arguments: Sequence[object]) -> Any:
         try:
@@ -122,16 +127,24 @@ class _FarActor(Actor):
 
     def __init__(self, node: Node, remote_class: Any, **options: object) -> None:
         super().__init__(remote_class, **options, **on_node(node.id))
-        self._node = node
+        self._node, self.mark = node, next(node.marks)
 
     def _find(self) -> None:
         return None
 
-    async def kill(self) -> None:
+    async def loaded(self) -> int:
+        assert self.identity is not None
+        idle_bytes = await super().loaded()
+        await self._node.ask("watch", Ward(self.identity[0], self.mark, idle_bytes))
+        return idle_bytes
+
+    async def kill(self, *, idle: bool = False) -> None:
         try:
+            if idle:
+                ray.kill(self.handle)
             if self.identity is not None:
                 with suppress(NodeLost):
-                    await self._node.ask("end", *self.identity, self.mark)
+                    self.outgrew_bytes = await self._node.ask("end", *self.identity, self.mark, idle)
         finally:
             ray.kill(self.handle)
 

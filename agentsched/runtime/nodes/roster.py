@@ -72,7 +72,7 @@ class Roster:
         return sorted(stays, key=lambda stay: stay.joined_s)
 
     def _enter(self, node: Node) -> None:
-        self._present[node] = _Stay(node.name, str(node), node.cores, time.monotonic())
+        self._present[node] = _Stay(node.name, str(node), node.capacity, time.monotonic())
         self._scheduler.set_node(node.name, node.cores)
 
     def _changed(self, node: Node) -> None:
