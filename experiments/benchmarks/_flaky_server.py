@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import socket
 import sys
 
@@ -47,4 +48,5 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
+    logging.disable()  # Callers hang up on purpose.
     asyncio.run(_serve())

@@ -32,7 +32,7 @@ _OVERLOAD_S = 10.0
 _MB = 1 << 20
 
 ALLOWED = {"driver_bytes": 4 * _MB, "tree_bytes": 16 * _MB, "driver_fds": 8, "tree_fds": 24, "processes": 0}
-"""What allocators and connection pools move by. In a full run, 70 bytes a request would exceed the first."""
+"""What allocators and connection pools move by. In a full run, 90 bytes a request would exceed the first."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
