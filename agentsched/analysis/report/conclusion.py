@@ -37,8 +37,8 @@ def sentences(runs: Sequence[Run], environment: Mapping[str, Any]) -> list[str]:
     if not served:
         return ["No request completed.", *map(_losses, runs)]
     # Losing requests, or falling ever further behind, can make the latency of the rest look good.
-    most = max(run["counts"]["completed"] for run in served)
-    rivals = [run for run in served if run["counts"]["completed"] == most]
+    fewest = min(map(_lost, served))
+    rivals = [run for run in served if _lost(run) == fewest]
     rivals = [run for run in rivals if not run.get("overloaded")] or rivals
     best = _leaders(rivals, lambda run: _latency_s(run, "p90"))
     lines = [
@@ -58,6 +58,11 @@ def sentences(runs: Sequence[Run], environment: Mapping[str, Any]) -> list[str]:
 def energy_each_j(run: Run) -> float | None:
     each_j = [part for part in ((run.get("energy") or {}).get("per_request_j") or {}).values() if part]
     return sum(each_j) if each_j else None
+
+
+def _lost(run: Run) -> int:
+    """After the warm-up of a closed loop, a faster policy has fewer requests left, and has lost none."""
+    return int(run["counts"]["offered"] - run["counts"]["completed"])
 
 
 def _interval(run: Run, statistic: str) -> Run | None:

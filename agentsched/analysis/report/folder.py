@@ -76,10 +76,12 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
     )
     found, offered = counted["counts"]["offered"], summary["counts"]["offered"]
     if name not in stored.runs:
+        cancelled, unfinished = counted["counts"]["cancelled"], recording.unfinished()
         warnings.append(
             f"{name} was interrupted, or is still running. Its figures cover only the {found:,} requests "
-            f"that had ended. At least {recording.unfinished():,} more were under way, and slow ones are "
-            "the likeliest to be missing, so it is left out of the comparison."
+            f"that had ended{f', {cancelled:,} of them by being cancelled' * bool(cancelled)}. "
+            + f"At least {unfinished:,} more were under way. " * bool(unfinished)
+            + "Slow ones are the likeliest to be missing, so it is left out of the comparison."
         )
     elif found != offered:
         warnings.append(

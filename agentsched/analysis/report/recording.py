@@ -41,7 +41,7 @@ class Recording:
     """A sink for all the requests, and then all the spans. A figure that is not available is NaN.
 
     It keeps the records of the first `keep` requests to arrive. Without `text` it keeps no input, output or
-    error message.
+    error message, and no hash of a prompt, from which a short one can be guessed.
     """
 
     def __init__(self, keep: int, text: bool) -> None:
@@ -78,7 +78,7 @@ class Recording:
         times_s = ready_s, start_s, end_s, first_token_s
         self._spans.extend((request, _KINDS[kind], number, *times_s, *costs_s, asked_s))
         if len(self._first) < self._keep or request <= -self._first[0][0]:
-            self.first_spans.append(span)
+            self.first_spans.append(span if self._text else span._replace(prefix=None))
 
     @property
     def requests(self) -> Columns:

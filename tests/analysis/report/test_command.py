@@ -5,7 +5,7 @@ import pytest
 
 from agentsched.analysis.report import folder
 from agentsched.cli.main import main
-from agentsched.core.records import RequestRecord
+from agentsched.core.records import RequestRecord, Span
 
 
 @pytest.fixture
@@ -48,6 +48,14 @@ def test_a_run_killed_in_its_first_policy_claims_no_basis_and_no_utilisation(cop
     assert fcfs.summary["utilization"] == {"cpu": None, "gpu": None}
 
 
+def test_a_run_stopped_by_a_signal_says_how_many_were_cancelled(store, capsys):
+    ended = [("completed", 1.0), ("cancelled", 2.0), ("cancelled", 2.0)]
+    path = store([RequestRecord(id, "a", "cpu", status, 0.0, 0.0, s) for id, (status, s) in enumerate(ended)])
+    edit_summary(path, lambda summary: summary.update(runs=[]))
+    assert main(["report", str(path)]) == 0
+    assert "3 requests that had ended, 2 of them by being cancelled. Slow ones" in capsys.readouterr().out
+
+
 def test_a_summary_without_its_records_gives_tables_and_a_warning(copy, capsys):
     shutil.rmtree(copy / "auto")
     shutil.rmtree(copy / "fcfs")
@@ -61,6 +69,7 @@ def test_no_text_keeps_inputs_outputs_and_messages_out_of_both_files(store):
         [
             RequestRecord(0, "a", "cpu", "completed", 0.0, 0.0, 1.0, "secret in", {"answer": "secret out"}),
             RequestRecord(1, "a", "cpu", "failed", 0.0, 0.0, 1.0, "secret", None, "KeyError: secret"),
+            Span(0, 0, (), "llm", "llm", "completed", 0.0, 0.0, 1.0, prefix="secret hash"),
         ]
     )
     for flags, shown in (([], True), (["--no-text"], False)):

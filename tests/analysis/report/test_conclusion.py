@@ -37,6 +37,11 @@ def test_a_policy_cannot_win_by_losing_requests_or_while_overloaded():
     assert any("overloaded under comb" in line for line in lines)
 
 
+def test_a_policy_that_has_fewer_requests_left_after_a_warm_up_has_lost_none():
+    lines = sentences([run("fcfs", [5, 5, 5]), run("auto", [1, 1])], {})
+    assert lines[0].startswith("auto has the lowest P90") and "Not ranked" not in " ".join(lines)
+
+
 def test_several_seeds_outrank_the_first():
     def seeds(mean):
         interval = {"mean": mean, "low": mean - 1, "high": mean + 1}
