@@ -14,6 +14,7 @@ from agentsched.planning.question import Question
 from agentsched.planning.search import Search
 from agentsched.planning.traffic import SURGE, Traffic
 from agentsched.planning.trial import Runner
+from agentsched.policies.auto import Auto
 
 FORMAT = 1
 
@@ -74,6 +75,11 @@ def _row(candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
     nodes = traffic.question.nodes
     summaries = [outcome.summary for outcome in candidate.fresh or candidate.outcomes]
     options: dict[str, Any] = dataclasses.asdict(policy) if dataclasses.is_dataclass(policy) else {}
+    caps: dict[str, Any] = {
+        name: value for name, value in options.items() if isinstance(value, int | float | str)
+    }
+    if isinstance(policy, Auto) and policy.without:
+        caps["without"] = list(policy.without)
 
     utilization = {
         device: _mean([run["utilization"][device] for run in summaries]) for device in ("cpu", "gpu")
@@ -88,7 +94,7 @@ def _row(candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
         "nodes": nodes,
         "gpus": point.gpus,
         "policy": policy.name,
-        "caps": {name: value for name, value in options.items() if isinstance(value, int | float | str)},
+        "caps": caps,
         "rate": point.rate,
         "cost": traffic.question.cost(point),
         "server_cores": traffic.question.held_cores(point.gpus),

@@ -160,8 +160,14 @@ def notes(judge: Judge, best: Candidate | None) -> list[str]:
         )
     if len(question.cores) > 1 and point.cores == question.cores[-1] and point.gpus > question.gpus[0]:
         found.append("This is the most cores allowed, so a cheaper system with more cores may exist.")
-    if question.seeks_rate and (point.rate or 0.0) * traffic.unloaded_mean_s > 0.9 * MOST_PRESENT:
+    present = (point.rate or 0.0) * traffic.unloaded_mean_s
+    if question.seeks_rate and present > 0.9 * MOST_PRESENT:
         found.append("No higher rate was tried: nothing in the source limits it.")
+    elif traffic.steady and present > MOST_PRESENT:
+        found.append(
+            f"At least {present:,.0f} requests are present at once, and a run is long enough for "
+            f"{MOST_PRESENT:,}, so the P90 may be too low. Plan for a part of the load, and multiply."
+        )
     if traffic.cpu_s and point.cores > _FAR * scenario.system.cores:
         found.append(
             f"The source describes {hardware(scenario.system.cores, 0)}{' a node' * (question.nodes > 1)}. "

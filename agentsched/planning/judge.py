@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
+from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.planning import choices
 from agentsched.planning.estimate import Estimate, estimate, groups
@@ -133,6 +134,11 @@ class Judge:
 
     def _weigh(self, candidate: Candidate, outcomes: Sequence[Outcome], by_block: bool) -> None:
         candidate.estimates = found = self._estimates(outcomes, by_block)
+        for name in self._targets_s.keys() - found.keys():
+            raise InputError(
+                f"the class {name} has a target, but none of its requests is among those that are counted: "
+                "give more requests, or a shorter warm-up"
+            )
         candidate.ratio, low, high = (self._ratio(found, bound) for bound in range(3))
         signs = sum(outcome.summary["overloaded"] and self._slowed(outcome, 1.5) for outcome in outcomes)
         overloaded = 2 * signs >= len(outcomes)

@@ -20,6 +20,7 @@ MAX_CORES = 4096
 MAX_GPUS = 64
 CORES_A_GPU = 50.0
 """What a GPU is assumed to cost in cores, as at $2 and $0.04 an hour."""
+_PRICES = (1e-9, 1e12)
 
 
 class Limits(NamedTuple):
@@ -46,7 +47,7 @@ class Question:
     scenario: Scenario
     targets_s: Mapping[str, float]
     policies: Sequence[Policy | str]
-    caps: Mapping[str, float]
+    caps: Mapping[str, Any]
     cores: range
     gpus: range
     profile: GpuProfile | None
@@ -83,12 +84,17 @@ def ask(
     settings: Mapping[str, Any],
 ) -> Question:
     settings = {name: value for name, value in settings.items() if value is not None}
-    caps = {name: settings.pop(name) for name in CAPS if name in settings}
+    caps = {name: settings.pop(name) for name in (*CAPS, "without") if name in settings}
     reading = {name: settings.pop(name, None) for name in ("max_gap_s", "cpu_share")}
     _check(limits)
     scenario = _on_equal_nodes(sources.adjust(sources.read_source(source, **reading), **settings))
     most_cores = max(1, MAX_CORES // (len(scenario.system.members) or 1))
     seeks_rate = limits.cores is not None and not {"rate", "concurrency"} & set(settings)
+    if seeks_rate and limits.max_gpus:
+        raise InputError(
+            "with cores and no load, the highest rate is sought for fixed hardware: "
+            "give gpus in place of max_gpus, or give a rate"
+        )
 
     profile, gpus = None, range(1)
     if any(entry.uses_llm for entry in scenario.classes):
@@ -133,6 +139,8 @@ def _on_equal_nodes(scenario: Scenario) -> Scenario:
 def _check(limits: Limits) -> None:
     for name, value in limits._asdict().items():
         (check_amount if name.endswith("price") else check_count)(name, value)
+        if name.endswith("price") and value is not None and not _PRICES[0] <= value <= _PRICES[1]:
+            raise InputError(f"{name} must be from {_PRICES[0]:g} to {_PRICES[1]:g}: choose another unit")
     for name in ("cores", "gpus"):
         fixed, most = getattr(limits, name), getattr(limits, f"max_{name}")
         if fixed and most:
@@ -154,7 +162,7 @@ def _targets_s(p90: float | Mapping[str, float], scenario: Scenario) -> dict[str
 
 
 def _policies(
-    policy: Policy | str | Sequence[Policy | str] | None, caps: Mapping[str, float], scenario: Scenario
+    policy: Policy | str | Sequence[Policy | str] | None, caps: Mapping[str, Any], scenario: Scenario
 ) -> list[Policy | str]:
     """In order of preference. By default, those that could make a difference and can honour the `caps`."""
     chosen: list[Policy | str]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentsched.analysis.comparison import figure
+from agentsched.analysis import comparison
 from agentsched.analysis.table import printable, table
 
 Row = Mapping[str, Any]
@@ -23,6 +23,11 @@ def hardware(cores: int, gpus: int, nodes: int = 1) -> str:
     return words + (f" and {gpus} GPU" + "s" * (gpus != 1) if gpus else "")
 
 
+def figure(value: float | None) -> str:
+    """A target may be a fraction of a millisecond."""
+    return f"{value:.2g}" if value and value < 0.01 else comparison.figure(value)
+
+
 def seconds(value: float | None) -> str:
     return f"{figure(value)} s"
 
@@ -33,7 +38,8 @@ def class_label(name: str) -> str:
 
 def flags(row: Row) -> list[str]:
     """Its caps, as a command line gives them."""
-    return [f"--{cap.removesuffix('_s').replace('_', '-')} {value}" for cap, value in row["caps"].items()]
+    values = {cap: ",".join(each) if isinstance(each, list) else each for cap, each in row["caps"].items()}
+    return [f"--{cap.removesuffix('_s').replace('_', '-')} {value}" for cap, value in values.items()]
 
 
 def standing(row: Row) -> tuple[int, float]:
@@ -128,6 +134,16 @@ def _bottleneck(found: Row) -> str:
     return line
 
 
+def _verdict(row: Row, best: Row | None) -> str:
+    """A better answer than the chosen one met the target on the search's seeds only."""
+
+    def rank(each: Row) -> tuple[float, float, int]:
+        return -(each["rate"] or 0.0), each["cost"], each["gpus"]
+
+    passed_over = row["verdict"] == "meets" and (best is None or rank(row) < rank(best))
+    return "unconfirmed" if passed_over else str(row["verdict"])
+
+
 def _neighbours(summary: Row) -> str:
     question, best = summary["question"], summary["best"]
     by_point: dict[tuple[Any, ...], Row] = {}
@@ -148,7 +164,7 @@ def _neighbours(summary: Row) -> str:
     by_rate, targets = question["seeks"] == "rate", list(question["p90_s"])
     lines = (
         [
-            "chosen" if row is chosen else row["verdict"],
+            "chosen" if row is chosen else _verdict(row, best),
             " ".join([row["policy"], *flags(row)]),
             *(
                 [f"{row['rate']:g}"]

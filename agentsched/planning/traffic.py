@@ -3,17 +3,18 @@
 import dataclasses
 import math
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Literal
 
+from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.demand import Pause, ToolDemand
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.scenario import Scenario
 from agentsched.planning.estimate import Estimate, estimate, groups
 from agentsched.planning.question import ALL, Point, Question
-from agentsched.planning.trial import Runner, Trial, programs
+from agentsched.planning.trial import Runner, Trial, blended, programs
 from agentsched.policies.fcfs import Fcfs
 from agentsched.sim.cpu import Cpu
 from agentsched.sim.nodes import NodeCpus
@@ -27,6 +28,8 @@ FEWEST_ARRIVALS = 40
 MOST_PRESENT = 5000
 _CALLS_A_RUN = 3000
 _SURVEYED = 20_000
+_FEWEST_COUNTED = 10
+"""Of a class with a target, in each steady run. Fewer would have no P90."""
 
 
 class Traffic:
@@ -35,6 +38,8 @@ class Traffic:
     def __init__(self, question: Question, run: Runner) -> None:
         self.question = question
         self._scenario = scenario = question.scenario
+        self._cycles_s: float | None = None
+        self._in_cycles: dict[int, int] = {}
         self.shape, self.rate, self.requests = self._shape()
         self.steady = self.shape in ("poisson", "closed")
         self.random = self.shape in ("poisson", "phases") or _draws(scenario)
@@ -44,6 +49,10 @@ class Traffic:
         enough = max(500, _CALLS_A_RUN / self.calls, min(_SURVEYED, 100 / rarest))
         # Recorded requests differ along their order, so a run has to hold them all.
         self._counted = math.ceil(max(enough, scenario.requests if scenario.order is not None else 0))
+        if scenario.mixes:
+            turn = min(scenario.mix_every * len(scenario.mixes), 5 * _SURVEYED)
+            self._counted = turn * math.ceil(self._counted / turn)
+        self._fewest = math.ceil(min(_SURVEYED, _FEWEST_COUNTED / rarest))
         count = math.ceil(enough) if scenario.order is None else scenario.requests
         largest = Point(question.cores[-1], question.gpus[0], None)
         (self.alone,) = run([Trial(largest, Fcfs(), scenario.load.seed, "alone", count, range(count))])
@@ -82,10 +91,10 @@ class Traffic:
         seed = self._scenario.load.seed + number
         if not self.steady:
             speed = point.rate / self.rate if point.rate and self.rate else 1.0
-            return Trial(point, policy, seed, "own", self.requests, speed=speed)
+            return Trial(point, policy, seed, "own", self._arrivals(seed), speed=speed)
         present = self.present(point.rate)
         pace = point.rate or present / (self.unloaded_mean_s or math.inf)
-        counted = self.question.requests or max(self._counted, 5 * present)
+        counted = max(self._fewest, self.question.requests or max(self._counted, 5 * present))
         own = max(self._scenario.warmup_requests, min(self._scenario.warmup_s * pace, _SURVEYED))
         warmup = math.ceil(max(2 * present, counted / 10, own))
         arrivals: Literal["own", "poisson"] = "own" if self.shape == "closed" else "poisson"
@@ -122,12 +131,31 @@ class Traffic:
         index = bisect_right(cores, rate * (1 + 1e-9), key=lambda count: self.most_rate(count, gpus))
         return cores[index] if index < len(cores) else None
 
+    def _arrivals(self, seed: int) -> int:
+        """How many make a run that is not steady. Phases run whole cycles, or the first would weigh more."""
+        if self._cycles_s is None:
+            return self.requests
+        if seed not in self._in_cycles:
+            ample = self.requests + math.ceil(8 * math.sqrt(self.requests))
+            load = dataclasses.replace(self._scenario.load, seed=seed)
+            times_s = offer(dataclasses.replace(self._scenario, requests=ample, load=load)).times_s
+            self._in_cycles[seed] = max(1, bisect_right(times_s, self._cycles_s))
+        return self._in_cycles[seed]
+
     def _shape(self) -> tuple[Shape, float | None, int]:
         scenario, requests = self._scenario, self._scenario.requests
         if scenario.phases:
             cycle = sum(phase.rate * phase.duration_s for phase in scenario.phases)
-            rate = cycle / sum(phase.duration_s for phase in scenario.phases)
-            return "phases", rate, self.question.requests or max(requests, math.ceil(cycle))
+            cycle_s = sum(phase.duration_s for phase in scenario.phases)
+            if self.question.requests is None:
+                if cycle > MAX_REQUESTS:
+                    raise InputError(
+                        f"the phases bring {cycle:,.0f} requests, and a run may have {MAX_REQUESTS:,}: "
+                        "shorten them"
+                    )
+                cycles = max(1, round(requests / cycle))
+                self._cycles_s, requests = cycles * cycle_s, math.ceil(cycles * cycle)
+            return "phases", cycle / cycle_s, requests
         times_s = () if scenario.arrivals_s is None else scenario.arrivals_s[:requests]
         if times_s and times_s[-1] > 0 and (requests >= FEWEST_ARRIVALS or not self.question.seeks_rate):
             return "recorded", (requests - 1) / times_s[-1], requests
@@ -139,21 +167,25 @@ class Traffic:
         """Sets the classes' shares, a request's mean calls and least CPU time, and a tool's most threads."""
         scenario = self._scenario
         count = _SURVEYED if scenario.order is None else scenario.requests
-        scenario = dataclasses.replace(scenario, requests=count)
+        scenario = blended(dataclasses.replace(scenario, requests=count))
         counts = Counter(scenario.classes[number].name for number in offer(scenario).classes)
         self.shares = {ALL: 1.0} | {name: some / count for name, some in counts.items()}
         for name in self.question.targets_s.keys() - self.shares.keys():
             raise InputError(f"the class {name} has a target, but no requests")
-        calls, work_s, steps, self.threads = [], [], 0, 1
+        work_s: defaultdict[str, list[float]] = defaultdict(list)
+        calls, steps, self.threads = [], 0, 1
         for program in programs(scenario):
             calls.append(sum(type(step) is not Pause for step in program.steps))
             tools = [step for step in program.steps if type(step) is ToolDemand]
-            work_s.append(sum(map(_least_cpu_s, tools)))
+            work_s[program.name].append(sum(map(_least_cpu_s, tools)))
             self.threads = max([self.threads, *(step.threads for step in tools)])
             steps += len(program.steps)
-            if scenario.order is None and not scenario.phases and steps > _SURVEYED and len(calls) >= 1000:
+            ample = steps > _SURVEYED and len(calls) >= 1000 and len(work_s) == len(counts)
+            if ample and self._scenario.order is None:
                 break
-        self.calls, self.cpu_s = max(1.0, fmean(calls)), fmean(work_s)
+        self.calls = max(1.0, fmean(calls))
+        # By class, since a rare and heavy one may be far from its share among the first requests.
+        self.cpu_s = fmean([fmean(work_s[name]) for name in counts], list(counts.values()))
 
 
 def _draws(scenario: Scenario) -> bool:

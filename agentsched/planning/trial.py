@@ -5,13 +5,13 @@ import math
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from agentsched.core.arrivals import Load
+from agentsched.core.arrivals import Load, mix
 from agentsched.core.demand import LlmDemand, Program, ToolDemand
 from agentsched.core.policy import Policy
 from agentsched.core.records import RequestRecord, Span
@@ -100,6 +100,21 @@ def programs(scenario: Scenario) -> Iterator[Program]:
     return (next(supplies[number]) for number in offer(scenario).classes)
 
 
+def blended(scenario: Scenario) -> Scenario:
+    """With a mix that changes over time replaced by its mean, so that a short run has every class's share."""
+    if not scenario.mixes and not any(phase.shares for phase in scenario.phases):
+        return scenario
+
+    def mean(weighted: Iterable[tuple[float, Sequence[float]]]) -> list[float]:
+        rows = ([weight * share / sum(shares) for share in shares] for weight, shares in weighted)
+        return [sum(column) for column in zip(*rows, strict=True)]
+
+    shares = mean((1, each) for each in scenario.mixes or [[entry.share for entry in scenario.classes]])
+    if scenario.phases:
+        shares = mean((phase.rate * phase.duration_s, phase.shares or shares) for phase in scenario.phases)
+    return dataclasses.replace(scenario, order=mix(shares, scenario.requests, scenario.load.seed))
+
+
 def _loaded(scenario: Scenario, trial: Trial) -> Scenario:
     load = dataclasses.replace(scenario.load, seed=trial.seed)
     scenario = dataclasses.replace(scenario, requests=trial.requests, load=load, notes=())
@@ -108,6 +123,8 @@ def _loaded(scenario: Scenario, trial: Trial) -> Scenario:
         scenario = dataclasses.replace(scenario, warmup_s=0.0, warmup_requests=warmup_requests)
     if trial.arrivals == "own" and trial.speed == 1:
         return scenario
+    if trial.arrivals in ("even", "alone"):
+        scenario = blended(scenario)
 
     # Arrivals that are spelled out also keep the simulator from checking for overload on a second run.
     offering, rate = offer(scenario), trial.point.rate

@@ -33,7 +33,9 @@ def agentsched(*words: object) -> dict[str, Any]:
     command = [sys.executable, "-m", "agentsched", *arguments, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
-        cause = (done.stderr.strip().splitlines() or [""])[-1] if done.returncode > 1 else "requests failed"
+        cause = (done.stderr.strip().splitlines() or [""])[-1]
+        if done.returncode == 1 and done.stdout:
+            cause = json.loads(done.stdout).get("reason") or "requests failed"
         raise InputError(f"`agentsched {' '.join(arguments)}` did not succeed: {cause}")
     report: dict[str, Any] = json.loads(done.stdout)
     return report

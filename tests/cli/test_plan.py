@@ -63,6 +63,11 @@ def test_it_prints_and_writes_one_plan_however_many_processes_run(source, tmp_pa
     assert "already holds one" in capsys.readouterr().err
 
 
+def test_auto_can_be_planned_without_a_mechanism(source, capsys):
+    assert main(["plan", source, "--p90", "3", "--without", "kv,order", "--jobs", "1"]) == 0
+    assert "under auto --without order,kv" in capsys.readouterr().out.splitlines()[0]
+
+
 def test_an_infeasible_plan_exits_with_1(source, capsys):
     status, plan = planned(capsys, source, "--p90", "0.5", "--jobs", "1")
     assert (status, plan["feasible"], plan["best"], plan["candidates"]) == (1, False, None, [])

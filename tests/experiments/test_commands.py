@@ -24,3 +24,9 @@ def test_a_slower_machine_shows_as_drift_and_a_wrong_model_does_not(tmp_path):
 
     smaller = commands.accuracy(scenario, [], [ags.simulate(scenario, policy="fcfs", cores=1).summary])
     assert smaller["error"]["p50"] == smaller["error_at_run_speed"]["p50"] == -0.5
+
+
+def test_an_infeasible_plan_stops_a_benchmark_with_its_reason(tmp_path):
+    (scenario := tmp_path / "s.toml").write_text(SCENARIO)
+    with pytest.raises(ags.InputError, match="Even one at a time"):
+        commands.agentsched("plan", scenario, "--p90", 0.5, "--jobs", 1)

@@ -3,6 +3,7 @@ import itertools
 import json
 import math
 import random
+import re
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,8 +14,11 @@ from hypothesis import strategies as st
 import agentsched as ags
 from agentsched.core.lines import AtOnce, Capped
 from agentsched.core.policy import Rules
+from agentsched.planning import diagnosis, question, traffic, workers
 from agentsched.planning.estimate import estimate
 from agentsched.planning.search import boundary
+from agentsched.sim.offering import offer
+from agentsched.sim.sources import adjust
 
 plan = functools.partial(ags.plan, jobs=1)
 EXPONENTIAL = {"tool": "work", "cpu_s": {"mean": 1.0, "cv": 1.0}}
@@ -179,6 +183,80 @@ def test_a_recorded_run_is_planned_at_another_load():
     assert size(plan(result, p90=1.1, concurrency=3, policy="fcfs")) == (3, 0)
 
 
+def with_shares(source, *shares):
+    return source | {
+        "class": [entry | {"share": n} for entry, n in zip(source["class"], shares, strict=True)]
+    }
+
+
+def test_a_target_is_never_met_by_a_class_that_was_not_counted():
+    classes = {"usual": [SECOND | {"cpu_s": 0.1}], "rare": [SECOND]}
+    with pytest.raises(ags.InputError, match="rare has a target, but none of its requests"):
+        plan(with_shares(scenario({"requests": 4}, **classes), 99, 1), p90={"rare": 1.1}, policy="fcfs")
+    # Beside others on one core, a rare request would take 2 s.
+    source = with_shares(scenario({"rate": 4}, **classes), 24, 1)
+    found = plan(source, p90={"rare": 1.6}, policy="fcfs", requests=2, max_cores=3)
+    assert size(found) == (2, 0) and 1 <= found.best["p90_s"]["rare"] <= 1.6
+
+
+def day_and_night(day, night):
+    phases = [
+        {"duration_s": 300, "rate": 2, "shares": {"day": 1}},
+        {"duration_s": 100, "rate": 2, "shares": {"night": 1}},
+    ]
+    return scenario({"phases": phases}, day=[SECOND | {"cpu_s": day}], night=[SECOND | {"cpu_s": night}])
+
+
+def surveyed(source, p90, **settings):
+    asked = question.ask(source, p90, "fcfs", question.Limits(*[None] * 6), settings)
+    with workers.runner(asked, 1, None, False) as run:
+        return traffic.Traffic(asked, run), run
+
+
+def test_a_class_of_a_late_phase_is_seen_in_its_share(monkeypatch):
+    monkeypatch.setattr(traffic, "_CALLS_A_RUN", 500)
+    monkeypatch.setattr(traffic, "_SURVEYED", 500)
+    found, run = surveyed(day_and_night(0.1, 4), {"night": 9})
+    assert found.shares["night"] == 0.25 and found.cpu_s == pytest.approx(0.75 * 0.1 + 0.25 * 4)
+    assert found.unloaded_s["night"].p90_s == found.unloaded_s["*"].p90_s == pytest.approx(4)
+    # The days alone would fit one core, and the whole cycle needs 2.15.
+    short, enough = run([found.surge(question.Point(cores, 0, 2.0), ags.PerCore(), 1) for cores in (1, 4)])
+    assert short.kept_up < 0.7 and enough.kept_up > 0.97
+
+
+@pytest.mark.parametrize(("requests", "cycles"), [(10, 1), (1000, 1), (1500, 2)])
+def test_phases_are_run_for_whole_cycles(requests, cycles):
+    source = day_and_night(0.1, 0.1)
+    source["load"]["requests"] = requests
+    found, _ = surveyed(source, 1)
+    for seed in range(3):
+        count = found.trial(question.Point(1, 0, 2.0), ags.Fcfs(), seed).requests
+        times_s = offer(adjust(found.question.scenario, seed=seed, requests=count + 1)).times_s
+        assert times_s[-2] <= 400 * cycles < times_s[-1]
+
+
+def test_a_steady_run_covers_every_mix():
+    load = {"rate": 1, "mixes": [{"a": 1}, {"b": 1}], "mix_every": 4000}
+    found, _ = surveyed(scenario(load, a=[SECOND], b=[SECOND]), {"b": 9})
+    assert len(found.trial(question.Point(2, 0, 1.0), ags.Fcfs(), 0).counted) == 8000
+
+
+def test_runs_too_short_to_fill_the_system_are_told(monkeypatch):
+    for module in (traffic, diagnosis):
+        monkeypatch.setattr(module, "MOST_PRESENT", 5)
+    found = plan(
+        scenario({"rate": 4}, job=[{"pause_s": 2}]), p90=3, policy="fcfs", requests=20, cores=1, rate=4
+    )
+    assert "At least 8 requests are present at once" in repr(found)
+
+
+def test_the_table_sets_apart_a_cheaper_size_that_was_not_confirmed_and_shows_small_times():
+    found = plan(scenario({"requests": 4}, job=[SECOND | {"cpu_s": 1e-4}]), p90=2.5e-4, policy="fcfs")
+    assert size(found) == (2, 0) and re.search(r"all +0.00025 +0.0002 ", repr(found))
+    found.summary["candidates"][0]["verdict"] = "meets"
+    assert re.search(r"^unconfirmed .* 1 .*\nchosen .*\nmeets ", repr(found), re.MULTILINE)
+
+
 def test_a_notebook_shows_names_as_text():
     source = scenario({"requests": 4}, **{"<b>$\\x$": [SECOND | {"tool": "<i>"}]})
     page = plan(source, p90={"<b>$\\x$": 2})._repr_html_()
@@ -195,6 +273,10 @@ def test_a_notebook_shows_names_as_text():
         ({"policy": "auto", "b_cap": 2}, "option of none"),
         ({"cores": 2, "max_cores": 3}, "not both"),
         ({"gpu_price": -1}, "above 0"),
+        ({"core_price": 1e308}, "another unit"),
+        ({"core_price": 1e-15}, "another unit"),
+        ({"cores": 2, "max_gpus": 3}, "gpus in place of max_gpus"),
+        ({"policy": "fcfs", "without": ["order"]}, "option of none"),
         ({"address": "local"}, "HOST:PORT"),
     ],
 )
