@@ -25,7 +25,7 @@ import psutil
 
 from agentsched.core.errors import InputError
 from agentsched.host import memory
-from agentsched.runtime import oversight, processes, upkeep, warden
+from agentsched.runtime import daemons, oversight, processes, upkeep
 from agentsched.runtime.address import split_address
 from agentsched.runtime.interruption import uninterrupted
 
@@ -210,10 +210,10 @@ def _start() -> Iterator[Cluster]:
             stack.callback(_reread_settings)
             _reread_settings()
             stack.enter_context(_only_tools_speak())
-            before = set(psutil.Process().children())
-            daemons: set[psutil.Process] = set()
-            stack.callback(_shut_down, daemons)
-            try:
+            started: set[psutil.Process] = set()
+            stack.callback(_shut_down, started)
+            stack.callback(daemons.vital.clear)
+            with daemons.collecting(str(home), started):
                 ray.init(
                     address="local",
                     num_cpus=0,  # The scheduler counts the cores; Ray would only prestart idle workers.
@@ -223,13 +223,6 @@ def _start() -> Iterator[Cluster]:
                     logging_level=logging.ERROR,
                     _temp_dir=str(home),
                 )
-            finally:
-                started = set(psutil.Process().children()) - before
-                daemons.update(child for child in started if processes.mentions(child, str(home)))
-        mark = oversight.new_mark()  # Ray's agents outlive a driver that is killed.
-        for daemon in daemons:
-            for member in processes.family(daemon):
-                warden.wear(mark, member.pid)
         yield cluster
 
 
@@ -275,11 +268,11 @@ def _only_tools_speak() -> Iterator[None]:
         worker._worker_logs_enabled = True
 
 
-def _shut_down(daemons: set[psutil.Process]) -> None:
+def _shut_down(started: set[psutil.Process]) -> None:
     """`ray.shutdown` returns while its agents and workers are still exiting."""
     import ray
 
-    family = [member for daemon in daemons for member in processes.family(daemon)]
+    family = [member for daemon in started for member in processes.family(daemon)]
     time.sleep(0.2)  # Ray looks for new lines from workers ten times a second.
     ray.shutdown()
     processes.kill_all(family)

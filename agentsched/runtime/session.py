@@ -19,7 +19,7 @@ from agentsched.core.result import Result
 from agentsched.core.summary import Tally
 from agentsched.formats.results import Log
 from agentsched.host import cores
-from agentsched.runtime import power
+from agentsched.runtime import daemons, power
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.backends import make_backend
 from agentsched.runtime.driver import Driver
@@ -119,11 +119,12 @@ class Session:
         tally, memory = Tally(), Memory()
         async with self.driver(rules, [tally, memory, *sinks]) as driver:
             at_once = min(len(plan.orders), plan.load.concurrency or len(plan.orders))
-            await self.warm(driver, rules, plan.tools, plan.uses_llm, at_once)
-            await driver.power.start_meters()
-            if warmed is not None:
-                warmed()
-            await _offer(driver, plan.orders, plan.load)
+            with daemons.stopping_if_one_dies():
+                await self.warm(driver, rules, plan.tools, plan.uses_llm, at_once)
+                await driver.power.start_meters()
+                if warmed is not None:
+                    warmed()
+                await _offer(driver, plan.orders, plan.load)
             summary = self.summary(driver, policy, rules, tally)
         requests = sorted(memory.requests, key=lambda record: record.id)
         environment = self.environment() | {"requests": len(requests), **dataclasses.asdict(plan.load)}

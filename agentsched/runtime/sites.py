@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from agentsched.host import memory
+from agentsched.runtime import daemons
 from agentsched.runtime.actors import Actor, Surroundings
 from agentsched.runtime.nodes.manifest import declared_files
 from agentsched.runtime.tools import Tool
@@ -35,6 +36,7 @@ class Site:
 
     async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
         """Make it ready for a worker of these tools."""
+        daemons.check()
         for tool in tools:
             declared_files(tool)  # So that what would fail on a cluster fails here too.
         return self._surroundings

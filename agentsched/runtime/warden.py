@@ -31,7 +31,7 @@ def wear(mark: int, pid: int = 0) -> None:
 def wearers(marks: Container[int]) -> Iterator[tuple[int, int]]:
     """The id and the mark of each process that has one of these."""
     if sys.platform == "linux":
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        for pid in _pids():
             with suppress(OSError):
                 if (mark := resource.prlimit(pid, _RLIMIT_LOCKS)[0]) in marks:
                     yield pid, mark
@@ -47,6 +47,10 @@ def sweep(marks: Container[int]) -> None:
             time.sleep(0.005)
         else:
             clear += 1
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()] if sys.platform == "linux" else []
 
 
 def _kill(pid: int) -> bool:
@@ -66,13 +70,15 @@ def main(driver: int, marks: range, folders: list[str]) -> None:
     # Standard input closes when the driver dies, unless a fork of the driver still holds the other end.
     while os.getppid() == driver and not select.select([0], [], [], 1.0)[0]:
         pass
+    # A process of Ray's that has only just begun has no mark yet, and still has its own command line.
+    flags = {os.fsencode(f"--temp{dash}dir={folder}") for folder in folders for dash in "-_"}
+    for pid in _pids():
+        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            if flags.intersection(file.read().split(b"\0")):
+                wear(marks.start, pid)
     sweep(marks)
-    for _ in range(50):  # A Ray that was still starting has no mark yet, and writes for a moment longer.
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
-        if not any(map(os.path.exists, folders)):
-            return
-        time.sleep(0.1)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

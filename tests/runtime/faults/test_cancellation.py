@@ -84,5 +84,11 @@ def test_a_cancellation_at_any_stage_returns_its_slot_and_nested_agents_finish(n
             return await scenario(runtime, tmp_path, crowd)
 
     stats = asyncio.run(main())
-    assert stats["counts"] == {"offered": crowd + 5, "completed": 2, "failed": 0, "rejected": 0, "cancelled": crowd + 3}
+    assert stats["counts"] == {
+        "offered": crowd + 5,
+        "completed": 2,
+        "failed": 0,
+        "rejected": 0,
+        "cancelled": crowd + 3,
+    }
     assert (stats["waiting"], stats["in_service"], stats["tool_threads"]) == (0, 0, 0)
