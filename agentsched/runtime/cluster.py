@@ -136,6 +136,7 @@ def join(address: str) -> Iterator[Cluster]:
             import ray
 
             stack.callback(_reread_settings)
+            _reread_settings()
             stack.enter_context(_only_tools_speak())
             stack.callback(_shut_down, set())
             if not ray._private.services.find_node_ids():
@@ -144,30 +145,16 @@ def join(address: str) -> Iterator[Cluster]:
                     f"run ray start --address {address} here first, with --num-cpus 0 to keep tools off it"
                 )
             try:
-                _sign_in(address)
+                ray.init(address=address, log_to_driver=True, logging_level=logging.ERROR)
             except ray.exceptions.AuthenticationError:
                 raise InputError(
-                    f"the Ray cluster at {address} needs a token, and ours is missing or wrong: put it in "
-                    "RAY_AUTH_TOKEN, in the file that RAY_AUTH_TOKEN_PATH names, or in ~/.ray/auth_token"
+                    f"the token for the Ray cluster at {address} is missing or wrong: put it in "
+                    "RAY_AUTH_TOKEN, in the file that RAY_AUTH_TOKEN_PATH names, or in ~/.ray/auth_token. "
+                    "Set RAY_AUTH_MODE=disabled if, and only if, the cluster was started with that"
                 ) from None
             except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                 raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
         yield Cluster({})
-
-
-def _sign_in(address: str) -> None:
-    """With a token only if the cluster asks: a driver that has one turns away workers that have none."""
-    import ray
-
-    _reread_settings()
-    try:
-        ray.init(address=address, log_to_driver=True, logging_level=logging.ERROR)
-    except ray.exceptions.AuthenticationError:
-        if "RAY_AUTH_MODE" in os.environ:
-            raise
-        ray.shutdown()
-        with _environment({"RAY_AUTH_MODE": "token"}):
-            _sign_in(address)
 
 
 def _in_use() -> bool:

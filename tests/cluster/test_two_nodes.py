@@ -243,14 +243,14 @@ ray.init(address={network.address!r})
 print(sorted({{ip for ip, _, _ in ags.run(mine.peek, range(6), policy="per-core").outputs}}))
 time.sleep(0.5)
 """
-    program = network.python("-c", source, env=network.environment | {"RAY_AUTH_MODE": "token"})
+    program = network.python("-c", source)
     output, errors = program.communicate()
     assert output == f"{[network.head.ip, node.ip]}\n" and "died" not in errors, errors
 
 
 @pytest.mark.parametrize(
     ("case", "cause"),
-    [("no token", "needs a token"), ("wrong token", "needs a token"), ("outsider", "is not a node")],
+    [("no token", "missing or wrong"), ("wrong token", "missing or wrong"), ("outsider", "is not a node")],
 )
 def test_a_driver_that_cannot_join_is_told_why(network, node, case, cause):
     env = {name: value for name, value in network.environment.items() if name != "RAY_AUTH_TOKEN_PATH"}
