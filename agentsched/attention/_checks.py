@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ if TYPE_CHECKING:
 
 # OpenMP ends the process when it cannot create a thread, so an absurd count must not reach it.
 MAX_THREADS = 1024
+_MAX_SCALE = 1e38  # Times log2(e), it has to be a float32.
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -56,8 +56,8 @@ def check_mask(queries: int, keys: int, causal: bool, window: int | None) -> Non
 
 
 def check_scale(scale: float | None) -> None:
-    if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
-        raise InputError(f"scale must be a finite number, not {_shown(scale)}")
+    if scale is not None and not (isinstance(scale, numbers.Real) and abs(scale) <= _MAX_SCALE):
+        raise InputError(f"scale must be a number of at most {_MAX_SCALE:g} either way, not {_shown(scale)}")
 
 
 def check_threads(threads: int | None) -> None:
@@ -71,4 +71,6 @@ def _is_count(value: object) -> bool:
 
 def _shown(value: object) -> str:
     # A mask passed where SDPA takes one would otherwise fill the screen.
-    return repr(value) if isinstance(value, numbers.Number | str | None) else f"a {type(value).__name__}"
+    if isinstance(value, numbers.Number | str | None):
+        return f"{value!r:.40}"
+    return "a " + f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

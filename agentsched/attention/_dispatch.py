@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from agentsched.attention._backend import Backend, backend
 from agentsched.attention._checks import check_mask, check_scale, check_tensors, check_threads
+from agentsched.attention._forks import lead_team
 from agentsched.attention._ragged import find_pieces, piece_bounds
 from agentsched.attention._sdpa import sdpa
 
@@ -61,7 +62,7 @@ def attention(
     check_threads(threads)
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     window = None if window is None or window >= keys else int(window)
-    threads = torch.get_num_threads() if threads is None else int(threads)
+    threads = None if threads is None else int(threads)
 
     shape = (*q.shape[:3], v.shape[3])
     if 0 in shape:
@@ -89,13 +90,27 @@ def attention(
 
 
 def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Not if torch has to follow the computation: for a gradient, a trace or a compiled graph."""
+    """Not if torch has to follow the computation, or a subclass of Tensor computes in its own way."""
     import torch
 
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    plain = torch.Tensor.__torch_dispatch__
+    if is_followed() or any(type(tensor).__torch_dispatch__ is not plain for tensor in (q, k, v)):
         return False
     needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     return backend().extension is not None and q.is_cpu and not needs_gradient
+
+
+def is_followed() -> bool:
+    """Whether torch records or transforms each operation. It would not see the kernel write its output."""
+    import torch
+
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()  # make_fx, fake tensors
+        or torch._C._are_functorch_transforms_active()  # vmap, and the rest of torch.func
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def compiled(
@@ -103,7 +118,7 @@ def compiled(
     k: Tensor,
     v: Tensor,
     scale: float,
-    threads: int,
+    threads: int | None,
     *,
     causal: bool = False,
     window: int | None = None,
@@ -115,9 +130,11 @@ def compiled(
 
     chosen = backend()
     assert chosen.extension is not None
+    threads = threads or torch.get_num_threads()
     # Like SDPA, keep q's memory order: a model's transpose back to (batch, length, heads, dim) is then free.
     out = torch.empty_like(q) if q.shape[3] == v.shape[3] else q.new_empty((*q.shape[:3], v.shape[3]))
-    chosen.extension.attend(
+    attend = functools.partial(
+        chosen.extension.attend,
         *(torch.utils.dlpack.to_dlpack(tensor.resolve_neg()) for tensor in (q, k, v, out)),
         causal=causal,
         scale=scale,
@@ -128,6 +145,7 @@ def compiled(
         caches=chosen.cache_bytes,
         without=without,
     )
+    lead_team(attend, threads)
     return out
 
 

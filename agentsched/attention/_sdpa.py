@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, window: int | None, threads: int
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, window: int | None, threads: int | None
 ) -> Tensor:
     import torch
 
@@ -27,7 +27,7 @@ def sdpa(
     if scale <= 0:  # SDPA scales after masking, which would turn the mask's -inf into NaN or +inf
         q, scale = q * scale, 1.0
 
-    threads_before = torch.get_num_threads()
+    threads_before = threads and torch.get_num_threads()  # Asking would break a compiled graph.
     if threads != threads_before:
         torch.set_num_threads(threads)
     try:

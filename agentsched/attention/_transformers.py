@@ -9,7 +9,7 @@ from transformers.masking_utils import sdpa_mask
 
 from agentsched.attention._backend import backend
 from agentsched.attention._bounds import BoundedMask, bounds_of
-from agentsched.attention._dispatch import attention, compiled, suits_kernel
+from agentsched.attention._dispatch import attention, compiled, is_followed, suits_kernel
 from agentsched.core.errors import InputError
 
 _MASK_BYTES = 1 << 22  # of a mask that exist at a time
@@ -24,7 +24,7 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0,
     mask = functools.partial(sdpa_mask, batch_size=batch_size, kv_length=kv_length, **options)
     whole = functools.partial(mask, q_length=q_length, q_offset=q_offset)
     on_cpu = torch.device(options.get("device", "cpu")).type == "cpu"
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not on_cpu:
+    if is_followed() or not on_cpu:
         return whole()
     if q_length <= 1 or batch_size * kv_length == 0 or backend().extension is None:
         return whole()

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
 from agentsched.attention import _dispatch, attention, kernel_name
 from agentsched.attention._backend import backend
@@ -130,6 +134,53 @@ def test_concurrent_callers_do_not_disturb_each_other(extension):
 def test_subnormals_still_work_afterwards(extension):
     attention(X, X, X)
     assert (torch.full((100_000,), 1e-30) * 1e-10 > 0).all()
+
+
+def test_a_recorded_graph_holds_the_attention(extension):
+    graph = make_fx(lambda x: attention(x, x, x))(X)
+    torch.testing.assert_close(graph(-X), attention(-X, -X, -X))
+
+
+def test_it_compiles_into_one_graph(extension):
+    whole = torch.compile(lambda x: attention(x, x, x, window=9), backend="eager", fullgraph=True)
+    torch.testing.assert_close(whole(X), attention(X, X, X, window=9))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_goes_through(extension):
+    both = torch.stack([X, -X])
+    torch.testing.assert_close(torch.vmap(attention)(both, both, both)[1], attention(-X, -X, -X))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_forward_derivative_is_not_dropped(extension):
+    with forward_ad.dual_level(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        out, tangent = forward_ad.unpack_dual(attention(X, X, forward_ad.make_dual(X, X)))
+    torch.testing.assert_close(tangent, out)  # It is linear in v.
+
+
+def test_a_subclass_without_memory_of_its_own_computes_for_itself(extension):
+    class Wrapped(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+            return operation(*tree_map_only(cls, lambda _: X, args), **(kwargs or {}))
+
+    wrapped = torch.Tensor._make_wrapper_subclass(Wrapped, X.shape, X.stride(), storage_offset=64)
+    torch.testing.assert_close(attention(X, wrapped, X), attention(X, X, X))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(extension):
+    expected = attention(X, X, X, threads=2).numpy()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(0 if (attention(X, X, X, threads=2).numpy() == expected).all() else 1)
+    )
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def threads_started_by(*steps):
