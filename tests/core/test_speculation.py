@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -159,7 +160,14 @@ def test_keys_tell_apart_what_equality_does_not():
     assert call_key((text, text), {}) == call_key((text, "".join(text)), {})
 
 
-def test_awkward_values_are_not_guessed_and_do_no_harm():
+def test_keys_tell_which_of_two_like_objects_is_meant():
+    """A tool sees which atom of the molecule it was given, although both are carbon."""
+    atoms = [["C"], ["C"]]
+    assert len({call_key((atoms, atom), {}) for atom in (*atoms, ["C"])}) == 3
+    assert call_key((atoms, atoms[1]), {}) == call_key(pickle.loads(pickle.dumps((atoms, atoms[1]))), {})
+
+
+def test_awkward_values_do_no_harm():
     class Hostile:
         def __getattribute__(self, name):
             raise RuntimeError(name)
@@ -175,9 +183,55 @@ def test_awkward_values_are_not_guessed_and_do_no_harm():
         llm()
         call("use", value)
 
-    makers = [lambda: ring, lambda: knot, lambda: wide, Hostile, lambda: (yield), lambda: bytes(5 << 20)]
-    for make in makers:
+    for make in (lambda: ring, lambda: knot, lambda: wide):
+        (((_, (value,), _),),) = play(taught(agent, [make] * 2), agent, make)
+        assert value is make()
+    for make in (Hostile, lambda: (yield), lambda: bytes(5 << 20)):
         assert play(taught(agent, [make] * 2), agent, make) == [[]]
+
+
+def test_a_prediction_adds_no_key_to_a_defaultdict():
+    def agent(groups, llm, call):
+        llm()
+        if "errors" in groups:
+            call("explain", groups["errors"])
+
+    patterns = taught(agent, [defaultdict(str, errors=text) for text in "abc"])
+    assert play(patterns, agent, defaultdict(str, errors="z")) == [[("explain", ("z",), {})]]
+    play(patterns, agent, clean := defaultdict(str))
+    assert not clean
+
+
+@pytest.mark.parametrize("kind", ["dict", "list", "object", "slots", "text"])
+def test_looking_at_a_result_runs_none_of_its_code(kind):
+    """A cursor, a lazy proxy or a cache that counts its hits is changed by a look."""
+    ran = []
+
+    def watched(base, *names):
+        def method(name):
+            return lambda *args: ran.append(name) or getattr(base, name)(*args)
+
+        return type("Watched", (base,), {name: method(name) for name in ("__getattribute__", *names)})
+
+    @dataclass(slots=kind == "slots")
+    class Page:
+        url: str
+
+    make = {
+        "dict": lambda url: watched(dict, "__getitem__", "__iter__")(url=url),
+        "list": lambda url: watched(list, "__getitem__", "__iter__")([url]),
+        "text": lambda url: watched(int, "__str__")(url),
+    }.get(kind, watched(Page))
+
+    def agent(number, llm, call, make=make):
+        call("find", gives=make(str(number * 7)))
+        llm()
+        call("open", str(number * 7))
+
+    # Taught on plain numbers, the pattern is to convert the result to text.
+    teacher = (lambda *args: agent(*args, make=int)) if kind == "text" else agent
+    (predicted,) = play(taught(teacher, [1, 2, 3]), agent, 9)
+    assert (predicted, ran) == ([] if kind == "text" else [("open", ("63",), {})], [])
 
 
 def test_memory_stops_growing():

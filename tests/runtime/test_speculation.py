@@ -223,6 +223,42 @@ def test_a_guess_that_hangs_times_out_and_the_call_is_made_after_all(tmp_path):
     serve(tmp_path, scenario, brief)
 
 
+@real
+def test_a_read_of_what_threads_share_is_not_guessed_in_another_worker():
+    shared = {"setup": dict, "releases_gil": True, "idempotent": True}
+    put = ags.tool(lambda store, key: store.update({key: "kept"}), name="put", **shared)
+    get = ags.tool(lambda store, key: store.get(key), name="get", effects="reads", **shared)
+
+    async def agent(key):
+        await put(key)
+        await ags.generate(key, max_tokens=4)
+        return await get(key)
+
+    result = ags.run(agent, list("abcd"), tools=[put, get], llm="emulated", concurrency=1, speculate=True)
+    assert result.outputs == ["kept"] * 4
+    assert "get shares its worker" in result.summary["speculation"]["obstacle"]
+
+
+@real
+def test_a_late_worker_for_guesses_runs_the_tool_as_the_real_ones_got_it():
+    settings = {"suffix": "!"}
+    shout = ags.tool(lambda text: text + settings["suffix"], name="shout", effects="none")
+
+    async def agent(text):
+        await ags.generate(text, max_tokens=4)
+        answer = await shout(text)
+        settings["suffix"] = "?"  # The workers have their own copy.
+        return answer
+
+    async def serving():
+        async with ags.Runtime("per-core", llm="emulated", cores=1, speculate=True) as runtime:
+            async with asyncio.timeout(60):
+                while not runtime.stats()["speculation"]["adopted"]:
+                    assert await runtime.submit(agent, "a") == "a!"
+
+    asyncio.run(serving())
+
+
 AGENT = """
 import time
 import agentsched as ags

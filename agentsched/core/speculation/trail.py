@@ -48,7 +48,7 @@ class Prediction(NamedTuple):
 
 def call_key(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes | None:
     """Equal for calls with the same arguments, or None if that cannot be told."""
-    return digest((args, kwargs))
+    return digest((args, kwargs), identities=True)
 
 
 class _Known:

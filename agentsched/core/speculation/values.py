@@ -1,12 +1,12 @@
 """Finding a value inside others, taking it out again, and telling whether two values are the same."""
 
-import dataclasses
 import hashlib
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 Path = tuple[str | int, ...]
@@ -39,12 +39,14 @@ class Place(NamedTuple):
     def take(self, value: Any) -> Any:
         """Raises whatever comes of a value that has no such part."""
         for step in self.path:
-            if isinstance(step, str):
-                value = _fields(value)[step]
-            elif isinstance(value, list | tuple):
-                value = value[step]
+            if not isinstance(step, str):
+                ((_, value),) = islice(_items(value), step, step + 1)
+            elif dict.__contains__(fields := _fields(value), step):  # A defaultdict would gain the key.
+                value = dict.__getitem__(fields, step)
             else:
-                (value,) = islice(_fields(value).values(), step, step + 1)
+                raise KeyError(step)
+        if self.conversion is not None and type(value) not in _SCALARS:
+            raise TypeError("only a number or a text is converted")
         return value if self.conversion is None else CONVERSIONS[self.conversion](value)
 
 
@@ -86,18 +88,35 @@ def is_small(value: Any) -> bool:
     return value is None or (type(value) in (bool, int, float) and abs(value) < 1e30)
 
 
-def digest(value: Any) -> bytes | None:
+def digest(value: Any, *, identities: bool = False) -> bytes | None:
     """Equal only for values of the same types and content. None for one too large, or that has no pickle.
 
     `==` would not do: it takes 1 for True, ignores a dict's order, and means something else for arrays.
+    With `identities`, which is slower, it also matters which of the mutable parts are one object.
     """
-    pickler = pickle.Pickler(stream := _Hashed(), pickle.HIGHEST_PROTOCOL)
+    pickler = (_Numbering if identities else pickle.Pickler)(stream := _Hashed(), pickle.HIGHEST_PROTOCOL)
     pickler.fast = True  # Otherwise the pickle depends on which equal parts are one object.
     try:
         pickler.dump(value)
     except Exception:
         return None
     return stream.hash.digest()
+
+
+class _Numbering(pickle.Pickler):
+    """Writes a mutable object that it has met before as its number."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._met: dict[int, tuple[int, Any]] = {}  # Holds each, or its id could pass to another.
+
+    def persistent_id(self, part: Any) -> int | None:
+        if type(part) in _SCALARS or type(part) is tuple:
+            return None
+        if met := self._met.get(id(part)):
+            return met[0]
+        self._met[id(part)] = len(self._met), part
+        return None
 
 
 class _Hashed:
@@ -117,14 +136,29 @@ def _key(scalar: Any) -> tuple[type, Any]:
     return type(scalar), scalar.hex() if type(scalar) is float else scalar
 
 
-def _fields(value: Any) -> dict[Any, Any]:
-    """Stored fields alone, so that looking runs none of the user's code."""
-    if isinstance(value, dict):
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Through the built-in types' own methods, since a subclass's may change what the agent sees."""
+    for sequence in (list, tuple):
+        if issubclass(type(value), sequence):
+            return enumerate(sequence.__iter__(value))
+    return dict.items(_fields(value))
+
+
+def _fields(value: Any) -> Any:
+    """A dict of the stored fields alone, so that looking runs none of the user's code."""
+    if issubclass(type(value), dict):
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    public = {} if callable(value) else getattr(value, "__dict__", {})
-    return {name: field for name, field in public.items() if not name.startswith("_")}
+    if callable(value):
+        return {}
+    fields = {}
+    for owner in reversed(type(value).__mro__):
+        for name, member in vars(owner).items() if "__slots__" in vars(owner) else ():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    fields[name] = member.__get__(value)
+    with suppress(AttributeError):
+        fields |= object.__getattribute__(value, "__dict__")
+    return {name: field for name, field in fields.items() if not name.startswith("_")}
 
 
 def _walk(root: Any) -> Iterator[tuple[Any, list[Path]]]:
@@ -137,7 +171,6 @@ def _walk(root: Any) -> Iterator[tuple[Any, list[Path]]]:
         value, named, counted = line.popleft()
         yield value, [named] if named == counted else [named, counted]
         if len(named) < DEEPEST and type(value) not in _SCALARS:
-            items = enumerate(value) if isinstance(value, list | tuple) else _fields(value).items()
-            for position, (key, item) in enumerate(islice(items, _MOST_ITEMS)):
+            for position, (key, item) in enumerate(islice(_items(value), _MOST_ITEMS)):
                 step = key if type(key) is str and is_small(key) else position
                 line.append((item, (*named, step), (*counted, position)))

@@ -33,6 +33,10 @@ class Spare(Pool):
         self.beside = beside
         self.process: psutil.Process | None = None
 
+    def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
+        """The real workers' pickle. A later one would hold the globals of a script as they are by then."""
+        return self._codes.setdefault(tool, self.beside.code(tool))
+
     def retire(self, member: Any, culprit: ToolJob | None, reason: str) -> None:
         self._closed = True  # Its replacement has to wait for an idle core.
         super().retire(member, culprit, reason)

@@ -21,6 +21,7 @@ from agentsched.runtime.calls import Calls
 from agentsched.runtime.jobs import Stretch
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.machine import Clock
+from agentsched.runtime.pool import Pool
 from agentsched.runtime.speculation.guess import Guess
 from agentsched.runtime.speculation.idle import IdleCores, Wish
 from agentsched.runtime.tools import Tool
@@ -52,6 +53,8 @@ class Speculator:
         """By class and name. A guess is adopted only by a call of the very tool that made it."""
         self._writers = 0
         self._abandoned_writers: list[Call] = []
+        self._written = weakref.WeakSet[Pool]()
+        """Threaded pools that have served a write. It may have changed the state that their calls share."""
         idle.begin(self._followed.keys(), self._may_start, self._started)
 
     async def warm(self, tools: Iterable[Tool[..., Any]]) -> None:
@@ -135,7 +138,12 @@ class Speculator:
 
     def _may_start(self, tool: Tool[..., Any]) -> bool:
         self._abandoned_writers = [call for call in self._abandoned_writers if call.state != "gone"]
-        return tool.effects == "none" or not (self._writers or self._abandoned_writers)
+        if tool.effects == "none":
+            return True
+        if tool.releases_gil and self._calls.pools.of(tool) in self._written:
+            self.ledger.obstacle = f"{tool.name} shares its worker with a tool that may change what it reads"
+            return False
+        return not (self._writers or self._abandoned_writers)
 
     def _started(self, guess: Guess, key: bytes | None) -> None:
         guesses = self._followed[guess.request].guesses
@@ -150,6 +158,8 @@ class Speculator:
         for followed in self._followed.values():
             for key in [key for key in followed.guesses if key[0].effects == "reads"]:
                 self._waste(followed.guesses.pop(key))
+        if tool.releases_gil:
+            self._written.add(self._calls.pools.of(tool))
         self._writers += 1
         try:
             return await self._calls.tool(request, lineage, tool, *arguments)
