@@ -31,6 +31,7 @@ from agentsched.runtime.interruption import uninterrupted
 
 _LEAST_STORE_BYTES = 512 << 20
 _MOST_STORE_BYTES = 16 << 30
+_LEAST_DISK_BYTES = 4 << 20
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -181,9 +182,7 @@ def _start() -> Iterator[Cluster]:
             yield Cluster({})
         return
     with ExitStack() as stack:
-        # Ray puts sockets in here, and a socket's path holds about 100 characters.
-        short = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
-        home = Path(tempfile.mkdtemp(prefix="ags", dir=short))
+        home = _new_home()
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         stack.enter_context(upkeep.tidy(home / "session_latest/logs"))
         stack.enter_context(oversight.guarded(str(home)))
@@ -211,6 +210,17 @@ def _start() -> Iterator[Cluster]:
                     _temp_dir=str(home),
                 )
         yield cluster
+
+
+def _new_home() -> Path:
+    # Ray puts sockets in here, and a socket's path holds about 100 characters.
+    short = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
+    # On a full disk, Ray would wait half a minute and then blame something else.
+    if shutil.disk_usage(short).free < _LEAST_DISK_BYTES:
+        raise InputError(
+            f"Ray has no room for its files in {short}: make some, or set TMPDIR to a short path"
+        )
+    return Path(tempfile.mkdtemp(prefix="ags", dir=short))
 
 
 def _store_bytes() -> int:

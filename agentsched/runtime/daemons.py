@@ -54,6 +54,7 @@ def stopping_if_one_dies() -> Iterator[None]:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     deaths: list[InputError] = []
+    timer: asyncio.TimerHandle
 
     def look() -> None:
         nonlocal timer

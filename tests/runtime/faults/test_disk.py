@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +16,7 @@ import pytest
 import agentsched as ags
 from agentsched.cli import run as run_command
 from agentsched.cli.main import main
+from agentsched.runtime.cluster import _new_home
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -111,6 +113,14 @@ def test_a_command_on_a_disk_that_is_already_full_says_so_and_leaves_nothing(
     (line,) = capsys.readouterr().err.splitlines()
     assert line.endswith("No space left on device")
     assert [path.name for path in disk.rglob("*") if path.name != "results"] == ["filler"]
+
+
+def test_ray_is_not_started_on_a_full_disk(disk, monkeypatch):
+    fill(disk)
+    monkeypatch.chdir(disk.parent)
+    monkeypatch.setattr(tempfile, "tempdir", disk.name)
+    with pytest.raises(ags.InputError, match="no room for its files in disk"):
+        _new_home()
 
 
 @pytest.mark.parametrize(("out", "folders"), [(None, 8), ("out", 1)])
