@@ -16,6 +16,8 @@ from agentsched.formats.results import FORMAT
 from agentsched.formats.text import plain_or_packed, read_json_lines
 
 T = TypeVar("T")
+_EARLY_S = 0.1
+"""An arrival is stored as it was intended, and a timer may fire a little before its time."""
 _SPAN_KINDS = ("tool", "prefill", "decode", "llm")
 _REQUEST_KEYS, _SPAN_KEYS = frozenset(RequestRecord._fields), frozenset(Span._fields)
 _SPAN_FIGURES = ("threads", *(key for key in Span._field_defaults if key.endswith(("_s", "_tokens"))))
@@ -68,6 +70,8 @@ def read_folder(path: Path) -> Stored:
     try:
         version, environment = summary["format"], dict(summary["environment"])
         runs = {run["policy"]: run for run in summary["runs"]}
+        if odd := [name for name in runs if not isinstance(name, str)]:
+            raise ValueError(f"policy must be text, not {odd[0]!r:.40}")
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is not a result's summary: {_cause(error)}") from None
     if version != FORMAT:
@@ -98,6 +102,8 @@ def _request(row: dict[str, Any]) -> RequestRecord:
     if row["status"] not in STATUSES:
         raise ValueError(f"status is {row['status']!r:.40}")
     _check(row, ("id", "arrival_s", "finished_s"), ("admitted_s",))
+    if row["finished_s"] < row["arrival_s"] - _EARLY_S:
+        raise ValueError(f"finished_s is {row['finished_s']}, before its arrival_s of {row['arrival_s']}")
     return RequestRecord(**_known(row, _REQUEST_KEYS))
 
 

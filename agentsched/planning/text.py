@@ -105,7 +105,7 @@ def _assurance(summary: Row) -> list[str]:
         f"Confirmed on {seeds} fresh seeds." if seeds else "Nothing here is random, so no seed would differ."
     ]
     if check["surge"]:
-        lines[0] += f" It is not overloaded, and keeps up with {check['surge'] - 1:.0%} more load."
+        lines[0] += f" It is not overloaded, by a test at {check['surge'] - 1:.0%} more load."
     if summary["exhaustive"]:
         scope = f" of {nodes_of(best):,} nodes" * (nodes_of(best) > 1)
         lines.append(f"Every cheaper system{scope} was tried, or has too few cores for the load.")

@@ -78,7 +78,7 @@ def _latency_s(run: Run, statistic: str) -> Any:
 def _leaders(runs: Sequence[Run], cost: Callable[[Run], Any]) -> list[Run]:
     """The run with the lowest cost, and then those that all but tie with it."""
     ranked = sorted((run for run in runs if cost(run) is not None), key=cost)
-    return [run for run in ranked if cost(run) <= cost(ranked[0]) * _TIE]
+    return [run for run in ranked if run is ranked[0] or cost(run) <= cost(ranked[0]) * _TIE]
 
 
 def _names(runs: Sequence[Run]) -> str:

@@ -78,6 +78,11 @@ def test_no_text_keeps_inputs_outputs_and_messages_out_of_both_files(store):
             assert ("secret" in text, "KeyError" in text) == (shown, True)
 
 
+def end_before_arrival(path):
+    row = json.loads((file := path / "fcfs/requests.jsonl").read_text().splitlines()[0])
+    file.write_text(json.dumps(row | {"arrival_s": 5.0, "finished_s": 1.0}) + "\n")
+
+
 def break_line(path):
     file = path / "fcfs/spans.jsonl"
     file.write_text(file.read_text().replace('"id": 3,', '"id": 3', 1))
@@ -95,6 +100,12 @@ def break_line(path):
             "fcfs.latency_s.total.p90 must be a number, not '1,5'",
         ),
         (break_line, [], "spans.jsonl, line 3"),
+        (end_before_arrival, [], "requests.jsonl, line 1: finished_s is 1.0, before its arrival_s of 5.0"),
+        (
+            lambda path: edit_summary(path, lambda s: s["runs"][0].update(policy=3)),
+            ["--policy", "none"],
+            "policy must be text, not 3",
+        ),
         (lambda path: None, ["--policy", "atuo"], "Did you mean 'auto'"),
         (
             lambda path: (path / "trace.json").write_text("mine"),

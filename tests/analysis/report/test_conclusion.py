@@ -52,5 +52,9 @@ def test_several_seeds_outrank_the_first():
     assert lines[-1].endswith("overlaps that of fcfs.")
 
 
+def test_a_request_that_a_timer_began_early_does_not_stop_it():
+    assert sentences([run("fcfs", [-0.001])], {})[0].startswith("Under fcfs, 1 of 1")
+
+
 def test_with_nothing_completed_it_says_so():
     assert sentences([run("fcfs", [], lost=2)], {})[0] == "No request completed."
