@@ -155,11 +155,11 @@ class GovernedScheduler(Scheduler):
 
     def _govern(self, governor: Governor, now_s: float) -> float | None:
         """Returns when the governor is to be asked again."""
-        engine = self._cores if self._llm_calls and self._dial.llm_on_cpu() else 0
+        engine = self.resources.cores if self._llm_calls and self._dial.llm_on_cpu() else 0
         wanted: object = governor.choose(
             Activity(
                 now_s,
-                self._cores,
+                self.resources.cores,
                 max(self.usage.threads, engine),
                 len(self._queued_tools) + self.waiting,
                 self._llm_calls,

@@ -1,8 +1,8 @@
 """The scheduler: events in, decisions out. It reads no clock and does no I/O.
 
-A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `report`, `resize`,
-`reserve`, `set_cores`, `set_node`), then calls `decide` and carries out what comes back, before it reports
-anything else. Events that happen at one instant are reported together, so that a batch is seen whole.
+A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `report`, and changes to the
+`resources`), then calls `decide` and carries out what comes back, before it reports anything else. Events
+that happen at one instant are reported together, so that a batch is seen whole.
 
     request   new -> waiting -> admitted -> leaving -> gone
                         `------------------------------^     rejected, or cancelled in the line
@@ -12,26 +12,19 @@ anything else. Events that happen at one instant are reported together, so that 
 
 - A slot is freed when the work has stopped. A request that leaves with calls running stays `leaving`,
   and keeps its admission, until the last of them is done.
-- A parked call holds no core. When a worker is free it is recalled: the policy is asked about it again.
-  One that has closed a node to others starts unasked once there is room, so that its wait is never in vain.
 - offered = completed + failed + rejected + cancelled + the requests that have not left yet.
 
 Any other transition is a fault of the driver or the policy, and raises `ProtocolError`.
 """
 
 import math
-import sys
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections import OrderedDict
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
 from agentsched.core.feedback import Cost, LlmLoad, Watcher
-from agentsched.core.lines import CallLine
-from agentsched.core.nodes import Nodes
-from agentsched.core.policy import Rules, Usage
-from agentsched.core.summary import bounded_name
+from agentsched.core.policy import Rules
+from agentsched.core.resources import Resources
 from agentsched.core.work import STATUSES, Call, Request, Status
 
 
@@ -39,24 +32,14 @@ class ProtocolError(RuntimeError):
     """An event or a policy's answer does not fit the state of its request or call."""
 
 
-@dataclass(slots=True)
-class _Pool:
-    slots: int = 0
-    running: int = 0
-    recalled: int = 0
-    parked: CallLine = field(default_factory=CallLine)
-
-
 class Scheduler:
     def __init__(self, rules: Rules, cores: int, max_queue: int | None = None) -> None:
-        self.usage = Usage(cores)
+        self.resources = Resources(rules, cores)
+        self.usage = self.resources.usage
         self.counts: dict[str, int] = dict.fromkeys(("offered", *STATUSES), 0)
-        self.worker_waits: Counter[str] = Counter()
-        """For each call name, how many calls the policy would have started but for a worker."""
         self.watcher: Watcher | None = None
         self.sticky = rules.sticky
 
-        self._cores = cores
         self._max_queue = max_queue
         self._admission = rules.admission
         self._dispatch = rules.dispatch
@@ -64,11 +47,6 @@ class Scheduler:
         self._newly_due: list[Request] = []
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._admitted: dict[int, Request] = {}
-        self._pools: dict[str | None, _Pool] = {}
-        """Under None are the calls that need no worker and have found no node."""
-        self._nodes: Nodes | None = None
-        self._counts_cores = rules.tool_threads is not None
-        self._reserved = 0
         self._queued = 0
         self._deadlines: list[tuple[float, int]] = []
         self._decisions: list[Decision] = []
@@ -87,25 +65,13 @@ class Scheduler:
         """Whether costs and loads are worth gathering."""
         return self._learner is not None
 
-    def demand(self, pool: str) -> int:
-        """How many of the pool's slots the policy would use now if there were enough."""
-        state = self._pool(pool)
-        return state.running + state.recalled + len(state.parked) + len(self._claimants(pool))
-
-    def demand_by_node(self, pool: str, nodes: Collection[str]) -> dict[str, int]:
-        """The same for each of these nodes, or nothing if no call is parked."""
-        parked, claimants = self._pool(pool).parked, self._claimants(pool)
-        if self._nodes is None or (call := claimants[0] if claimants else parked.first()) is None:
-            return {}
-        return self._nodes.demand(call, len(parked) + len(claimants), nodes)
-
     def wanted_cores(self, most: int, engine: int = 1) -> int:
         """How many cores the run could use now, if it had up to `most`.
 
         Whatever has reserved cores would use `engine`. A waiting request counts as one, since more cores may
         raise the cap that holds it back.
         """
-        wanted: float = len(self._waiting) + (engine if self._reserved else 0)
+        wanted: float = len(self._waiting) + (engine if self.resources.reserved else 0)
         for request in self._admitted.values():
             if wanted >= most:
                 break
@@ -149,8 +115,8 @@ class Scheduler:
         if call.kind == "tool":
             if not call.prefill:
                 request.used_tool = True
-            if self._nodes is not None and call.threads > 1:
-                self._nodes.narrow(call)
+            if call.threads > 1 and self.resources.nodes is not None:
+                self.resources.nodes.narrow(call)
         elif request.used_tool and not request.left_cpu_stage:
             request.left_cpu_stage = True
             self._admission.left_cpu_stage(request)
@@ -165,7 +131,7 @@ class Scheduler:
             self._decisions.append(Stop(call))
             return
         if call.state == "parked":
-            self._pool(call.pool).parked.discard(call)
+            self.resources.forget(call)
         else:
             self._leave_queue(call)
             self._dispatch.remove(call)
@@ -180,10 +146,8 @@ class Scheduler:
         call.state = "gone"
         if not call.rides:
             self.usage.threads -= call.threads
-            if call.pool is not None:
-                self._pools[call.pool].running -= 1
-            if call.node is not None and self._nodes is not None:
-                self._nodes.release(call)
+            if call.pool is not None or call.node is not None:
+                self.resources.release(call)
         if self._learner is not None:
             self._learner.call_ended(now_s, call, cost)
         request = call.request
@@ -205,52 +169,17 @@ class Scheduler:
             if busy_cores is not None:
                 self._learner.host_reported(now_s, busy_cores)
 
-    def resize(self, pool: str, slots: int | Mapping[str, int]) -> None:
-        """The pool's live workers can now run this many calls at once, the running ones included.
-
-        With nodes, there is a number for each node on which the pool may have workers.
-        """
-        if not isinstance(slots, int):
-            assert self._nodes is not None
-            self._nodes.resize(pool, slots)
-            slots = sum(slots.values())
-        elif self._nodes is not None and not slots:
-            self._nodes.resize(pool, {})
-        self._pool(pool).slots = slots
-        if not slots and not self.demand(pool):
-            del self._pools[pool]
-
-    def reserve(self, cores: int, node: str | None = None) -> None:
-        """Something else, such as an LLM on the CPU, now holds this many cores. Tools always keep one."""
-        if self._nodes is None:
-            self._reserved = cores
-        else:
-            self._nodes.hold(node, cores)
-        self._count_cores()
-
-    def set_cores(self, cores: int) -> None:
-        """The one machine now gives this run so many cores. Calls that are running go on."""
-        if cores != self._cores:
-            self._cores = cores
-            self._admission.cores_changed(max(1, cores))
-        self._count_cores()
-
-    def set_node(self, name: str, cores: int) -> None:
-        """A node has joined, or its budget has changed. With 0 it has left: report its calls done.
-
-        From the first of these on, which must come before any call, the nodes' cores are all there are.
-        """
-        self._nodes = self._nodes or Nodes(self._counts_cores, self._dispatch.weight)
-        self._nodes.set(name, cores)
-        self.set_cores(self._nodes.cores)
-
     def decide(self, now_s: float) -> list[Decision]:
         if self._deadlines:
             self._expire(now_s)
-        if self._nodes is not None:
-            self._review(now_s, self._nodes)
-        if self._pools:
-            self._recall()
+        resources = self.resources
+        if resources.nodes is not None:
+            for call in resources.due(resources.nodes):
+                self._start(now_s, call)
+        if resources.pools:
+            for call in resources.recall():
+                self._queued += 1
+                self._dispatch.add(call)
         if self._queued:
             self._start_calls(now_s)
         if self._waiting:  # Last, because an admission may depend on how many calls still wait.
@@ -297,31 +226,11 @@ class Scheduler:
             newest = next(reversed(self._waiting.values()))
             self._reject(newest, f"the queue is full ({self._max_queue} requests are waiting)")
 
-    def _review(self, now_s: float, nodes: Nodes) -> None:
-        nodes.reweigh()
-        for call in nodes.reopen():
-            if self._claim_node(nodes, call, chosen=False):
-                self._start(now_s, call)
-        self._count_cores()
-        homeless = self._pool(None)
-        if homeless.parked:
-            homeless.slots = self._cores and (nodes.idle() + 1 if self._counts_cores else sys.maxsize)
-
-    def _recall(self) -> None:
-        for pool in self._pools.values():
-            while pool.running + pool.recalled < pool.slots and (call := pool.parked.pop_first()):
-                call.state = "recalled"
-                pool.recalled += 1
-                self._queued += 1
-                self._dispatch.add(call)
-
     def _start_calls(self, now_s: float) -> None:
         while self._queued and (call := self._dispatch.take(now_s, self.usage)):
             self._leave_queue(call)
-            if self._nodes is not None and call.kind == "tool":
-                if self._claim_node(self._nodes, call, chosen=True):
-                    self._start(now_s, call)
-            elif call.pool is None or self._claim_worker(call):
+            needs_nothing = call.pool is None and (self.resources.nodes is None or call.kind != "tool")
+            if needs_nothing or self.resources.claim(call):
                 self._start(now_s, call)
 
     def _start(self, now_s: float, call: Call) -> None:
@@ -340,50 +249,12 @@ class Scheduler:
                 self.watcher.call_started(now_s, started)
         self._decisions.append(Start(call, riders))
 
-    def _claim_worker(self, call: Call) -> bool:
-        pool = self._pool(call.pool)
-        if pool.running < pool.slots:
-            pool.running += 1
-            return True
-        self._park(call, for_worker=True)
-        return False
-
-    def _claim_node(self, nodes: Nodes, call: Call, chosen: bool) -> bool:
-        answer = nodes.place(call, chosen)
-        if answer == "claimed":
-            call.state = "parked"
-            self._count_cores()
-        elif answer != "placed":
-            self._park(call, for_worker=answer == "worker")
-        elif call.pool is not None:
-            self._pool(call.pool).running += 1
-        return answer == "placed"
-
-    def _claimants(self, pool: str) -> list[Call]:
-        return [] if self._nodes is None else [call for call in self._nodes.claimants() if call.pool == pool]
-
-    def _park(self, call: Call, for_worker: bool) -> None:
-        call.state = "parked"
-        self._pool(call.pool).parked.push(call)
-        if for_worker and not call.waited_for_worker:
-            call.waited_for_worker = True
-            self.worker_waits[bounded_name(call.name, self.worker_waits)] += 1
-
-    def _count_cores(self) -> None:
-        nodes = self._nodes
-        self.usage.cores = max(1, self._cores - self._reserved if nodes is None else nodes.budget())
-
     def _leave_queue(self, call: Call) -> None:
         if call.state == "recalled":
-            self._pool(call.pool).recalled -= 1
+            self.resources.forget(call)
         elif call.state != "queued":
             _expect(call, "queued")
         self._queued -= 1
-
-    def _pool(self, name: str | None) -> _Pool:
-        if name not in self._pools:
-            self._pools[name] = _Pool()
-        return self._pools[name]
 
     def _reject(self, request: Request, reason: str) -> None:
         self.leave(request, "rejected")

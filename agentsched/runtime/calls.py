@@ -164,10 +164,10 @@ class Calls:
     def supply_workers(self) -> None:
         for name, pool in self._in_use.items():
             if self._machine.cluster is None:
-                if (demand := self._scheduler.demand(name)) > pool.slots:
+                if (demand := self._scheduler.resources.demand(name)) > pool.slots:
                     self.pools.grow(pool, {self._machine.sites[0]: demand})
             elif sites := {str(site.name): site for site in pool.sites}:
-                wanted = self._scheduler.demand_by_node(name, sites)
+                wanted = self._scheduler.resources.demand_by_node(name, sites)
                 self.pools.grow(pool, {sites[node]: calls for node, calls in wanted.items()})
             else:
                 self.pools.strand(pool)
@@ -179,7 +179,9 @@ class Calls:
             await self._drained.wait()
 
     def resized(self, pool: Pool) -> None:
-        self._scheduler.resize(pool.name, pool.slots_by_node() if self._machine.cluster else pool.slots)
+        self._scheduler.resources.resize(
+            pool.name, pool.slots_by_node() if self._machine.cluster else pool.slots
+        )
         self._act()
 
     def broken(self, pool: Pool, error: BaseException) -> None:
@@ -191,7 +193,9 @@ class Calls:
         self._act()
 
     def hold(self, cores: int) -> None:
-        self._scheduler.reserve(cores, next((site.name for site in self._machine.sites if site.home), None))
+        self._scheduler.resources.reserve(
+            cores, next((site.name for site in self._machine.sites if site.home), None)
+        )
         self._act()
 
     def total(self) -> int:

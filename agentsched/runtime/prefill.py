@@ -75,7 +75,7 @@ class Prefills:
         self._pace = Pace(flops, cpu_s / self._placement.threads)
         self._idle = list(self._workers)
         self._router = Router(self._placement)
-        self._scheduler.resize(CPU_PREFILL, len(self._workers))
+        self._scheduler.resources.resize(CPU_PREFILL, len(self._workers))
 
     async def close(self) -> None:
         workers, self._workers = self._workers, []
@@ -147,7 +147,7 @@ class Prefills:
         self._held_bytes += size_bytes
         if (full := self._held_bytes > self._store_bytes) != was_full:
             self._store_filled = True
-            self._scheduler.resize(CPU_PREFILL, 0 if full else len(self._workers))
+            self._scheduler.resources.resize(CPU_PREFILL, 0 if full else len(self._workers))
             asyncio.get_running_loop().call_soon(self._act)
 
     def _miss(self, reason: str) -> None:

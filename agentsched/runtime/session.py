@@ -132,7 +132,11 @@ class Session:
 
     def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
         backend, pools, prefills = self.machine.backend, driver.calls.pools, self.machine.prefills
-        waits = {name: count for name, count in driver.scheduler.worker_waits.items() if name != CPU_PREFILL}
+        waits = {
+            name: count
+            for name, count in driver.scheduler.resources.worker_waits.items()
+            if name != CPU_PREFILL
+        }
         roster, origin_s = driver.roster, driver.clock.origin_s
         cores = roster.mean_cores(origin_s) if roster else self.machine.cores
         summary = tally.summary(policy.name, backend.basis, cores, backend.gpu_busy_s())

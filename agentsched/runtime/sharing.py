@@ -72,5 +72,5 @@ class Sharing:
         cores = tenancy.share(demand)
         if (cores, tenancy.tenants, tenancy.borrowed) != (site.cores, site.tenants, site.borrowed):
             site.cores, site.tenants, site.borrowed = cores, tenancy.tenants, tenancy.borrowed
-            self._driver.scheduler.set_cores(cores)
+            self._driver.scheduler.resources.set_cores(cores)
             self._driver.act()

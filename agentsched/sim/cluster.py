@@ -127,8 +127,8 @@ class ClusterSimulation(Simulation):
         for node in self._changes[at_s]:
             if node.joined_s == at_s:
                 self._cpus.join(node)
-                self._scheduler.set_node(node.name, node.cores)
-                self._scheduler.reserve(math.floor(self._cpus.held.get(node, 0.0) + 0.5), node.name)
+                self._scheduler.resources.set_node(node.name, node.cores)
+                self._scheduler.resources.reserve(math.floor(self._cpus.held.get(node, 0.0) + 0.5), node.name)
         self._deserted = all(node.left_s is not None and node.left_s <= at_s for node in self._members)
         for work, span in lost:
             self._recover(work, span)
@@ -146,7 +146,7 @@ class ClusterSimulation(Simulation):
             self._act()
 
     def _lose(self, node: Node) -> list[tuple[Work, int]]:
-        self._scheduler.set_node(node.name, 0)
+        self._scheduler.resources.set_node(node.name, 0)
         there = [work for work in self._running.values() if work.call.node == node.name]
         lost = [each for work in there for each in self._cut_tool(work, "failed")]
         self._cpus.leave(node)

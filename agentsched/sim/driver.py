@@ -57,7 +57,7 @@ class Simulation:
         self._sinks = sinks
         self._token_s = (server.profile.tokenize_s, server.profile.detokenize_s) if server else (0.0, 0.0)
         self._learns = self._scheduler.learns
-        self._scheduler.reserve(math.floor(self.held_cores + 0.5))
+        self._scheduler.resources.reserve(math.floor(self.held_cores + 0.5))
         if self.fleet is not None:
             self._scheduler.report(0.0, self.fleet.pressure())
         self._supplies = [Supply(entry, scenario.load.seed) for entry in scenario.classes]

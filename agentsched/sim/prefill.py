@@ -64,7 +64,7 @@ class PrefillSimulation(Simulation):
         self._pace = Pace(self._core_flops * system.cpu_speed * placement.threads, 1.0)
         self._tokenize_s = server.profile.tokenize_s / system.cpu_speed
         self._tickets: dict[Work, _Ticket] = {}
-        self._scheduler.resize(CPU_PREFILL, placement.cap)
+        self._scheduler.resources.resize(CPU_PREFILL, placement.cap)
 
     def _ready(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
         demand = flight.steps[index]

@@ -57,8 +57,8 @@ class Loop:
         self.scheduler = scheduler = Scheduler(chosen.build(Setting(cores)), cores)
         names = [f"node {number}" for number in range(nodes)]
         for name in names:
-            scheduler.set_node(name, _NODE_CORES)
-        scheduler.resize("pool", dict.fromkeys(names, 2 * _NODE_CORES) if nodes else 2 * cores)
+            scheduler.resources.set_node(name, _NODE_CORES)
+        scheduler.resources.resize("pool", dict.fromkeys(names, 2 * _NODE_CORES) if nodes else 2 * cores)
         self._ids, self._rng, self._now_s = itertools.count(), random.Random(0), 0.0
         self._events: list[tuple[float, int, Call | None]] = []
         self._calls_left: dict[Request, int] = {}

@@ -39,7 +39,7 @@ class Cluster:
 
     def set_node(self, node, cores):
         self.nodes[node] = cores
-        self.scheduler.set_node(node, cores)
+        self.scheduler.resources.set_node(node, cores)
         if not cores:
             del self.nodes[node], self.held[node]
             for call in self.on(node):
@@ -47,7 +47,7 @@ class Cluster:
 
     def resize(self, pool, slots):
         self.slots[pool] = slots
-        self.scheduler.resize(pool, slots)
+        self.scheduler.resources.resize(pool, slots)
 
     def submit(self, tool, count=1, pool=None, threads=None):
         calls = []
@@ -152,7 +152,7 @@ class Turmoil(Cluster):
             self.set_node(node, rng.choice([0, 0, 2, 5]) if node in self.nodes else rng.randint(1, 6))
         elif roll < 0.87 and node in self.nodes:
             self.held[node] = rng.randint(0, 3)
-            self.scheduler.reserve(self.held[node], node)
+            self.scheduler.resources.reserve(self.held[node], node)
         elif self.pooled:
             self.redeploy(tool)
 
@@ -176,7 +176,7 @@ class Turmoil(Cluster):
         for _ in range(3000):
             self.decide()
             for pool in self.slots:
-                if wanted := self.scheduler.demand_by_node(pool, list(self.nodes)):
+                if wanted := self.scheduler.resources.demand_by_node(pool, list(self.nodes)):
                     slots = self.slots[pool]
                     self.resize(pool, {node: max(slots.get(node, 0), wanted[node]) for node in wanted})
             self.decide()
@@ -202,7 +202,7 @@ def test_budgets_hold_nothing_idles_and_everything_drains(name, pooled):
         scheduler = world.scheduler
         assert (scheduler.in_service, scheduler.waiting, scheduler.usage.threads) == (0, 0, 0)
         assert scheduler.usage.cores == sum(world.spare(node) for node in world.nodes)
-        assert not any(scheduler.demand(pool) for pool in world.slots)
+        assert not any(scheduler.resources.demand(pool) for pool in world.slots)
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -293,7 +293,7 @@ def test_a_pool_on_one_node_holds_back_no_other(name):
     cluster.submit("quick", 6)
     cluster.decide()
     assert (cluster.spread("pair"), cluster.spread("quick")["b"]) == ({"a": 2}, 4)
-    assert not cluster.scheduler.worker_waits
+    assert not cluster.scheduler.resources.worker_waits
 
 
 def test_auto_spreads_computing_calls_among_many_that_wait():
@@ -319,8 +319,8 @@ def test_workers_are_wanted_where_the_cores_are(name, wanted):
     cluster = Cluster(name, a=2, b=6)
     cluster.submit("fetch", 12, "cold")
     cluster.decide()
-    assert cluster.scheduler.demand_by_node("cold", "ab") == wanted
-    assert cluster.scheduler.demand_by_node("cold", ["a", "gone"]).keys() == {"a"}
+    assert cluster.scheduler.resources.demand_by_node("cold", "ab") == wanted
+    assert cluster.scheduler.resources.demand_by_node("cold", ["a", "gone"]).keys() == {"a"}
 
 
 def test_workers_for_calls_that_wait_are_spread_too():
@@ -329,4 +329,4 @@ def test_workers_for_calls_that_wait_are_spread_too():
     cluster.play(1, lambda call: 1.0)
     cluster.submit("fetch", 8, "cold")
     cluster.decide()
-    assert cluster.scheduler.demand_by_node("cold", "ab") == {"a": 4, "b": 4}
+    assert cluster.scheduler.resources.demand_by_node("cold", "ab") == {"a": 4, "b": 4}

@@ -40,7 +40,7 @@ class World:
         self.reserved = 0
         self.batches = {}
         for pool, slots in self.slots.items():
-            self.scheduler.resize(pool, slots)
+            self.scheduler.resources.resize(pool, slots)
 
     def holding(self):
         """A request keeps its admission for as long as any of its work runs."""
@@ -107,10 +107,10 @@ class World:
         elif roll < 0.91:
             pool = rng.choice("ab")
             self.slots[pool] = rng.randint(0, 3)
-            self.scheduler.resize(pool, self.slots[pool])
+            self.scheduler.resources.resize(pool, self.slots[pool])
         elif roll < 0.93:
             self.reserved = rng.randint(0, 4)
-            self.scheduler.reserve(self.reserved)
+            self.scheduler.resources.reserve(self.reserved)
         else:
             self.now_s += rng.uniform(0, 2)
 
@@ -204,7 +204,7 @@ class World:
         """Finish only what the scheduler starts. Anything that it starves keeps this from ending."""
         for pool in self.slots:
             self.slots[pool] = 1
-            self.scheduler.resize(pool, 1)
+            self.scheduler.resources.resize(pool, 1)
         for _ in range(2000):
             self.decide()
             idle = [r for r in self.active if all(call.request is not r for call in self.queued)]
@@ -261,9 +261,9 @@ def test_illegal_transitions_raise():
 @pytest.mark.parametrize(("policy", "waits"), [(ags.Fcfs(), 3), (ags.PerCore(), 0)])
 def test_only_calls_that_the_policy_would_start_count_as_waiting_for_a_worker(policy, waits):
     scheduler, request = admitted_request(policy)
-    scheduler.resize("pool", 2)
+    scheduler.resources.resize("pool", 2)
     for id in range(5):
         scheduler.ready(0.0, Call(id, request, "tool", "t", 1, "pool"))
     assert len(scheduler.decide(0.0)) == 2
-    assert scheduler.worker_waits["t"] == waits
-    assert scheduler.demand("pool") == 2 + waits
+    assert scheduler.resources.worker_waits["t"] == waits
+    assert scheduler.resources.demand("pool") == 2 + waits

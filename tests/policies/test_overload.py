@@ -44,7 +44,7 @@ def crowded(policy, cores):
 def test_default_caps_follow_the_cores_and_given_ones_stay(policy, caps):
     scheduler, serving, seen = crowded(policy, 4), [], []
     for cores in (4, 8, 1):
-        scheduler.set_cores(cores)
+        scheduler.resources.set_cores(cores)
         for request in serving:
             scheduler.leave(request, "completed")
         seen.append(len(serving := admitted(scheduler)))
@@ -55,10 +55,10 @@ def test_default_caps_follow_the_cores_and_given_ones_stay(policy, caps):
 def test_a_cap_rises_at_once_and_falls_as_requests_end(policy, small, large):
     scheduler = crowded(policy, 1)
     serving = admitted(scheduler)
-    scheduler.set_cores(4)
+    scheduler.resources.set_cores(4)
     serving += admitted(scheduler)
     assert len(serving) == large
-    scheduler.set_cores(1)
+    scheduler.resources.set_cores(1)
     for _ in range(2 * large):
         scheduler.leave(serving.pop(0), "completed")
         serving += admitted(scheduler)
@@ -67,7 +67,7 @@ def test_a_cap_rises_at_once_and_falls_as_requests_end(policy, small, large):
 
 def test_autos_overtakers_follow_the_cores():
     scheduler = Scheduler(ags.Auto().build(Setting(64)), 64)
-    scheduler.set_cores(4)
+    scheduler.resources.set_cores(4)
     scheduler.arrive(request := Request(0, "x", "cpu", 0.0))
     scheduler.decide(0.0)
     for id in range(30):

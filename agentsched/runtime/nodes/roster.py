@@ -32,7 +32,7 @@ class Roster:
         self._cluster, self._scheduler, self._pools, self._act = cluster, scheduler, pools, act
         self._present: dict[Node, _Stay] = {}
         self._past: deque[_Stay] = deque(maxlen=_REMEMBERED)
-        scheduler.set_node("", 0)  # There are nodes, even if none is left.
+        scheduler.resources.set_node("", 0)  # There are nodes, even if none is left.
         for node in cluster.nodes:
             self._enter(node)
         cluster.listener = self._changed
@@ -73,13 +73,13 @@ class Roster:
 
     def _enter(self, node: Node) -> None:
         self._present[node] = _Stay(node.name, str(node), node.capacity, time.monotonic())
-        self._scheduler.set_node(node.name, node.cores)
+        self._scheduler.resources.set_node(node.name, node.cores)
 
     def _changed(self, node: Node) -> None:
         if node.gone:
             self._past.append(stay := self._present.pop(node))
             stay.left_s = time.monotonic()
-            self._scheduler.set_node(node.name, 0)
+            self._scheduler.resources.set_node(node.name, 0)
             self._pools.left(node)
         else:
             self._enter(node)

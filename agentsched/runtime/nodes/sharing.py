@@ -51,7 +51,7 @@ class NodeSharing:
             cores, node.tenants = await node.ask("share", node.cpus, node.capacity, demand)
             if cores != node.cores and not node.gone:
                 node.cores = cores
-                self._driver.scheduler.set_node(node.name, cores)
+                self._driver.scheduler.resources.set_node(node.name, cores)
                 self._driver.act()
             if node.tenants > 1:
                 self._driver.calls.pools.trim(node, max(cores, node.capacity // node.tenants), IDLE_WORKER_S)
