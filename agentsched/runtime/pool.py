@@ -69,6 +69,8 @@ class Pool:
 
         self._all_sites = sites
         self._barred_until_s: dict[Site, float] = {}
+        self._failed: set[Site] = set()
+        """Where no worker would start, since the last one did or the calls were told that none can."""
         self._owner = owner
         self._codes: weakref.WeakKeyDictionary[Tool[..., Any], tuple[int, bytes]] = (
             weakref.WeakKeyDictionary()
@@ -166,6 +168,7 @@ class Pool:
     def leave(self, site: Site) -> None:
         """The machine is gone."""
         self._barred_until_s.pop(site, None)
+        self._failed.discard(site)
         self.refusals.pop(site, None)
         for task, other in self._spawns.items():
             if other is site:
@@ -195,8 +198,10 @@ class Pool:
         actor = site.actor(_RemoteWorker, max_concurrency=self.slots_each)
         try:
             await self._load(actor, surroundings, codes)
-        except BaseException:
+        except BaseException as error:
             self._in_background(actor.kill())
+            if isinstance(error, InputError):  # The tool is not to blame if the worker died with its node.
+                await site.probe()
             raise
         self.members.append(Member(site, actor, known=set(codes)))
 
@@ -219,6 +224,7 @@ class Pool:
         site = self._spawns.pop(task)
         if not task.cancelled() and task.exception() is None:
             self.refusals.pop(site, None)
+            self._failed.clear()
             self._owner.resized(self)
             return
         self.sizes -= Counter([site])
@@ -229,8 +235,11 @@ class Pool:
 
     def _bar(self, site: Site, error: BaseException) -> None:
         self._barred_until_s[site] = time.monotonic() + _BARRED_S
-        if not (self.size or self.sites):
+        self._failed.add(site)
+        # Slow failures outlast each other's bars, and the calls would go round the nodes for ever.
+        if not self.size and self._failed.issuperset(self.sites):
             self._barred_until_s.clear()  # The next call tries again.
+            self._failed.clear()
             self._owner.broken(self, error)
             return
         if site not in self.refusals:

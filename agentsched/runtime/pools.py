@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Coroutine, Hashable, Iterable, Mapping
 from fractions import Fraction
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Rules
 from agentsched.runtime.machine import Machine
+from agentsched.runtime.nodes.manifest import users_modules
 from agentsched.runtime.pool import Owner, Pool
 from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool
@@ -35,7 +37,9 @@ class Pools:
         self._closing: set[asyncio.Task[None]] = set()
         self._filling: set[asyncio.Task[None]] = set()
         self._budget_bytes = {site: _MEMORY_SHARE * site.available_bytes() for site in machine.sites}
-        self._modules = set(sys.modules) if machine.cluster else None
+        self._modules: tuple[int, frozenset[str]] = 0, frozenset()
+        """How many modules were loaded at the last look, and the user's among them."""
+        self._modules_of: weakref.WeakKeyDictionary[Tool[..., Any], Hashable] = weakref.WeakKeyDictionary()
         self._stranded: dict[Pool, asyncio.TimerHandle] = {}
         self._closed = False
         self.workers_at_close = 0
@@ -87,6 +91,8 @@ class Pools:
             self._stranded[pool] = asyncio.get_running_loop().call_later(NO_NODE_S, self._give_up, pool)
 
     def joined(self) -> None:
+        if self._closed:
+            return
         for pool in [pool for pool in self._stranded if pool.sites]:
             self._stranded.pop(pool).cancel()
         for pool in list(self._pools.values()):
@@ -111,15 +117,16 @@ class Pools:
 
     def _whereabouts(self, tool: Tool[..., Any]) -> Hashable:
         """What sets a pool apart only on a cluster."""
-        if (cluster := self._machine.cluster) is None or self._modules is None:
+        if (cluster := self._machine.cluster) is None:
             return None
-        if tool.on_driver and not cluster.home_has_cores:
-            raise InputError(
-                f"{tool.name} has to run on this machine, whose Ray node declares no CPU: "
-                "start that node with --num-cpus above 0"
-            )
+        if tool.on_driver and (refusal := cluster.home_refusal):
+            raise InputError(f"{tool.name} has to run on this machine. {refusal}")
         # The workers of older pools were not sent a module that has been imported since.
-        return tool.on_driver, None if tool.__module__ in self._modules else tool.__module__
+        if tool not in self._modules_of:
+            if self._modules[0] != len(sys.modules):
+                self._modules = len(sys.modules), users_modules()
+            self._modules_of[tool] = self._modules[1]
+        return tool.on_driver, self._modules_of[tool]
 
     async def _fill(self, quietly: bool = False) -> None:
         """One worker of each kind first, to learn its size. Then in turns, so that all get some memory."""
@@ -143,14 +150,16 @@ class Pools:
             for (pool, site), ending in zip(starts.values(), endings, strict=True):
                 if ending is not None:
                     failed.add((pool, site))
-                    if isinstance(ending, Exception) and not (pool.size or quietly):
+                    if isinstance(ending, Exception) and not (pool.size or quietly or site.gone):
                         raise ending
             if not (starts := start(2 * max((site.cores for site in self._machine.sites), default=0))):
                 return
 
     def _give_up(self, pool: Pool) -> None:
         del self._stranded[pool]
-        if not pool.sites:
+        if pool.sites:  # One that was left alone may be tried again, and nothing else would notice.
+            self._owner.resized(pool)
+        else:
             self._owner.broken(pool, InputError(f"no node could run {pool.tool.name} for {NO_NODE_S:g} s"))
 
     def _close_unused(self) -> None:

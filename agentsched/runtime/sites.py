@@ -28,6 +28,9 @@ class Site:
     def gone(self) -> bool:
         return False
 
+    async def probe(self) -> None:
+        """Bring `gone` up to date."""
+
     def available_bytes(self) -> int:
         return memory.available_bytes()
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -38,10 +39,15 @@ def needed(project, tool):
     return [entry for entry in manifest.manifest([tool]).entries if Path(entry.path).is_relative_to(project)]
 
 
+def sent_with(project, module):
+    importlib.import_module(module)
+    return {os.path.relpath(entry.path, project) for entry in needed(project, ags.tool(abs))}
+
+
 def send(agent, entries):
-    root, missing = agent.lacks(entries, "/no such folder")
+    root, missing = agent.lacks(1, entries, "/no such folder")
     for load in _loads(missing):
-        agent.take(load)
+        agent.take(1, load)
     return root, missing
 
 
@@ -65,6 +71,34 @@ def test_imports_are_followed_and_other_files_stay(project):
     entries = needed(project, ags.tool(from_a_notebook))
     assert {os.path.relpath(entry.path, project) for entry in entries} == set(sent)
     assert not [entry for entry in manifest.manifest([]).entries if "site-packages" in entry.path]
+
+
+def test_a_relative_import_does_not_bring_a_namesake(project):
+    sent = {"zz_package/__init__.py": "from .zz_keys import KEY", "zz_package/zz_keys.py": "KEY = 1"}
+    write(project, sent | {"zz_keys.py": ""})
+    assert sent_with(project, "zz_package") == set(sent)
+
+
+def test_a_plain_folder_gives_its_code_and_its_packages_whole(project):
+    sent = ["zz_src/loose.py", "zz_src/deep/er.py", "zz_src/app/__init__.py", "zz_src/app/prompt.txt"]
+    kept = ["zz_src/data.csv", "zz_src/deep/1.jpg", "zz_src/env/python3.11/os.py"]
+    write(project, dict.fromkeys(sent + kept, ""))
+    (project / "zz_src/loop").symlink_to(".")
+    (project / "zz_src/dangling.py").symlink_to("nothing")
+    assert sent_with(project, "zz_src.loose") == set(sent)
+
+
+def test_a_library_that_pip_put_outside_site_packages_goes_with_all_its_files(project):
+    sent = {
+        "zz_lib/__init__.py": "",
+        "zz_lib/weights": bytes(CHUNK_BYTES + 1),
+        "zz_lib.libs/libblas.so.3": "",
+        "zz_lib-1.dist-info/METADATA": "",
+    }
+    record = "zz_lib-1.dist-info/RECORD"
+    sent[record] = "".join(f"{name},,\n" for name in (*sent, record, "../../bin/zz", "zz_lib/gone.py"))
+    write(project, sent | {"zz_other.py": "", "zz_other-1.dist-info/RECORD": "zz_other.py,,\n"})
+    assert sent_with(project, "zz_lib") == set(sent)
 
 
 def test_a_copy_is_exact_whatever_its_size_and_links_are_followed(project, monkeypatch):
@@ -93,19 +127,63 @@ def test_a_copy_is_exact_whatever_its_size_and_links_are_followed(project, monke
 def test_a_shared_file_system_is_used_in_place(project):
     write(project, {"large": bytes(CHUNK_BYTES + 1), "small": "x"})
     entries = needed(project, ags.tool(abs, files=["large", "small"]))
-    assert Agent().lacks(entries, str(project)) == (None, [])
+    assert Agent().lacks(1, entries, str(project)) == (None, [])
     root, missing = send(agent := Agent(), entries)
     assert [Path(entry.path).name for entry in missing] == ["small"]
     assert os.readlink(f"{root}{project}/large") == str(project / "large")
     assert agent.close() is None and (project / "large").exists()
 
 
-def test_a_file_that_changes_on_the_way_is_not_taken(project):
-    write(project, {"data": "old"})
+def test_a_large_file_that_changes_on_the_way_is_not_taken(project):
+    write(project, {"data": bytes(CHUNK_BYTES + 1)})
     entries = needed(project, ags.tool(abs, files=["data"]))
     write(project, {"data": "newer"})
     with pytest.raises(OSError, match="changed while"):
         list(_loads(entries))
+
+
+def test_a_small_file_that_changes_on_the_way_goes_as_it_is(project):
+    write(project, {"data/log": "old", "data/lock": ""})
+    entries = needed(project, ags.tool(abs, files=["data"]))
+    write(project, {"data/log": "newer"})
+    (project / "data/lock").unlink()
+    root, _ = send(agent := Agent(), entries)
+    assert {path.name: path.read_text() for path in Path(f"{root}{project}/data").iterdir()} == {
+        "log": "newer"
+    }
+    assert agent.close() is None
+
+
+def test_what_is_late_from_a_transfer_that_was_given_up_is_dropped(project, monkeypatch):
+    write(project, {"data": (content := os.urandom(2 * CHUNK_BYTES))})
+    entries = needed(project, ags.tool(abs, files=["data"]))
+    monkeypatch.setattr("agentsched.runtime.nodes.agent.matches", lambda entry, path: False)
+    agent, (first, second) = Agent(), _loads(entries)
+    agent.lacks(1, entries, "/")
+    agent.take(1, first)
+    root, _ = agent.lacks(2, entries, "/")
+    agent.take(1, second)
+    assert agent.lacks(1, entries, "/") == (None, [])
+    assert not os.path.exists(f"{root}{project}/data")
+    agent.take(2, first)
+    agent.take(2, second)
+    assert Path(f"{root}{project}/data").read_bytes() == content
+    assert agent.close() is None
+    agent.take(2, first)
+    agent.lacks(3, entries, "/")
+    assert not os.listdir(tempfile.gettempdir())
+
+
+def test_a_file_that_does_not_fit_gives_its_room_back(project):
+    copies, limits = mirror.Mirror(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            copies.write(manifest.Entry("/a", 2 << 20, 5, 0o100644), 0, bytes(2 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sum(path.stat().st_size for path in Path(copies.root).parent.iterdir()) == 0
+    assert copies.close() is None
 
 
 def test_the_next_run_clears_a_killed_runs_copies_but_not_a_living_ones(project):

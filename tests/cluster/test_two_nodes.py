@@ -151,6 +151,23 @@ asyncio.run(main())
     node.run("rm", "-r", folder.removesuffix("/root"))
 
 
+def test_a_worker_that_died_while_idle_costs_no_call(network, node):
+    first, second = run(
+        network,
+        """
+import asyncio, threading
+once = ags.tool(lambda _: (threading.Timer(0.3, os._exit, [1]).start(), os.getpid())[1])
+async def main():
+    async with ags.Runtime("per-core", address=ADDRESS) as runtime:
+        first = await runtime.submit(once, 0)
+        await asyncio.sleep(3)
+        print(json.dumps([first, await runtime.submit(once, 0)]))
+asyncio.run(main())
+""",
+    )
+    assert first != second
+
+
 def test_a_node_that_cannot_run_a_tool_is_named_and_the_rest_go_on(network, node):
     outputs, notes, error = run(
         network,

@@ -1,11 +1,15 @@
 """The process that acts for the driver on each node: it counts the cores, takes files, and ends workers."""
 
 import importlib.metadata
+import math
 import os
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+
+import psutil
 
 from agentsched.host import cores, memory
 from agentsched.host.tenancy import Tenancy
@@ -29,6 +33,8 @@ class Facts:
 class Agent:
     def __init__(self) -> None:
         self._mirror: Mirror | None = None
+        self._writing = threading.Lock()
+        self._transfer: float = 0
         self._tenancy: Tenancy | None = None
         self._wards: dict[int, oversight.Ward] = {}
         self._stack = ExitStack()
@@ -43,26 +49,39 @@ class Agent:
             oversight.own_marks(),
         )
 
-    def beat(self, wait_s: float) -> None:
-        """One of these is always under way, so the driver hears of the node's death when its calls do."""
-        time.sleep(wait_s)
+    def beat(self, wait_s: float) -> set[int]:
+        """Returns the marks of the workers that have died.
 
-    def lacks(self, entries: Sequence[Entry], cwd: str) -> tuple[str | None, list[Entry]]:
-        """The mirror's root and the files to send. There is no mirror if all is here, in its own place."""
+        One of these is always under way, so the driver hears of the node's death when its calls do.
+        """
+        time.sleep(wait_s)
+        return {mark for mark, ward in self._wards.copy().items() if not psutil.pid_exists(ward.pid)}
+
+    def lacks(self, transfer: int, entries: Sequence[Entry], cwd: str) -> tuple[str | None, list[Entry]]:
+        """The mirror's root and the files to send. There is no mirror if all is here, in its own place.
+
+        Transfers are numbered, because a part of one that the driver has given up may still be on its way.
+        """
         in_place = {entry for entry in entries if matches(entry, entry.path)}
         if len(in_place) == len(entries) and os.path.isdir(cwd):
             return None, []
-        self._mirror = mirror = self._mirror or Mirror()
-        mirror.folder(cwd)
-        for entry in in_place:
-            if entry.size > CHUNK_BYTES and not mirror.has(entry):
-                mirror.link(entry)
-        return mirror.root, [entry for entry in entries if not mirror.has(entry)]
+        with self._writing:
+            if transfer < self._transfer:
+                return None, []
+            self._transfer = transfer
+            self._mirror = mirror = self._mirror or Mirror()
+            mirror.folder(cwd)
+            for entry in in_place:
+                if entry.size > CHUNK_BYTES and not mirror.has(entry):
+                    mirror.link(entry)
+            return mirror.root, [entry for entry in entries if not mirror.has(entry)]
 
-    def take(self, pieces: Sequence[tuple[Entry, int, bytes]]) -> None:
-        assert self._mirror is not None
-        for piece in pieces:
-            self._mirror.write(*piece)
+    def take(self, transfer: int, pieces: Sequence[tuple[Entry, int, bytes]]) -> None:
+        with self._writing:
+            if transfer == self._transfer:
+                assert self._mirror is not None
+                for piece in pieces:
+                    self._mirror.write(*piece)
 
     def share(self, cpus: Sequence[int], capacity: int, demand: int) -> tuple[int, int]:
         """The driver's budget, and how many drivers divide these cores."""
@@ -84,4 +103,6 @@ class Agent:
 
     def close(self) -> str | None:
         self._stack.close()
-        return self._mirror.close() if self._mirror else None
+        with self._writing:
+            self._transfer = math.inf
+            return self._mirror.close() if self._mirror else None

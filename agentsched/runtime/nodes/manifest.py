@@ -3,8 +3,10 @@
 Installed packages are the node's own affair. A module is the user's if it lives anywhere else.
 """
 
+import csv
 import dis
 import functools
+import glob
 import importlib.util
 import inspect
 import os
@@ -48,22 +50,27 @@ def manifest(tools: Collection[Tool[..., Any]]) -> Manifest:
     entries = {entry.path: entry for tool in tools for entry in declared_files(tool)}
     roots = [os.path.abspath(root) for root in sys.path if not _installed(os.path.abspath(root))]
     loaded = dict(sys.modules)
-    specs = {name: _spec(module) for name, module in loaded.items()}
-    names = {name.partition(".")[0] for name, spec in specs.items() if spec and _is_users(spec)}
+    names = set(users_modules())
     # What a function imports when it is called has not been loaded yet.
     names.update(name for tool in tools for code in _codes(tool) for name in _imported_by(code))
     if script := getattr(loaded.get("__main__"), "__file__", None):
         names.update(_imports_of(_entry(script)) if os.path.isfile(script) and not _installed(script) else ())
-    seen = {"__main__", "agentsched"}
+    seen = {"__main__", "agentsched", "ray"}
     while todo := names - seen:
         seen |= todo
         for name in todo:
-            for root, entry in _files_of(specs.get(name) or _find(name)):
+            for root, entry in _files_of(_spec(loaded.get(name)) or _find(name)):
                 roots.append(root)
                 entries[entry.path] = entry
                 names.update(_imports_of(entry))
                 _check_count(len(entries), f"the module {name}")
     return Manifest(tuple(entries.values()), tuple(dict.fromkeys(roots)), os.getcwd())
+
+
+def users_modules() -> frozenset[str]:
+    """The top-level names of those that are loaded. The package of one that was run with -m is among them."""
+    specs = filter(None, map(_spec, sys.modules.copy().values()))
+    return frozenset(spec.name.partition(".")[0] for spec in specs if _is_users(spec))
 
 
 def declared_files(tool: Tool[..., Any]) -> list[Entry]:
@@ -131,11 +138,54 @@ def _files_of(spec: ModuleSpec | None) -> Iterator[tuple[str, Entry]]:
     for place in _places(spec) if spec else ():
         if spec is None or _installed(place) or not os.path.exists(place):
             continue
-        for entry in _walk(place, hidden=False):
-            # Any folder passes for a namespace package, so only its code is taken.
-            data = spec.has_location and entry.size <= PACKAGE_DATA_BYTES
-            if data or entry.path.endswith(tuple(all_suffixes())):
-                yield os.path.dirname(place), entry
+        root, name = os.path.split(place)
+        for entry in _package(place) if spec.has_location else _namespace(place):
+            yield root, entry
+        for paths in _records(root, os.stat(root).st_mtime_ns):
+            if any(path.partition("/")[0] == name for path in paths):
+                files = (os.path.join(root, path) for path in paths)
+                yield from ((root, _entry(file)) for file in files if os.path.isfile(file))
+
+
+def _package(place: str) -> Iterator[Entry]:
+    entries = _walk(place, hidden=False)
+    return (entry for entry in entries if entry.size <= PACKAGE_DATA_BYTES or _is_code(entry.path))
+
+
+def _namespace(folder: str, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+    """Any folder passes for a namespace package, a data set too. So only what can be imported is taken."""
+    if (real := os.path.realpath(folder)) in above or not os.access(folder, os.R_OK | os.X_OK):
+        return
+    with os.scandir(folder) as listing:
+        names = sorted(
+            child.name
+            for child in listing
+            if (child.is_dir() if child.name.isidentifier() else _is_code(child.name))
+        )
+    for child in (os.path.join(folder, name) for name in names if name != "__pycache__" and name[0] != "."):
+        if os.path.isdir(child) and not os.path.exists(os.path.join(child, "__init__.py")):
+            yield from _namespace(child, (*above, real))
+        elif os.access(child, os.R_OK):
+            yield from _package(child)
+
+
+def _is_code(path: str) -> bool:
+    return path.endswith(tuple(all_suffixes()))
+
+
+@functools.lru_cache(maxsize=64)
+def _records(root: str, mtime_ns: int) -> list[list[str]]:
+    """The files of each library that `pip install --target` has put here.
+
+    Such a library needs more than its package: its metadata, and the shared libraries that lie beside it.
+    """
+    records = []
+    for record in glob.glob("*.dist-info/RECORD", root_dir=root):
+        with suppress(OSError, ValueError, csv.Error):
+            with open(os.path.join(root, record), encoding="utf-8", newline="") as file:
+                paths = [os.path.normpath(row[0]) for row in csv.reader(file) if row]
+            records.append([p for p in paths if not p.startswith(("/", "../")) and "__pycache__" not in p])
+    return records
 
 
 def _installed(path: str) -> bool:
@@ -157,7 +207,7 @@ def _codes(tool: Tool[..., Any]) -> Iterator[CodeType]:
                 yield code
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=MAX_FILES)
 def _imports_of(entry: Entry) -> frozenset[str]:
     if entry.path.endswith(".py"):
         with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
@@ -168,8 +218,11 @@ def _imports_of(entry: Entry) -> frozenset[str]:
 
 
 def _imported_by(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME" and instruction.argval:
-            yield instruction.argval.partition(".")[0]
+    """Relative imports are left out: `from .data import x` has nothing to do with a top-level `data`."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        if instruction.opname == "IMPORT_NAME":
+            if not instructions[index - 2].argval:  # The level, which comes before the names.
+                yield instruction.argval.partition(".")[0]
         elif isinstance(instruction.argval, CodeType):
             yield from _imported_by(instruction.argval)

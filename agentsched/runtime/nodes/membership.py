@@ -28,7 +28,7 @@ class Membership:
         self.nodes: list[Node] = []
         self.refused: dict[str, str] = {}
         """Why each node that was left out cannot be used."""
-        self.home_has_cores = False
+        self._home_has_cores = False
         self.listener: Callable[[Node], None] | None = None
         """Told of a node that has joined `nodes`, or left it."""
         self._budget = most_cores, reserve_cores
@@ -36,6 +36,13 @@ class Membership:
         self._known: dict[str, Node] = {}
         self._retry_s: dict[str, float] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def home_refusal(self) -> str | None:
+        """Why no tool can run on the driver's machine, if none can."""
+        if not self._home_has_cores:
+            return "Its Ray node declares no CPU: start that node with --num-cpus above 0."
+        return self.refused.get(self._home)
 
     async def open(self) -> None:
         if not (joining := await self._look()):
@@ -70,7 +77,7 @@ class Membership:
         for id, listed in alive.items():
             declared = int(listed["Resources"].get("CPU", 0))
             if declared and id not in self._known and id not in self._retry_s:
-                self.home_has_cores |= id == self._home
+                self._home_has_cores |= id == self._home
                 self._known[id] = node = Node(id, listed["NodeManagerAddress"], id == self._home)
                 joining.append(self._in_background(self._join(node, declared)))
         return joining
@@ -86,6 +93,9 @@ class Membership:
                 _log.warning("agentsched: %s", self.refused[node.id])
             await self._forget(node)
             return
+        if node.gone:  # It answered, and died at once.
+            await self._forget(node)
+            return
         self.refused.pop(node.id, None)
         self.nodes.append(node)
         self._changed(node)
@@ -98,7 +108,7 @@ class Membership:
     async def _keep(self, node: Node) -> None:
         with suppress(NodeLost):
             while True:
-                await node.ask("beat", _BEAT_S)
+                node.dead_marks = await node.ask("beat", _BEAT_S)
         _log.warning("agentsched: the node %s was lost", node)
         self.nodes.remove(node)
         self._changed(node)

@@ -71,8 +71,12 @@ class Mirror:
         partial = self._folder / "partial"
         if not offset:
             partial.unlink(missing_ok=True)
-        with partial.open("ab") as file:
-            file.write(data)
+        try:
+            with partial.open("ab") as file:
+                file.write(data)
+        except OSError:
+            partial.unlink(missing_ok=True)  # Or the disk would stay full, for Ray and other tools too.
+            raise
         if offset + len(data) == entry.size:
             partial.chmod(entry.mode & 0o100 | 0o400)  # What a tool wrote to a copy would reach nobody.
             os.utime(partial, ns=(entry.mtime_ns, entry.mtime_ns))

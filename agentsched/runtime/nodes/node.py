@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib.metadata
+import itertools
+import os
 import stat
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -38,6 +40,11 @@ class Node(Site):
         # Its threads keep a beat, a transfer and the ending of workers from waiting for each other.
         self._agent = Actor(_RemoteAgent, max_concurrency=32, **on_node(id)).handle
         self._sending = asyncio.Lock()
+        self._transfers = itertools.count()
+        self._preparing = 0
+        self._prepared: dict[frozenset[Tool[..., Any]], Surroundings] = {}
+        self.dead_marks: Collection[int] = ()
+        """Those of its workers that had died by the last beat."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})"
@@ -90,6 +97,10 @@ class Node(Site):
     def gone(self) -> bool:
         return self.lost.done()
 
+    async def probe(self) -> None:
+        with suppress(NodeLost):
+            await self.ask("beat", 0.0)
+
     def available_bytes(self) -> int:
         return self._facts.available_bytes
 
@@ -97,15 +108,29 @@ class Node(Site):
         return _FarActor(self, remote_class, **options)
 
     async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
-        async with self._sending:
+        """Workers that start together share one look at the files, which may be many."""
+        self._preparing += 1
+        try:
+            async with self._sending:
+                if (key := frozenset(tools)) not in self._prepared:
+                    self._prepared[key] = await self._send(tools)
+                return self._prepared[key]
+        finally:
+            self._preparing -= 1
+            if not self._preparing:
+                self._prepared.clear()
+
+    async def _send(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
+        transfer = next(self._transfers)
+        try:
             needed = await asyncio.to_thread(manifest, tools)
-            try:
-                root, missing = await self.ask("lacks", needed.entries, needed.cwd)
-                loads = _loads(missing)
-                while load := await asyncio.to_thread(next, loads, None):
-                    await self.ask("take", load)
-            except OSError as error:
-                raise InputError(f"cannot copy a tool's files to the node {self}: {error}") from None
+            # At home, a file that has changed since that look must not move the tools into a mirror.
+            root, missing = await self.ask("lacks", transfer, () if self.home else needed.entries, needed.cwd)
+            loads = _loads(missing)
+            while load := await asyncio.to_thread(next, loads, None):
+                await self.ask("take", transfer, load)
+        except OSError as error:
+            raise InputError(f"cannot copy a tool's files to the node {self}: {error}") from None
         under = root or ""
         import_path = [under + folder for folder in needed.import_path]
         return Surroundings(
@@ -132,6 +157,10 @@ class _FarActor(Actor):
     def _find(self) -> None:
         return None
 
+    @property
+    def vanished(self) -> bool:
+        return self.mark in self._node.dead_marks
+
     async def loaded(self) -> int:
         assert self.identity is not None
         idle_bytes = await super().loaded()
@@ -153,25 +182,30 @@ def _loads(entries: Sequence[Entry]) -> Iterator[list[tuple[Entry, int, bytes]]]
     """Small files travel together, and a large one in pieces."""
     load, size = [], 0
     for entry in entries:
-        for offset, data in _pieces(entry):
-            load.append((entry, offset, data))
-            if (size := size + len(data)) >= CHUNK_BYTES:
+        for piece in _pieces(entry):
+            load.append(piece)
+            if (size := size + len(piece[2])) >= CHUNK_BYTES:
                 yield load
                 load, size = [], 0
     if load:
         yield load
 
 
-def _pieces(entry: Entry) -> Iterator[tuple[int, bytes]]:
-    if stat.S_ISDIR(entry.mode) or not entry.size:
-        yield 0, b""
+def _pieces(entry: Entry) -> Iterator[tuple[Entry, int, bytes]]:
+    if stat.S_ISDIR(entry.mode):
+        yield entry, 0, b""
+        return
+    if entry.size <= CHUNK_BYTES:  # As it is now: a package may hold a log, or a file that comes and goes.
+        with suppress(FileNotFoundError), open(entry.path, "rb") as file:
+            mtime_ns, data = os.fstat(file.fileno()).st_mtime_ns, file.read()
+            yield entry._replace(size=len(data), mtime_ns=mtime_ns), 0, data
         return
     with open(entry.path, "rb") as file:
         for offset in range(0, entry.size, CHUNK_BYTES):
             data = file.read(CHUNK_BYTES)
             if not mirror.matches(entry, entry.path):
                 raise OSError(f"{entry.path} changed while it was being sent")
-            yield offset, data
+            yield entry, offset, data
 
 
 def _gist(error: Exception) -> str:
