@@ -64,5 +64,9 @@ class _Package(ModuleType):
         if name != "run" or not isinstance(value, ModuleType):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A script's tool takes along the modules that it names, and cloudpickle knows only plain ones."""
+        return __import__, (__name__,)
+
 
 sys.modules[__name__].__class__ = _Package

@@ -124,8 +124,14 @@ class Session:
                 await driver.power.start_meters()
                 if warmed is not None:
                     warmed()
+                first_cores = self.machine.cores
                 await _offer(driver, plan.orders, plan.load)
             summary = self.summary(driver, policy, rules, tally)
+        if first_cores != self._cores:
+            summary["notes"].append(
+                f"Nodes came or went before {policy.name} began, "
+                f"so the cores were {first_cores} and not {self._cores}."
+            )
         requests = sorted(memory.requests, key=lambda record: record.id)
         environment = self.environment() | {"requests": len(requests), **dataclasses.asdict(plan.load)}
         return Result(summary, environment, requests, memory.spans)

@@ -204,6 +204,10 @@ input()
     assert not os.listdir(tempfile.gettempdir())
 
 
+def test_a_tool_that_travels_by_value_can_name_the_package(cluster):
+    assert ags.run(ags.tool(lambda path: str(ags.local_path(path))), ["/a"]).outputs == ["/a"]
+
+
 def test_a_missing_file_is_named_on_one_machine_too(cluster, tmp_path):
     with pytest.raises(ags.InputError, match=r"gone\.txt, one of the files of abs"):
         ags.run(ags.tool(abs, files=[tmp_path / "gone.txt"]), [1])

@@ -12,6 +12,7 @@ import pytest
 from ray.exceptions import RayActorError
 
 import agentsched as ags
+from agentsched.core.arrivals import Load
 from agentsched.runtime import pool as pool_module
 from agentsched.runtime import pools as pools_module
 from agentsched.runtime.actors import Surroundings
@@ -20,8 +21,11 @@ from agentsched.runtime.nodes import node as node_module
 from agentsched.runtime.nodes.agent import Agent
 from agentsched.runtime.nodes.manifest import manifest
 from agentsched.runtime.nodes.node import Node, NodeLost
+from agentsched.runtime.options import Options
 from agentsched.runtime.oversight import Ward, new_mark
+from agentsched.runtime.plan import Order, Plan
 from agentsched.runtime.pools import Pools
+from agentsched.runtime.session import Session
 from agentsched.runtime.sites import Site
 
 ONE_EACH = SimpleNamespace(tool_calls=lambda requests, threads: 1, tool_threads=1)
@@ -138,6 +142,20 @@ def test_a_new_tool_gets_workers_that_have_the_modules_imported_since(tmp_path, 
         assert pools.of(ags.tool(len)) is not first and pools.of(old) is first
     finally:
         del sys.modules["zz_later_cell"]
+
+
+def test_a_policy_that_began_with_other_cores_says_so():
+    async def main():
+        session = Session(Options.of({"llm": "emulated"}), {}, None)
+        plan = Plan([Order(asyncio.sleep, 0, "nap", "cpu")], Load(None, None, 0), [], False)
+        first, cores = await session.run(ags.Fcfs(), plan), session.machine.cores
+        session.machine.sites[0].cores += 2
+        second = await session.run(ags.Fcfs(), plan)
+        await session.close()
+        assert not [note for note in first.summary["notes"] if "came or went" in note]
+        assert f"the cores were {cores + 2} and not {cores}." in " ".join(second.summary["notes"])
+
+    asyncio.run(main())
 
 
 @pytest.fixture
