@@ -9,7 +9,6 @@ from unittest.mock import AsyncMock
 
 import psutil
 import pytest
-from ray.exceptions import RayActorError
 
 import agentsched as ags
 from agentsched.core.arrivals import Load
@@ -95,11 +94,13 @@ def test_the_last_node_dying_in_the_warm_up_does_not_end_the_run():
 
 
 def test_nor_does_it_if_the_workers_death_is_heard_of_first():
+    death = ags.InputError("its process died")
+
     class Dying(Failing):
         prepare = Site.prepare
 
         def actor(self, remote_class, **options):
-            return SimpleNamespace(settle=AsyncMock(side_effect=RayActorError()), kill=AsyncMock())
+            return SimpleNamespace(settle=AsyncMock(side_effect=death), kill=AsyncMock())
 
         async def probe(self):
             self.gone = True
