@@ -47,6 +47,9 @@ def _held(policy: str, learned: Mapping[str, Any]) -> str:
     held_s = {cause: seconds for cause, seconds in (learned.get("held_s") or {}).items() if seconds > 0}
     if not held_s:
         return f"{policy} held no call back."
+    held_s = {cause: seconds for cause, seconds in held_s.items() if seconds >= 0.005}
+    if not held_s:
+        return f"{policy} hardly held a call back."
     parts = (
         f"{CAUSES.get(cause, cause)} ({held_s[cause]:,.{2 if held_s[cause] < 10 else 0}f} s)"
         for cause in sorted(held_s, key=lambda cause: (cause != learned.get("bottleneck"), -held_s[cause]))

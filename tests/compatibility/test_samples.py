@@ -89,6 +89,22 @@ def test_the_scenario_from_profile():
     assert (first[2][:2], [len(steps) for steps in rest]) == ((11, 3), [4, 4])
 
 
+def test_a_result_from_a_cluster_keeps_its_nodes(tmp_path):
+    stored = read_folder(SAMPLES / "cluster")
+    names = {node["name"] for node in stored.runs["per-core"]["nodes"]}
+    assert {span.node for span in stored.each_span("per-core") if span.kind == "tool"} == names
+    replayed = ags.simulate(SAMPLES / "cluster", policy="per-core")
+    assert len(names) == 2 and {node["name"] for node in replayed.summary["nodes"]} == names
+    assert main(["report", str(SAMPLES / "cluster"), "--out", str(tmp_path)]) == 0
+
+
+def test_the_scenario_with_nodes():
+    result = ags.simulate(SAMPLES / "nodes.toml", policy="per-core")
+    # The second call is lost with its node, and runs again on the slow one after the first.
+    assert [request.finished_s for request in result.requests] == pytest.approx([2.0, 4.0])
+    assert (result.spans[0].node, result.spans[0].status) == ("spot", "failed")
+
+
 def test_the_gpu_profile_from_calibrate():
     path = SAMPLES / "gpu.toml"
     assert holds(tomllib.loads(dump_profile(load_profile(path))), tomllib.loads(path.read_text()))
