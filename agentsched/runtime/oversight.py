@@ -30,24 +30,28 @@ _serials = itertools.count()
 
 def new_mark() -> int:
     """For one worker and what it starts."""
-    return own_marks()[next(_serials)]
+    return _marks(os.getpid())[next(_serials)]
 
 
-def own_marks() -> range:
-    return _marks(os.getpid())
-
-
-@functools.cache
-def _marks(pid: int) -> range:
-    """One driver's. They are far above any real limit, and a fork of the driver gets others."""
+def fresh_marks() -> range:
+    """They are far above any real limit."""
     first = 1 << 62 | secrets.randbits(34) << 28
     return range(first, first + (1 << 28))
 
 
+@functools.cache
+def _marks(pid: int) -> range:
+    """One driver's. A fork of the driver gets others."""
+    return fresh_marks()
+
+
 @contextmanager
-def guarded(*folders: str, in_actor: bool = False) -> Iterator[None]:
-    """No marked process outlives the block. If this process dies in it, nor do the folders."""
-    marks = own_marks()
+def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
+    """No marked process outlives the block. If this process dies in it, nor do the folders.
+
+    The marks are those of `new_mark`, or the ones that an actor gives as `in_actor`.
+    """
+    marks = in_actor or _marks(os.getpid())
     program, rest = (
         [sys.executable, "-I", "-S", warden.__file__],
         [str(marks.start), str(marks.stop), *folders],

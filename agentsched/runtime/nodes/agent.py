@@ -38,7 +38,8 @@ class Agent:
         self._tenancy: Tenancy | None = None
         self._wards: dict[int, oversight.Ward] = {}
         self._stack = ExitStack()
-        self._stack.enter_context(oversight.guarded(in_actor=True))
+        self._marks = oversight.fresh_marks()
+        self._stack.enter_context(oversight.guarded(in_actor=self._marks))
 
     def facts(self) -> Facts:
         return Facts(
@@ -46,7 +47,7 @@ class Agent:
             cores.allowed_cpus(),
             cores.usable_cores(),
             memory.available_bytes(),
-            oversight.own_marks(),
+            self._marks,
         )
 
     def beat(self, wait_s: float) -> set[int]:
