@@ -86,7 +86,11 @@ class Network:
     def __init__(self, stack):
         self.stack = stack
         self.switch = Namespaces(stack, [], "--net", *["--map-root-user"] * AS_USER).enter("--net")
-        self.ip("link", "add", "name", "switch", "up", "type", "bridge")
+        try:
+            self.ip("link", "add", "name", "switch", "up", "type", "bridge")
+            self.ip("link", "add", "name", "spare0", "type", "veth", "peer", "name", "spare1")
+        except subprocess.CalledProcessError:
+            pytest.skip("needs a kernel with bridges and veth pairs")
         self.folder = Path(tempfile.mkdtemp(prefix="ags", dir="/tmp"))  # Short, for Ray's sockets.
         stack.callback(shutil.rmtree, self.folder)
         self.tmp, self.project, home = (self.folder / name for name in ("t", "my projèct", "home"))
