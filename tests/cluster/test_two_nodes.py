@@ -260,7 +260,7 @@ ray.init(address={network.address!r})
 print(sorted({{ip for ip, _, _ in ags.run(mine.peek, range(6), policy="per-core").outputs}}))
 time.sleep(0.5)
 """
-    program = network.python("-c", source)
+    program = network.python("-c", source, env=network.ray_environment)
     output, errors = program.communicate()
     assert output == f"{[network.head.ip, node.ip]}\n" and "died" not in errors, errors
 
