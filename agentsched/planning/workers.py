@@ -19,6 +19,7 @@ from agentsched.host.cores import usable_cores
 from agentsched.planning.question import Question
 from agentsched.planning.trial import Outcome, Runner, Subject, Trial, run_trial
 from agentsched.runtime import sweeps
+from agentsched.runtime.address import ray_is_up
 
 _Mapper = Callable[[Sequence[Trial]], Iterator[Outcome]]
 _WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -34,7 +35,7 @@ def runner(question: Question, jobs: int | None, address: str | None, progress: 
     subject = Subject(question.scenario, text)
     with ExitStack() as stack:
         each: _Mapper
-        if address is not None or (jobs != 1 and sweeps.ray_is_up()):
+        if address is not None or (jobs != 1 and ray_is_up()):
             each = stack.enter_context(sweeps.on_ray(run_trial, subject, address, jobs))
         elif (jobs := jobs or usable_cores()) > 1 and _portable(question):
             each = stack.enter_context(_processes(subject, jobs))

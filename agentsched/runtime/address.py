@@ -1,6 +1,12 @@
-"""The address of a Ray cluster's head."""
+"""Which Ray cluster is meant, as far as that can be told without importing Ray."""
+
+import sys
 
 from agentsched.core.errors import InputError
+
+
+def ray_is_up() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def split_address(address: object) -> tuple[str, int]:

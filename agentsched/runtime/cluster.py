@@ -26,7 +26,7 @@ import psutil
 from agentsched.core.errors import InputError
 from agentsched.host import memory
 from agentsched.runtime import daemons, oversight, processes, upkeep
-from agentsched.runtime.address import split_address
+from agentsched.runtime.address import ray_is_up, split_address
 from agentsched.runtime.interruption import uninterrupted
 
 _LEAST_STORE_BYTES = 512 << 20
@@ -80,7 +80,7 @@ class _Shared:
 
     def acquire(self, address: str | None = None) -> Cluster:
         self._users += 1
-        if self._users == 1 or not _in_use():
+        if self._users == 1 or not ray_is_up():
             self._cluster = self._stack.enter_context(_start() if address is None else join(address))
         elif address is not None:
             _check_same(address)
@@ -120,7 +120,7 @@ def join(address: str) -> Iterator[Cluster]:
     This starts none of the processes that probe for metadata, and loopback would cut it off from the nodes.
     """
     host, port = split_address(address)
-    if _in_use():
+    if ray_is_up():
         _check_same(address)
         yield Cluster({})
         return
@@ -158,10 +158,6 @@ def join(address: str) -> Iterator[Cluster]:
         yield Cluster({})
 
 
-def _in_use() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
 def _check_same(address: str) -> None:
     current = sys.modules["ray"].get_runtime_context().gcs_address
     if current != address and _ends(current).isdisjoint(_ends(address)):
@@ -177,7 +173,7 @@ def _ends(address: str) -> set[object]:
 
 @contextmanager
 def _start() -> Iterator[Cluster]:
-    if _in_use():
+    if ray_is_up():
         with oversight.guarded():
             yield Cluster({})
         return

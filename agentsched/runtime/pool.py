@@ -9,7 +9,7 @@ import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,6 +19,7 @@ from ray import cloudpickle
 from agentsched.core.errors import InputError, ToolError
 from agentsched.core.policy import N_MAX
 from agentsched.runtime.actors import Actor, Surroundings
+from agentsched.runtime.background import Background
 from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool, importable
 from agentsched.runtime.worker import KEPT_TOOLS, Worker
@@ -77,7 +78,7 @@ class Pool:
         )
         self._keys = itertools.count()
         self._spawns: dict[asyncio.Task[None], Site] = {}
-        self._burials: set[asyncio.Task[None]] = set()
+        self._burials = Background()
         self._closed = False
 
     @property
@@ -189,7 +190,7 @@ class Pool:
         member.retired = True
         self.members.remove(member)
         self.sizes -= Counter([member.site])
-        self._in_background(self._bury(member, culprit, reason))
+        self._burials.start(self._bury(member, culprit, reason))
 
     async def _spawn(self, site: Site) -> None:
         tools = {self.tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
@@ -199,7 +200,7 @@ class Pool:
         try:
             await self._load(actor, surroundings, codes)
         except BaseException as error:
-            self._in_background(actor.kill())
+            self._burials.start(actor.kill())
             if isinstance(error, InputError):  # The tool is not to blame if the worker died with its node.
                 await site.probe()
             raise
@@ -256,11 +257,6 @@ class Pool:
             reason = f"was lost with its node, {member.site}"
         for job in list(member.jobs):
             job.lose(culprit, reason)
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._burials.add(task)
-        task.add_done_callback(self._burials.discard)
 
 
 def unpickle(data: bytes, tool: str) -> Any:

@@ -5,13 +5,14 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Coroutine, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Rules
+from agentsched.runtime.background import Background
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.nodes.manifest import users_modules
 from agentsched.runtime.pool import Owner, Pool
@@ -34,8 +35,8 @@ class Pools:
         self._numbers = itertools.count()
         self._warmed: dict[Pool, Fraction] = {}
         """The workers that each keeps warm, for each core."""
-        self._closing: set[asyncio.Task[None]] = set()
-        self._filling: set[asyncio.Task[None]] = set()
+        self._closing = Background()
+        self._filling = Background()
         self._budget_bytes = {site: _MEMORY_SHARE * site.available_bytes() for site in machine.sites}
         self._modules: tuple[int, frozenset[str]] = 0, frozenset()
         """How many modules were loaded at the last look, and the user's among them."""
@@ -97,7 +98,7 @@ class Pools:
             self._stranded.pop(pool).cancel()
         for pool in list(self._pools.values()):
             self._owner.resized(pool)
-        _keep(self._filling, self._fill(quietly=True))
+        self._filling.start(self._fill(quietly=True))
 
     def left(self, site: Site) -> None:
         self._budget_bytes.pop(site, None)
@@ -166,7 +167,7 @@ class Pools:
         """An agent that makes a new set-up for each request must not leave a worker behind each time."""
         unused = [key for key, pool in self._pools.items() if not (pool.in_use or pool in self._warmed)]
         for key in unused[:-_SPARE_POOLS]:
-            _keep(self._closing, self._pools.pop(key).close())
+            self._closing.start(self._pools.pop(key).close())
 
     def _fits(self, pool: Pool, site: Site) -> bool:
         if not pool.sizes[site]:
@@ -182,12 +183,6 @@ class Pools:
             self.limited_by = "memory"
             return False
         return True
-
-
-def _keep(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
-    tasks.add(task)
-    task.add_done_callback(tasks.discard)
 
 
 def _identity(setup: object) -> Hashable:

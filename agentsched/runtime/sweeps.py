@@ -1,20 +1,16 @@
 """Many calls of one pure function on a Ray cluster that is already running."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from agentsched.core.errors import InputError
 from agentsched.host.cores import usable_cores
+from agentsched.runtime.address import ray_is_up
 
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def ray_is_up() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 @contextmanager

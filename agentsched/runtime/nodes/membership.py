@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import ray
 
 from agentsched.core.errors import InputError
+from agentsched.runtime.background import Background
 from agentsched.runtime.nodes.node import Node, NodeLost
 
 _LOOK_S = 1.0
@@ -35,7 +35,7 @@ class Membership:
         self._home = ray.get_runtime_context().get_node_id()
         self._known: dict[str, Node] = {}
         self._retry_s: dict[str, float] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
 
     @property
     def home_refusal(self) -> str | None:
@@ -50,7 +50,7 @@ class Membership:
         await asyncio.wait(joining)
         if not self.nodes:
             raise InputError(f"no node of the Ray cluster can run tools. {' '.join(self.refused.values())}")
-        self._in_background(self._watch())
+        self._tasks.start(self._watch())
 
     async def close(self) -> None:
         self.listener = None
@@ -79,7 +79,7 @@ class Membership:
             if declared and id not in self._known and id not in self._retry_s:
                 self._home_has_cores |= id == self._home
                 self._known[id] = node = Node(id, listed["NodeManagerAddress"], id == self._home)
-                joining.append(self._in_background(self._join(node, declared)))
+                joining.append(self._tasks.start(self._join(node, declared)))
         return joining
 
     async def _join(self, node: Node, declared: int) -> None:
@@ -99,7 +99,7 @@ class Membership:
         self.refused.pop(node.id, None)
         self.nodes.append(node)
         self._changed(node)
-        self._in_background(self._keep(node))
+        self._tasks.start(self._keep(node))
 
     async def _alive(self, node: Node) -> bool:
         listed = await asyncio.to_thread(ray.nodes)
@@ -122,9 +122,3 @@ class Membership:
     def _changed(self, node: Node) -> None:
         if self.listener is not None:
             self.listener(node)
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

@@ -11,6 +11,7 @@ import psutil
 
 from agentsched.host import memory
 from agentsched.runtime import processes
+from agentsched.runtime.background import Background
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.pool import Pool
 from agentsched.runtime.pools import Pools
@@ -66,7 +67,7 @@ class Spares:
         self._budget_bytes = _MEMORY_SHARE * memory.available_bytes()
         self._spares: dict[Spare, None] = {}
         """The one that was used last is last."""
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = Background()
         self._failures = 0
         self._warm = False
 
@@ -103,9 +104,7 @@ class Spares:
     def discard(self, spare: Spare) -> None:
         if spare in self._spares:
             del self._spares[spare]
-            task = asyncio.create_task(spare.close())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+            self._closing.start(spare.close())
 
     async def close(self) -> None:
         self._most_each = 0
