@@ -1,6 +1,5 @@
 """Turns a model's name or folder into a folder that holds the whole model."""
 
-from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -11,12 +10,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIMEOUT_S = 10
 _SETTINGS = (
-    "*config*.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
     "added_tokens.json",
     "special_tokens_map.json",
-    "chat_template.*",
+    "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*",
-    "modules.json",
 )
 # Any one of these sets of files makes a tokenizer.
 _VOCABULARIES = (
@@ -31,7 +32,7 @@ _WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "model-*.safete
 
 
 def fetch_model(name_or_folder: str) -> Path:
-    """The folder of a model. The network is used only for a name that is not completely cached."""
+    """The folder of a model. The network is needed only for a name that is not completely cached."""
     if not name_or_folder.strip():
         raise InputError("the model's name is empty")
     try:
@@ -52,7 +53,16 @@ def fetch_model(name_or_folder: str) -> Path:
         raise InputError(
             f"model {name_or_folder!r} is neither a folder nor a name such as {DEFAULT_MODEL}"
         ) from error
-    return _cached(name_or_folder) or _checked(_download(name_or_folder), repr(name_or_folder))
+    cached = _cached(name_or_folder)
+    if cached and all((cached / name).is_file() for name in _optional(cached)):
+        return cached
+    try:
+        files = _list_needed(name_or_folder)
+    except InputError:
+        if cached:  # Only the hub can say whether the model has the optional files that the cache lacks.
+            return cached
+        raise
+    return _checked(_download(name_or_folder, files), repr(name_or_folder))
 
 
 def _checked(folder: Path, label: str) -> Path:
@@ -85,51 +95,53 @@ def _optional(folder: Path) -> list[str]:
     return ["tokenizer_config.json", *["generation_config.json"] * generates]
 
 
-def _absence_mark(snapshot: Path, name: str) -> Path:
-    """Where the Hugging Face cache notes that a revision has no such file."""
-    return snapshot.parent.parent / ".no_exist" / snapshot.name / name
-
-
 def _cached(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
+    if not isinstance(config, str) or _missing(Path(config).parent):
         return None
-    folder = Path(config).parent
-    if _missing(folder):
-        return None
-    settled = all((folder / n).is_file() or _absence_mark(folder, n).exists() for n in _optional(folder))
-    return folder if settled else None
+    return Path(config).parent
 
 
-def _wanted(files: Iterable[str]) -> list[str]:
-    """The files to fetch. Those that `_missing` looks for come last, so a cut download never passes it."""
-    listed = [f for f in files if "/" not in f or f.startswith(("additional_chat_templates/", "1_Pooling/"))]
-    patterns = (*_SETTINGS, *(name for names in _VOCABULARIES for name in names), *_WEIGHTS)
-    return list(dict.fromkeys(f for pattern in patterns for f in listed if fnmatch(f, pattern)))
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
+def _list_needed(name: str) -> list[str]:
+    """The files that loading needs. The weights come last, so a cut download never passes `_missing`."""
+    from huggingface_hub import HfApi
 
     try:
         # The listing is tried once, whereas a download retries for long when the hub is out of reach.
-        listing = HfApi().model_info(name, timeout=_TIMEOUT_S).siblings or ()
-        files = _wanted(entry.rfilename for entry in listing)
-        if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
-            raise InputError(f"model {name!r} has no config.json with safetensors weights")
-        paths = {file: hf_hub_download(name, file) for file in files}
-        folder = Path(paths["config.json"]).parent
-        for absent in set(_optional(folder)) - set(files):
-            mark = _absence_mark(folder, absent)
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-    except InputError:
-        raise
+        listed = [entry.rfilename for entry in HfApi().model_info(name, timeout=_TIMEOUT_S).siblings or ()]
     except Exception as error:  # The client lets its HTTP library's errors through, and has changed library.
-        raise InputError(f"cannot fetch model {name!r}: {_cause(error)}") from error
-    return folder
+        if (status := _status(error)) in (401, 403, 404):
+            raise InputError(
+                f"cannot fetch model {name!r}: there is no such folder, "
+                f"and the hub has no such model or denies access (HTTP {status})"
+            ) from error
+        raise InputError(f"cannot list the files of model {name!r}: {_cause(error)}") from error
+    patterns = (*_SETTINGS, *(file for files in _VOCABULARIES for file in files), *_WEIGHTS)
+    files = [file for pattern in patterns for file in listed if fnmatch(file, pattern)]
+    if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
+        raise InputError(f"model {name!r} has no config.json with safetensors weights")
+    return files
+
+
+def _download(name: str, files: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    paths = {}
+    for file in files:
+        try:
+            paths[file] = hf_hub_download(name, file)
+        except Exception as error:
+            raise InputError(f"cannot fetch {file} of model {name!r}: {_cause(error)}") from error
+    return Path(paths["config.json"]).parent
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The hub's HTTP status. The client wraps most of them in an error that blames the connection."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
 
 
 def _cause(error: Exception) -> str:
@@ -137,10 +149,10 @@ def _cause(error: Exception) -> str:
 
     if isinstance(error, OfflineModeIsEnabled):
         return "it is not cached, and HF_HUB_OFFLINE is set"
+    status = _status(error)
     if isinstance(error, GatedRepoError):
-        return "it is gated; accept its terms on the hub and run `hf auth login`"
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        return f"there is no such folder, and the hub has no such model or denies access (HTTP {status})"
+        return f"it is gated (HTTP {status}); accept its terms on the hub and run `hf auth login`"
+    if status:
+        return f"the hub answered HTTP {status}"
     detail = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return f"it is not cached, and the download failed ({detail})"

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agentsched.core.errors import InputError
-from agentsched.llm.hub import fetch_model
+from agentsched import InputError
+from agentsched.authoring import fetch_model
 
 COMMIT = "a" * 40
 NEEDED = {
@@ -23,12 +23,13 @@ NEEDED = {
     "model-1.safetensors": "one",
     "model-2.safetensors": "two",
 }
-FILES = NEEDED | {"onnx/model.onnx": "x", "onnx/config.json": "y", "pytorch_model.bin": "z"}
+GENERATION = {"generation_config.json": "{  }"}
+UNNEEDED = ["data_config.json", "onnx/model.onnx", "onnx/config.json", "pytorch_model.bin"]
 
 FETCH = """
 import sys
-from agentsched.core.errors import InputError
-from agentsched.llm.hub import fetch_model
+from agentsched import InputError
+from agentsched.authoring import fetch_model
 if sys.argv[2] == "forbid":
     import os
     sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(9))
@@ -41,13 +42,14 @@ assert not {"torch", "transformers"} & set(sys.modules)
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves the model our/model."""
+    """Serves the model our/model. Like a mirror, it lists more files than it serves."""
 
     def do_GET(self):
         name = self.path.removeprefix("/our/model/resolve/main/")
-        body = None if name in self.server.withheld else FILES.get(name)
+        body = None if name in self.server.withheld else self.server.files.get(name)
         if self.path.split("?")[0] == "/api/models/our/model":
-            body = json.dumps({"id": "our/model", "siblings": [{"rfilename": file} for file in FILES]})
+            siblings = [{"rfilename": file} for file in [*self.server.files, *UNNEEDED]]
+            body = json.dumps({"id": "our/model", "siblings": siblings})
         data = (body or "").encode()
         self.send_response(403 if body is None else 200)
         self.send_header("X-Repo-Commit", COMMIT)
@@ -66,7 +68,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.withheld = set()
+        server.files, server.withheld = NEEDED | GENERATION, set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -90,12 +92,24 @@ def fetch(hub, tmp_path):
 
 def test_a_cut_download_resumes_and_then_needs_no_network(fetch, hub):
     hub.withheld = {"model-2.safetensors"}
-    assert fetch("our/model").startswith("error: cannot fetch")
+    assert fetch("our/model") == (
+        "error: cannot fetch model-2.safetensors of model 'our/model': the hub answered HTTP 403"
+    )
     assert "HF_HUB_OFFLINE" in fetch("our/model", HF_HUB_OFFLINE="1")
     hub.withheld = set()
     folder = fetch("our/model")
-    assert sorted(os.listdir(folder)) == sorted(NEEDED)
+    assert sorted(os.listdir(folder)) == sorted(hub.files)
     assert fetch("our/model", "forbid") == folder
+
+
+def test_a_model_without_optional_files_loads_offline_with_no_marks_in_the_cache(fetch, hub, tmp_path):
+    hub.files = NEEDED
+    folder = fetch("our/model")
+    assert sorted(os.listdir(folder)) == sorted(NEEDED)
+    assert not list(tmp_path.rglob(".no_exist"))
+    hub.shutdown()
+    hub.server_close()
+    assert fetch("our/model") == folder
 
 
 def test_no_such_model(fetch):
