@@ -10,7 +10,7 @@ A script cannot recover from a tool's error, so there the error fails the reques
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import agentsched as ags
@@ -82,13 +82,13 @@ class ToolLoop:
     """It keeps nothing between requests. The calls of one turn run in parallel.
 
     `answer_tokens` bounds the answer that closes a script, and `turn_tokens` each turn that the model drives.
-    A model that has not answered in `max_turns` turns fails its request.
+    A model that answers with no text, or not in `max_turns` turns, fails its request.
     """
 
     system: str
     actions: Sequence[Action]
     answer_tokens: int = 32
-    turn_tokens: int = 1024
+    turn_tokens: int | None = None
     max_turns: int = 8
 
     async def run(self, task: str, script: Script | None = None) -> Transcript:
@@ -101,7 +101,7 @@ class ToolLoop:
         for turn in range(1, self.max_turns + 1):
             reply = await self._ask(messages, self.turn_tokens)
             if not reply.tool_calls:
-                return Transcript(reply.text, outcomes, scripted=False)
+                return Transcript(_answer(reply), outcomes, scripted=False)
             if turn < self.max_turns:
                 outcomes += await _take_turn(messages, reply, self._try)
         raise ags.LlmError(f"the model was still calling tools after {self.max_turns} turns")
@@ -114,12 +114,13 @@ class ToolLoop:
                 for index, call in enumerate(planned)
             )
             size = sum(len(f"{call.name}{call.arguments}".encode(errors="replace")) for call in calls)
-            await self._ask(messages, size // _BYTES_PER_TOKEN + 1, tool_choice="none")
+            # Only the length of this reply matters, so reaching it is no cut.
+            await self._ask(messages, size // _BYTES_PER_TOKEN + 1, tool_choice="none", ignore_eos=True)
             outcomes += await _take_turn(messages, ags.Reply("", "tool_calls", None, None, calls), self._call)
         reply = await self._ask(messages, self.answer_tokens, tool_choice="none")
-        return Transcript(reply.text, outcomes, scripted=True)
+        return Transcript(_answer(reply), outcomes, scripted=True)
 
-    async def _ask(self, messages: list[dict[str, Any]], max_tokens: int, **params: Any) -> ags.Reply:
+    async def _ask(self, messages: list[dict[str, Any]], max_tokens: int | None, **params: Any) -> ags.Reply:
         tools = [action.schema for action in self.actions]
         return await ags.chat(messages, max_tokens=max_tokens, tools=tools, **params)
 
@@ -162,14 +163,20 @@ async def _take_turn(
         await asyncio.wait(tasks)
     # Servers parse the history's arguments, and refuse the whole conversation if any are not an object.
     valid = tuple(
-        call if isinstance(outcome.arguments, dict) else ags.ToolCall(call.id, call.name, "{}")
+        call if isinstance(outcome.arguments, dict) else replace(call, arguments="{}")
         for call, outcome in zip(reply.tool_calls, outcomes, strict=True)
     )
-    messages.append(ags.Reply(reply.text, reply.finish_reason, None, None, valid).message)
+    messages.append(replace(reply, tool_calls=valid).message)
     for call, outcome in zip(valid, outcomes, strict=True):
         content = _text(outcome.result) if outcome.error is None else f"Error: {outcome.error}"
         messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
     return outcomes
+
+
+def _answer(reply: ags.Reply) -> str:
+    if not reply.text.strip():
+        raise ags.LlmError(f"the model gave no answer: {reply.refusal or 'its reply has no text'}")
+    return reply.text
 
 
 def _parse(arguments: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from agentsched.analysis.table import printable
 from agentsched.core.records import RequestRecord
 from agentsched.core.result import Result
+from agentsched.core.summary import TRUNCATED
 
 _WIDTH = 200
 _SHOWN_ERRORS = 5
@@ -44,4 +45,9 @@ def failures(results: Sequence[Result]) -> str:
             lines.append(f"{result.summary['policy']}: {count} did not complete: {printable(error, _WIDTH)}")
         if len(errors) > _SHOWN_ERRORS:
             lines.append(f"  and {len(errors) - _SHOWN_ERRORS} other errors, which requests.jsonl lists")
+        if cut := result.summary["marks"].get(TRUNCATED):
+            lines.append(
+                f"{result.summary['policy']}: {cut} had an LLM reply cut off, as by max_tokens. "
+                f'Their requests are marked "{TRUNCATED}".'
+            )
     return "\n".join(lines)

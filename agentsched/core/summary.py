@@ -13,6 +13,9 @@ from agentsched.core.digest import Digest
 from agentsched.core.records import WASTED_GUESS, Basis, RequestRecord, Span
 from agentsched.core.work import STATUSES
 
+TRUNCATED = "truncated"
+"""The mark of a request with an LLM reply that was cut off."""
+
 _MOST_NAMES = 256
 
 

@@ -29,6 +29,8 @@ BYTES_PER_TOKEN = 4
 """About right for English prose. Code and numbers take more tokens."""
 
 _BLOCK_TOKENS = 16
+_UNCAPPED_TOKENS = 256
+"""The length of an answer to a call with no `max_tokens`."""
 _PIECE_S = 0.2
 # Each word is one token by the estimate above, so a reply that is sent back counts as what it was.
 _FILLER = ("bla ", "bli ", "blu ")
@@ -84,6 +86,9 @@ class EmulatedLlm:
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         demand, fleet = demand_of(prompt), self._fleet
         meter.input_tokens = demand.input_tokens
+        model = f"emulated:{self._profile.name}"
+        if prompt.listener is not None:
+            prompt.listener.model(model)
         if not fleet.fits(demand):
             raise LlmError(
                 f"a prompt of about {demand.input_tokens:,} tokens and max_tokens={demand.output_tokens:,} "
@@ -113,7 +118,15 @@ class EmulatedLlm:
         if error is not None:
             raise error
         tokens = generation.output_tokens
-        return Reply(_filler(0, tokens), "length", demand.input_tokens, tokens)
+        return Reply(
+            _filler(0, tokens),
+            "stop",
+            demand.input_tokens,
+            tokens,
+            (),
+            model,
+            cached_tokens=meter.cached_tokens,
+        )
 
     def pressure(self) -> LlmLoad:
         self._fleet.next_replica(time.monotonic())  # It brings them all up to date.
@@ -131,7 +144,7 @@ class EmulatedLlm:
     def notes(self) -> list[str]:
         emulated = (
             f"The LLM is emulated ({self._profile.name}): every answer is filler of max_tokens tokens, "
-            f"and prompts count one token for {BYTES_PER_TOKEN} bytes."
+            f"or else {_UNCAPPED_TOKENS}, and prompts count one token for {BYTES_PER_TOKEN} bytes."
         )
         return [emulated, *self._fleet.notes()]
 
@@ -195,7 +208,8 @@ def demand_of(prompt: Prompt) -> LlmDemand:
     for start in range(0, len(data) - size + 1, size):
         digest = hashlib.blake2b(digest + data[start : start + size], digest_size=8).digest()
         blocks.append(int.from_bytes(digest))
-    return LlmDemand(-(-len(data) // BYTES_PER_TOKEN), prompt.max_tokens, blocks, _BLOCK_TOKENS)
+    output_tokens = prompt.max_tokens or _UNCAPPED_TOKENS
+    return LlmDemand(-(-len(data) // BYTES_PER_TOKEN), output_tokens, blocks, _BLOCK_TOKENS)
 
 
 def render(prompt: Prompt) -> str:

@@ -8,7 +8,7 @@ from agentsched.gpu.size import TRANSFER_GBS
 from agentsched.llm.emulated import BYTES_PER_TOKEN, demand_of, render
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt
-from agentsched.llm.steps import Step
+from agentsched.llm.steps import RESERVE_TOKENS, Step
 
 
 class EngineForecast:
@@ -31,7 +31,7 @@ class EngineForecast:
         # The step under way has to end, and the decode after it computes the last token.
         handover_s = self._pace.of(self._size.flops(self._full_tokens)) + self._decode_s
         handover_s += tokens * self._size.kv_bytes / (TRANSFER_GBS * 1e9)
-        room = tokens + prompt.max_tokens <= self._room
+        room = tokens + (prompt.max_tokens or RESERVE_TOKENS) <= self._room
         prefill_s = self._pace.of(self._size.flops(max(1, tokens - cached), cached))
         return Outlook(
             tokens, prefill_s, handover_s, room, resident=trail is not None and trail.resident(cached)

@@ -7,6 +7,8 @@ from typing import Literal
 from agentsched.llm.messages import Reply
 
 BLOCK_TOKENS = 16
+RESERVE_TOKENS = 256
+"""A completion with no `max_tokens` reserves KV room for this many output tokens at a time."""
 
 
 @dataclass(frozen=True)

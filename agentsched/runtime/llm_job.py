@@ -6,6 +6,7 @@ import hashlib
 import json
 
 from agentsched.core.prefill import CPU_PREFILL
+from agentsched.core.summary import TRUNCATED
 from agentsched.llm.backend import Backend, Meter, OnText
 from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
@@ -44,7 +45,12 @@ class LlmJob:
 
     def _outcome(self, task: asyncio.Task[Reply]) -> Outcome:
         error = self._listener_error or (asyncio.CancelledError() if task.cancelled() else task.exception())
-        return Outcome(self._stretches(), None if error else task.result(), error)
+        if error:
+            return Outcome(self._stretches(), None, error)
+        reply = task.result()
+        if self._prompt.was_cut(reply):
+            self._meter.marks += (TRUNCATED,)
+        return Outcome(self._stretches(), reply)
 
     def _stretches(self) -> list[Stretch]:
         meter = self._meter

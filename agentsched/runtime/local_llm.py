@@ -116,7 +116,9 @@ class LocalLlm:
             self._forecast.forget()
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
-        id = next(self._ids)
+        if prompt.listener is not None:
+            prompt.listener.model(self._model)
+        id, prompt = next(self._ids), prompt.for_engine()
         sequence = _Sequence(prompt, on_text, meter, asyncio.get_running_loop().create_future())
         self._sequences[id] = sequence
         self._added[id] = prompt
@@ -134,7 +136,7 @@ class LocalLlm:
             raise
         if isinstance(ending, LlmError):
             raise ending
-        return ending
+        return dataclasses.replace(ending, model=self._model, cached_tokens=meter.cached_tokens)
 
     def pressure(self) -> LlmLoad:
         return self._load

@@ -92,7 +92,7 @@ class Prefills:
                 self._router.left(key)
             return
         call, after = self._placement.call(self._performer.call_id(), request), lineage.before()
-        job, made = _PrefillJob(self, key, prompt), False
+        job, made = _PrefillJob(self, key, prompt.for_engine()), False
         try:
             await self._performer.perform(call, job, lineage)
             meter.handover, made = job.handover, job.handover.usable

@@ -2,9 +2,9 @@
 
     openai.AsyncOpenAI(http_client=agentsched.transport.async_client(), api_key="unused")
 
-They open no connection: each chat completion becomes an `agentsched.chat` of the agent that asks for it.
+They open no connection: each chat completion becomes an LLM call of the agent that asks for it.
 """
 
-from agentsched.transport._http import DEFAULT_MAX_TOKENS, Transport, async_client, client
+from agentsched.transport._http import Transport, async_client, client
 
-__all__ = ["DEFAULT_MAX_TOKENS", "Transport", "async_client", "client"]
+__all__ = ["Transport", "async_client", "client"]

@@ -2,18 +2,18 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import queue
 from collections.abc import Callable
 from contextlib import suppress
 
-from agentsched.api.llm import chat
 from agentsched.core.errors import InputError, LlmError
 from agentsched.llm.messages import Reply
 from agentsched.runtime import context
 from agentsched.transport._wire import Completion
 
-Event = str | Reply | BaseException
-"""Pieces of text come first, if the call streams. The last event is the reply or an error."""
+Event = dict[str, str] | Reply | BaseException
+"""Deltas of the message come first, if the call streams. The last event is the reply or an error."""
 
 _CHECK_S = 1.0
 
@@ -70,6 +70,18 @@ class ThreadCall:
         self._task = _start(completion, self._events.put)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Listener:
+    completion: Completion
+    put: Callable[[Event], None]
+
+    def model(self, name: str) -> None:
+        self.completion.model = name
+
+    def delta(self, field: str, text: str) -> None:
+        self.put({field: text})
+
+
 def _caller() -> context.Caller:
     if context.caller.get() is None:
         raise InputError(
@@ -88,7 +100,13 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 def _start(completion: Completion, put: Callable[[Event], None]) -> asyncio.Task[Reply]:
     async def call() -> Reply:
-        return await chat(**completion.arguments, on_text=put if completion.stream else None)
+        # Not through `chat`, which raises at an empty reply: an OpenAI client reads the finish reason.
+        caller = context.current("an LLM call")
+        if not completion.stream:
+            return await caller.call_llm(completion.prompt, None)
+        listener = _Listener(completion, put)
+        prompt = dataclasses.replace(completion.prompt, listener=listener)
+        return await caller.call_llm(prompt, lambda text: listener.delta("content", text))
 
     def finish(task: asyncio.Task[Reply]) -> None:
         put(LlmError("the LLM call was cancelled") if task.cancelled() else task.exception() or task.result())

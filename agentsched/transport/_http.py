@@ -13,9 +13,6 @@ from agentsched.llm.messages import Reply
 from agentsched.transport import _wire
 from agentsched.transport._call import Event, LoopCall, ThreadCall
 
-DEFAULT_MAX_TOKENS = 1024
-"""Back ends reserve memory by it, so a request that names no limit cannot have the whole context."""
-
 
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     """Answers POST .../chat/completions from the LLM of the run that the calling agent belongs to.
@@ -24,14 +21,14 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     every request and every run. `max_tokens` applies to requests that set no limit of their own.
     """
 
-    def __init__(self, max_tokens: int = DEFAULT_MAX_TOKENS) -> None:
-        check_count("max_tokens", 0 if max_tokens is None else max_tokens)
+    def __init__(self, max_tokens: int | None = None) -> None:
+        check_count("max_tokens", max_tokens)
         self.max_tokens = max_tokens
 
     def handle_request(self, request: Any) -> Any:
         try:
             _wire.check_route(request.method, request.url.path)
-            completion = _wire.parse(request.read(), self.max_tokens)
+            completion = _wire.parse(request.read(), request.headers, self.max_tokens)
             call = ThreadCall(completion)
         except Exception as error:
             return _failure(request, error)
@@ -40,19 +37,19 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: Any) -> Any:
         try:
             _wire.check_route(request.method, request.url.path)
-            completion = _wire.parse(await request.aread(), self.max_tokens)
+            completion = _wire.parse(await request.aread(), request.headers, self.max_tokens)
             call = LoopCall(completion)
         except Exception as error:
             return _failure(request, error)
         return _response(request, completion, call, await call.next())
 
 
-def async_client(max_tokens: int = DEFAULT_MAX_TOKENS) -> httpx2.AsyncClient:
+def async_client(max_tokens: int | None = None) -> httpx2.AsyncClient:
     """The `http_client` of an `openai.AsyncOpenAI`."""
     return httpx2.AsyncClient(transport=Transport(max_tokens), trust_env=False)
 
 
-def client(max_tokens: int = DEFAULT_MAX_TOKENS) -> httpx2.Client:
+def client(max_tokens: int | None = None) -> httpx2.Client:
     """The `http_client` of an `openai.OpenAI`, which an agent calls through `asyncio.to_thread`."""
     return httpx2.Client(transport=Transport(max_tokens), trust_env=False)
 
@@ -64,19 +61,19 @@ class _Events:
         self._completion = completion
         self._call = call
         self._first = first
-        self._streamed = False
+        self._streamed: set[str] = set()
 
     def __iter__(self) -> Iterator[bytes]:
         event = self._first
         yield self._completion.opening() + self._encode(event)
-        while isinstance(event, str):
+        while isinstance(event, dict):
             event = self._call.next()
             yield self._encode(event)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         event = self._first
         yield self._completion.opening() + self._encode(event)
-        while isinstance(event, str):
+        while isinstance(event, dict):
             event = await self._call.next()
             yield self._encode(event)
 
@@ -87,12 +84,11 @@ class _Events:
         self._call.cancel()
 
     def _encode(self, event: Event) -> bytes:
-        if isinstance(event, str):
-            self._streamed = True
+        if isinstance(event, dict):
+            self._streamed.update(event)
             return self._completion.piece(event)
         if isinstance(event, Reply):
-            unsent = self._completion.piece(event.text) if event.text and not self._streamed else b""
-            return unsent + self._completion.closing(event)
+            return self._completion.closing(event, self._streamed)
         return _wire.event(_wire.describe(event)[1])
 
 

@@ -3,90 +3,86 @@
 import json
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentsched.api.llm import checked_prompt
 from agentsched.core.errors import InputError, LlmError
-from agentsched.llm.messages import Reply
+from agentsched.llm.messages import Prompt, Reply
 
-_BOOKKEEPING = (
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
+_RUNS_MODEL = "agentsched"
+"""The name that stands for the run's model, since a client has to give one."""
+
+_NOT_IN_A_REPLY = {"audio": "a reply holds no audio", "functions": "pass tools instead"}
+
+_UNSENT_HEADERS = (
+    # The client's key is a placeholder, or one from the environment that is not meant for this server.
+    *("authorization", "api-key"),
+    # These describe one connection, or a body that is written anew.
+    *("connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
+    *("accept", "accept-encoding"),
 )
-"""These concern OpenAI's own service, and do not change the answer."""
-
-_DEFAULTS = {
-    "logit_bias": {},
-    "logprobs": False,
-    "modalities": ["text"],
-    "n": 1,
-    "response_format": {"type": "text"},
-    "tool_choice": "auto",
-}
-"""Frameworks spell these out, and a back end that lacks the parameter would refuse them."""
-
-_NOT_IN_A_REPLY = {
-    "audio": "a reply holds text and tool calls only",
-    "functions": "pass tools instead",
-    "logprobs": "a reply holds text and tool calls only",
-    "n": "make one call for each choice",
-}
+_UNSENT_HEADER_PREFIXES = ("content-", "proxy-", "x-stainless-")
 
 
 class NoRoute(InputError):
     """The request is not a chat completion."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Completion:
-    """One request. `arguments` are those of `agentsched.chat`."""
+    """One request. `model` is the one that was asked for, until the back end names the one that answers."""
 
-    arguments: Mapping[str, Any]
+    prompt: Prompt
     model: str
     stream: bool
     include_usage: bool
-    parallel_tool_calls: bool
     id: str = field(default_factory=lambda: f"chatcmpl-{uuid.uuid4().hex}")
     created_s: int = field(default_factory=lambda: int(time.time()))
 
     def whole(self, reply: Reply) -> bytes:
-        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-        if calls := self._tool_calls(reply):
-            message |= {"content": reply.text or None, "tool_calls": calls}
-        choice = {"index": 0, "message": message, "finish_reason": reply.finish_reason}
-        return encode(self._envelope("chat.completion", choices=[choice], usage=_usage(reply)))
+        return encode(self._response(reply))
 
     def opening(self) -> bytes:
-        return self._chunk({"role": "assistant", "content": ""})
+        return self.piece({"role": "assistant", "content": ""})
 
-    def piece(self, text: str) -> bytes:
-        return self._chunk({"content": text})
+    def piece(self, delta: Mapping[str, Any]) -> bytes:
+        return self._chunk({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
 
-    def closing(self, reply: Reply) -> bytes:
-        calls = enumerate(self._tool_calls(reply))
-        events = [self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in calls]
-        events.append(self._chunk({}, reply.finish_reason))
+    def closing(self, reply: Reply, streamed: Collection[str]) -> bytes:
+        """All of the reply but the fields of its message that have been `streamed`."""
+        response = self._response(reply)
+        (choice,), usage = response.pop("choices"), response.pop("usage")
+        message = choice.pop("message")
+        calls = enumerate(message.pop("tool_calls", ()))
+        unsent = {name: value for name, value in message.items() if value and name not in ("role", *streamed)}
+        self.model = response["model"]
+        events = [self.piece(unsent)] if unsent else []
+        events += [self.piece({"tool_calls": [{"index": index, **call}]}) for index, call in calls]
+        events.append(self._chunk(response | {"choices": [choice | {"delta": {}}]}))
         if self.include_usage:
-            events.append(event(self._envelope("chat.completion.chunk", choices=[], usage=_usage(reply))))
+            events.append(self._chunk(response | {"choices": [], "usage": usage}))
         return b"".join([*events, b"data: [DONE]\n\n"])
 
-    def _chunk(self, delta: Mapping[str, Any], finish_reason: str | None = None) -> bytes:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
-        return event(self._envelope("chat.completion.chunk", choices=[choice]))
+    def _response(self, reply: Reply) -> dict[str, Any]:
+        (choice,) = reply.extra.get("choices", [{}])
+        message = choice.get("message", {}) | reply.message
+        if not reply.text and (reply.tool_calls or reply.refusal):
+            message["content"] = None
+        return {
+            **self._envelope("chat.completion"),
+            **reply.extra,
+            "model": reply.model or self.model,
+            "choices": [choice | {"index": 0, "message": message, "finish_reason": reply.finish_reason}],
+            "usage": _usage(reply),
+        }
 
-    def _envelope(self, kind: str, **content: Any) -> dict[str, Any]:
-        return {"id": self.id, "object": kind, "created": self.created_s, "model": self.model, **content}
+    def _chunk(self, content: Mapping[str, Any]) -> bytes:
+        return event({**content, **self._envelope("chat.completion.chunk")})
 
-    def _tool_calls(self, reply: Reply) -> list[dict[str, Any]]:
-        calls: list[dict[str, Any]] = reply.message.get("tool_calls", [])
-        return calls if self.parallel_tool_calls else calls[:1]
+    def _envelope(self, kind: str) -> dict[str, Any]:
+        return {"id": self.id, "object": kind, "created": self.created_s, "model": self.model}
 
 
 def check_route(method: str, path: str) -> None:
@@ -105,31 +101,40 @@ def check_route(method: str, path: str) -> None:
     raise NoRoute(f"agentsched's transport serves only POST /chat/completions, not {method} {path}. {advice}")
 
 
-def parse(content: bytes, default_max_tokens: int) -> Completion:
+def parse(content: bytes, headers: Mapping[str, str], default_max_tokens: int | None) -> Completion:
     try:
         body = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the request's body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise InputError("the request's body must be a JSON object")
-    given = {
-        name: value
-        for name, value in body.items()
-        if value is not None and name not in _BOOKKEEPING and value != _DEFAULTS.get(name)
-    }
+    given = {name: value for name, value in body.items() if value is not None}
+    if given.get("n", 1) != 1:
+        raise InputError("agentsched's transport does not support n: make one call for each choice")
     for name, advice in _NOT_IN_A_REPLY.items():
         if name in given:
             raise InputError(f"agentsched's transport does not support {name}: {advice}")
-    options, tools = given.pop("stream_options", {}), given.get("tools", [])
+    options, tools = given.pop("stream_options", {}), given.pop("tools", [])
     if not isinstance(options, dict):
         raise InputError("stream_options must be an object")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise InputError("tools must be a list of objects")
-    given.setdefault("messages", [])
-    given["max_tokens"] = given.pop("max_completion_tokens", given.get("max_tokens", default_max_tokens))
-    model, stream = str(given.pop("model", "agentsched")), bool(given.pop("stream", False))
-    parallel = bool(given.pop("parallel_tool_calls", True))
-    return Completion(given, model, stream, bool(options.get("include_usage")), parallel)
+    messages, stream = given.pop("messages", []), bool(given.pop("stream", False))
+    max_tokens = given.pop("max_completion_tokens", given.pop("max_tokens", default_max_tokens))
+    model = given.pop("model", None) or _RUNS_MODEL
+    asked = None if model == _RUNS_MODEL else model
+    prompt = checked_prompt(messages, max_tokens, tools, given, asked, _forwarded(headers))
+    return Completion(prompt, model, stream, bool(options.get("include_usage")))
+
+
+def _forwarded(headers: Mapping[str, str]) -> dict[str, str]:
+    """httpx gives the names in lower case."""
+    hop_by_hop = headers.get("connection", "").lower().replace(",", " ").split()
+    return {
+        name: value
+        for name, value in headers.items()
+        if name not in (*_UNSENT_HEADERS, *hop_by_hop) and not name.startswith(_UNSENT_HEADER_PREFIXES)
+    }
 
 
 def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
@@ -149,11 +154,19 @@ def _error(message: str, kind: str) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
-def _usage(reply: Reply) -> dict[str, int] | None:
+def _usage(reply: Reply) -> dict[str, Any] | None:
     read, written = reply.input_tokens, reply.output_tokens
     if read is None or written is None:
         return None
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    usage: dict[str, Any] = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+    }
+    if reply.cached_tokens is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": reply.cached_tokens}
+    servers = reply.extra.get("usage") or {}
+    return usage | {name: value for name, value in servers.items() if value is not None}
 
 
 def encode(data: Mapping[str, Any]) -> bytes:

@@ -89,28 +89,39 @@ def test_calls_are_scheduled_and_recorded_in_order_and_use_no_proxy(monkeypatch)
     assert [tuple(span.after) for span in spans[1:]] == [(span.id,) for span in spans[:-1]]
 
 
-def test_parameters_reach_the_back_end_without_what_it_would_refuse(llm):
+def test_an_emulated_answer_names_its_model_and_is_never_cut():
+    async def agent(text):
+        whole = await ask(CLIENT, text)
+        chunks = [chunk async for chunk in await ask(CLIENT, text, stream=True, max_tokens=2)]
+        models = {whole.model, *(chunk.model for chunk in chunks)}
+        return models, whole.usage.completion_tokens, whole.choices[0].finish_reason
+
+    result = ags.run(agent, ["a"], llm="emulated")
+    assert result.outputs == [({f"emulated:{result.environment['gpu']}"}, 256, "stop")]
+    assert result.summary["marks"] == {}
+
+
+def test_parameters_reach_the_back_end_and_the_engine_takes_what_frameworks_add(llm):
     noise = {"n": 1, "store": True, "user": "u", "logprobs": False, "response_format": {"type": "text"}}
     given = {"temperature": 0, "stop": ["x"], "top_p": None, "extra_body": {"top_k": 4}}
     answer = inside_agent(lambda: ask(CLIENT, "hi", tools=TOOLS, parallel_tool_calls=True, **noise, **given))
     (prompt,) = llm.prompts
-    assert prompt.params == {"temperature": 0, "stop": ["x"], "top_k": 4}
-    assert (prompt.max_tokens, list(prompt.tools)) == (transport.DEFAULT_MAX_TOKENS, TOOLS)
+    assert prompt.params == noise | {"temperature": 0, "stop": ["x"], "top_k": 4, "parallel_tool_calls": True}
+    assert (prompt.max_tokens, list(prompt.tools)) == (None, TOOLS)
     openai.types.chat.ChatCompletion.model_validate(answer.to_dict())
     assert (answer.choices[0].message.content, answer.usage.total_tokens) == ("".join(PIECES), 8)
 
 
-@pytest.mark.parametrize(("parallel", "expected"), [(True, CALLS), (False, CALLS[:1])])
-def test_tool_calls_come_back_whole_and_streamed(llm, parallel, expected):
+def test_tool_calls_come_back_whole_and_streamed(llm):
     async def work():
         messages = [{"role": "user", "content": "call"}]
-        request = {"model": "m", "messages": messages, "parallel_tool_calls": parallel}
+        request = {"model": "m", "messages": messages}
         async with CLIENT.chat.completions.stream(**request) as stream:
             return await stream.get_final_completion(), await CLIENT.chat.completions.create(**request)
 
     for answer in inside_agent(work):
         calls = answer.choices[0].message.tool_calls
-        assert tuple(ags.ToolCall(c.id, c.function.name, c.function.arguments) for c in calls) == expected
+        assert tuple(ags.ToolCall(c.id, c.function.name, c.function.arguments) for c in calls) == CALLS
         assert answer.choices[0].finish_reason == "tool_calls"
 
 
@@ -196,7 +207,7 @@ async def thread_without_context():
         (lambda: CLIENT.embeddings.create(model="m", input="hi"), 404, "agentsched.tool"),
         (lambda: CLIENT.models.retrieve("m"), 404, "not GET /v1/models/m"),
         (lambda: ask(CLIENT, "hi", n=2), 400, "one call for each choice"),
-        (lambda: ask(CLIENT, "hi", logprobs=True), 400, "does not support logprobs"),
+        (lambda: ask(CLIENT, "hi", functions=[{"name": "add"}]), 400, "pass tools instead"),
         (lambda: ask(CLIENT, "hi", max_tokens=0), 400, "max_tokens must be"),
         (lambda: CLIENT.chat.completions.create(model="m", messages=[]), 400, "messages must be"),
         (sync_on_the_loop, 400, "would block the event loop"),

@@ -3,6 +3,9 @@
 - Completions start in the order in which they came, when their prompt and `max_tokens` fit the KV budget.
   That room is reserved, so whatever has started can finish, and nothing overtakes a large one.
   Under the rule `ttl` the order is the shelf's, and they also wait for other programs' pins.
+- A completion with no `max_tokens` reserves a little at a time, up to the context or the whole budget.
+  When there is no more to be had, it is preempted: it waits at the head of the queue, and then prefills
+  whatever it has lost.
 - A completion prefills only what follows the longest prefix in the cache, and leaves its own behind.
 - A step is a prefill or a decode. When both have work they take turns, so a long prompt holds the
   others up for one chunk at a time.
@@ -27,7 +30,7 @@ from agentsched.llm.engine.packed import Chunk
 from agentsched.llm.engine.reuse import KvStore, blocks_of
 from agentsched.llm.engine.text import TextStream, hidden_tokens
 from agentsched.llm.messages import Prompt
-from agentsched.llm.steps import Begun, EngineInfo, Progress, Step
+from agentsched.llm.steps import RESERVE_TOKENS, Begun, EngineInfo, Progress, Step
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
@@ -79,7 +82,7 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        """The completions whose prefill has not begun."""
+        """The completions whose prefill has not begun, and those that were preempted."""
         return len(self._waiting)
 
     @property
@@ -112,16 +115,20 @@ class Engine:
         config = self.model.generation
         stop = config.stop_strings or ()
         stop = (*params.stop, *([stop] if isinstance(stop, str) else stop))
+        longest = min(self._pool.tokens, self.model.context_tokens or self._pool.tokens)
+        max_tokens = prompt.max_tokens or longest - len(tokens)
         self._waiting[id] = Completion(
             id,
             tokens,
-            prompt.max_tokens,
+            max_tokens,
+            reserved_tokens=prompt.max_tokens or min(max_tokens, RESERVE_TOKENS),
             eos=() if params.ignore_eos else sampling.eos_tokens(config),
-            sampler=sampling.Sampler(params, config, len(tokens), prompt.max_tokens, self._runner.device),
+            sampler=sampling.Sampler(params, config, len(tokens), max_tokens, self._runner.device),
             stream=TextStream(self.model.tokenizer, self._hidden, stop, tools),
             prefilled=cache is not None,
             program=program,
             blocks=blocks_of(tokens),
+            parallel_tool_calls=params.parallel_tool_calls,
         )
         if cache is not None:
             self._caches[id] = cache
@@ -170,11 +177,25 @@ class Engine:
             ) from error
 
     def _choose(self) -> tuple[Literal["prefill", "decode"], _Batch]:
+        for completion, extent in list(self._running.values()):
+            if completion.output_tokens == completion.reserved_tokens:
+                self._reserve_more(completion, extent)
         self._start_prefilled()
         decodes = [(c, Chunk(c.tokens[-1:], extent)) for c, extent in self._running.values() if c.decodes]
         prefills = [] if decodes and self._prefilled_last else self._choose_prefills()
         self._prefilled_last = bool(prefills)
         return ("prefill", prefills) if prefills else ("decode", decodes)
+
+    def _reserve_more(self, completion: Completion, extent: Extent) -> None:
+        completion.reserved_tokens = min(completion.max_tokens, completion.reserved_tokens + RESERVE_TOKENS)
+        if larger := self._store.grow(extent, completion.kv_tokens):
+            self._running[completion.id] = completion, larger
+            return
+        self._store.stop(*self._running.pop(completion.id), finished=False)
+        completion.preempted_at, completion.prefilled = completion.output_tokens, False
+        completion.blocks = blocks_of(completion.tokens)
+        self._waiting[completion.id] = completion
+        self._waiting.move_to_end(completion.id, last=False)
 
     def _choose_prefills(self) -> _Batch:
         batch: _Batch = []
@@ -211,8 +232,9 @@ class Engine:
             return None
         del self._waiting[completion.id]
         self._running[completion.id] = completion, extent
-        cached = 0 if completion.prefilled else extent.filled
-        self._begun.append(Begun(completion.id, len(completion.tokens), cached, completion.blocks))
+        if not completion.preempted_at:
+            cached = 0 if completion.prefilled else extent.filled
+            self._begun.append(Begun(completion.id, len(completion.tokens), cached, completion.blocks))
         if cache := self._caches.pop(completion.id, None):
             self._pool.fill(extent, cache)
         return completion, extent
@@ -226,7 +248,9 @@ class Engine:
         peaks, largest = logits.max(dim=-1)
         rows = zip(batch, logits, peaks.isfinite().tolist(), largest.tolist(), strict=True)
         return [
-            Progress(c.id, 0) if chunk.extent.filled < len(c.tokens) else _advance(c, scores, finite, token)
+            Progress(c.id, c.output_tokens)
+            if chunk.extent.filled < len(c.tokens)
+            else _advance(c, scores, finite, token)
             for (c, chunk), scores, finite, token in rows
         ]
 

@@ -11,23 +11,30 @@ from agentsched.llm.steps import Progress
 
 @dataclass(eq=False)
 class Completion:
-    """`tokens` begins as the prompt, and grows by the output. `blocks` identify the prompt."""
+    """`tokens` begins as the prompt, and grows by the output. `blocks` identify the prompt.
+
+    `reserved_tokens` is the part of `max_tokens` that it needs KV room for now. `preempted_at` is its count
+    of output tokens when it last gave up its room, or 0.
+    """
 
     id: int
     tokens: list[int]
     max_tokens: int
+    reserved_tokens: int
     eos: Collection[int]
     sampler: Sampler
     stream: TextStream
     prefilled: bool = False
     program: int | None = None
     blocks: Sequence[int] = ()
+    parallel_tool_calls: bool = True
     output_tokens: int = field(default=0, init=False)
+    preempted_at: int = field(default=0, init=False)
 
     @property
     def decodes(self) -> bool:
         """Whether all of `tokens` but the last are in the cache, once it runs."""
-        return self.prefilled or self.output_tokens > 0
+        return self.prefilled or self.output_tokens > self.preempted_at
 
     @property
     def input_tokens(self) -> int:
@@ -35,8 +42,8 @@ class Completion:
 
     @property
     def kv_tokens(self) -> int:
-        """The most that it can come to hold."""
-        return self.input_tokens + self.max_tokens
+        """The slots that it needs while it runs."""
+        return self.input_tokens + self.reserved_tokens
 
     def accept(self, token: int) -> Progress:
         self.tokens.append(token)
@@ -46,6 +53,7 @@ class Completion:
         if not (ended or self.stream.stopped or self.output_tokens == self.max_tokens):
             return Progress(self.id, self.output_tokens, text)
         rest, calls = self.stream.close(ended)
+        calls = calls if self.parallel_tool_calls else calls[:1]
         reason = "length" if not (ended or self.stream.stopped) else "tool_calls" if calls else "stop"
         reply = Reply(self.stream.text, reason, self.input_tokens, self.output_tokens, calls)
         return Progress(self.id, self.output_tokens, text + rest, reply)

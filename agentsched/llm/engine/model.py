@@ -49,7 +49,7 @@ class Model:
         self, prompt: Prompt, kv_tokens: int | None, tokens: Sequence[int] | None = None
     ) -> tuple[list[int], Params, bool]:
         """Its tokens, unless given, its parameters, and whether it offers tools. Raises `LlmError`."""
-        if not is_whole(prompt.max_tokens) or prompt.max_tokens < 1:
+        if prompt.max_tokens is not None and (not is_whole(prompt.max_tokens) or prompt.max_tokens < 1):
             raise LlmError(f"max_tokens must be a whole number of at least 1, not {prompt.max_tokens!r}")
         params = parse_params(prompt.params)
         tools = prompt.tools if prompt.tools and params.tool_choice != "none" else ()
@@ -59,10 +59,10 @@ class Model:
         if max(tokens) >= self.runner.vocabulary:
             raise LlmError(f"the prompt holds token {max(tokens)}, for which the model has no embedding")
         for what, limit in (("model's context", self.context_tokens), ("KV budget", kv_tokens)):
-            if limit is not None and len(tokens) + prompt.max_tokens > limit:
+            if limit is not None and len(tokens) + (prompt.max_tokens or 1) > limit:
+                reply = f"max_tokens={prompt.max_tokens}" if prompt.max_tokens else "a reply"
                 raise LlmError(
-                    f"a prompt of {len(tokens)} tokens with max_tokens={prompt.max_tokens} "
-                    f"exceeds the {what} of {limit} tokens"
+                    f"a prompt of {len(tokens)} tokens with {reply} exceeds the {what} of {limit} tokens"
                 )
         return tokens, params, bool(tools)
 

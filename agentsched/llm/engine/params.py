@@ -20,6 +20,7 @@ class Params:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
     n: int = 1
 
 
@@ -46,15 +47,35 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "presence_penalty": (lambda v: _is_number(v) and abs(v) <= 2, "a number from -2 to 2"),
     "frequency_penalty": (lambda v: _is_number(v) and abs(v) <= 2, "a number from -2 to 2"),
     "tool_choice": (lambda v: v in ("auto", "none"), "'auto' or 'none' on the embedded engine"),
+    "parallel_tool_calls": (lambda v: isinstance(v, bool), "true or false"),
     "n": (lambda v: is_whole(v) and v == 1, "1"),
 }
+
+_IGNORED = (
+    "max_completion_tokens",  # The prompt has it as `max_tokens`.
+    # These concern a hosted service, and do not change the answer.
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+)
+_NEUTRAL = {"logit_bias": {}, "logprobs": False, "modalities": ["text"], "response_format": {"type": "text"}}
+"""Parameters that the engine lacks, with the defaults that frameworks spell out."""
 
 
 def parse_params(given: Mapping[str, Any]) -> Params:
     """As in OpenAI's API, None stands for the default."""
     if not isinstance(given, Mapping):
         raise LlmError(f"params must be a mapping, not {type(given).__name__}")
-    values = {name: value for name, value in given.items() if value is not None}
+    values = {
+        name: value
+        for name, value in given.items()
+        if name not in _IGNORED and value not in (None, _NEUTRAL.get(name))
+    }
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
     for name, value in values.items():

@@ -86,6 +86,16 @@ class KvStore:
             self._pool.copy(source, extent, count)
         return extent
 
+    def grow(self, extent: Extent, size: int) -> Extent | None:
+        """A running completion's slots at a larger size, or None if the others that run leave no room."""
+        more = size - extent.size
+        if self.held + more > self._pool.tokens:
+            return None
+        while self._lacks(size, extent):
+            self._trim(self.shelf.victim(self.now_s), self._pool.used + more - self._pool.tokens)
+        self.held += more
+        return self._pool.grow(extent, size)
+
     def stop(self, completion: Completion, extent: Extent, *, finished: bool, keep: bool = True) -> None:
         self.held -= extent.size
         if self._keeps and keep and extent.filled:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agentsched.llm.messages import Reply, ToolCall
+from agentsched.llm.messages import REASONING_FIELDS, Reply, StreamListener, ToolCall
 from agentsched.llm.remote.faults import TRANSIENT, Fault, explain, reason_in
 
 _MAX_EVENT_BYTES = 16 << 20
-_UNFINISHED = ("abort", "error", "content_filter")
+_UNFINISHED = ("abort", "error")
+_STREAMED_FIELDS = (*REASONING_FIELDS, "refusal")
+"""The texts of a message, other than its content, that come in pieces."""
 
 
 @dataclass(slots=True)
@@ -17,6 +19,17 @@ class _PartialCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
+    extra_content: str = ""
+
+    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+        """Whether a delta with this call's index begins another call. Some servers give all one index."""
+        if id and self.id:
+            return bool(name) and id != self.id
+        if name and self.name not in ("", name) and self.arguments:
+            return True
+        if self.id and not name:
+            return False
+        return arguments.lstrip().startswith("{") and _is_json(self.arguments)
 
 
 class Assembly:
@@ -25,14 +38,21 @@ class Assembly:
     A server that ignores `stream` and sends one JSON object is understood too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, listener: StreamListener | None = None) -> None:
         self.pieces = 0
         self.done = False
         self.finish_reason: str | None = None
         self.input_tokens: int | None = None
         self.output_tokens: int | None = None
         self.cached_tokens: int | None = None
+        self._reasoning_tokens: int | None = None
+        self._model: str | None = None
+        self._listener = listener
         self._text: list[str] = []
+        self._streamed: dict[str, list[str]] = {}
+        self._extra: dict[str, Any] = {}
+        self._extra_choice: dict[str, Any] = {}
+        self._extra_message: dict[str, Any] = {}
         self._calls: list[_PartialCall] = []
         self._by_index: dict[object, _PartialCall] = {}
         self._rest = b""
@@ -68,11 +88,24 @@ class Assembly:
 
     def reply(self) -> Reply:
         calls = tuple(
-            ToolCall(call.id or f"call_{index}", call.name, call.arguments or "{}")
+            ToolCall(call.id or f"call_{index}", call.name, call.arguments or "{}", call.extra_content)
             for index, call in enumerate(self._calls)
         )
-        reason = "length" if self.finish_reason == "length" else "tool_calls" if calls else "stop"
-        return Reply("".join(self._text), reason, self.input_tokens, self.output_tokens, calls)
+        reason = self.finish_reason or "stop"
+        if reason in ("stop", "tool_calls"):
+            reason = "tool_calls" if calls else "stop"
+        message = self._extra_message | {name: "".join(pieces) for name, pieces in self._streamed.items()}
+        return Reply(
+            "".join(self._text),
+            reason,
+            self.input_tokens,
+            self.output_tokens,
+            calls,
+            self._model,
+            cached_tokens=self.cached_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+            extra=self._extra | {"choices": [self._extra_choice | {"message": message}]},
+        )
 
     def _line(self, line: bytes) -> None:
         if line.startswith(b"data:"):
@@ -107,12 +140,19 @@ class Assembly:
                 error = chunk["error"] if isinstance(chunk.get("error"), dict) else chunk
                 reason = f"reported an error in its stream: {reason_in(chunk)}"
                 raise Fault(reason, transient=error.get("code") in TRANSIENT)
+            if (model := chunk.get("model")) and model != self._model:
+                self._model = str(model)
+                if self._listener is not None:
+                    self._listener.model(self._model)
+            self._extra |= _without(chunk, "object", "model", "choices", "obfuscation")
             for choice in chunk.get("choices") or ():
                 self._choice(choice)
             if usage := chunk.get("usage"):
                 self.input_tokens = _count(usage.get("prompt_tokens"))
                 self.output_tokens = _count(usage.get("completion_tokens"))
                 self.cached_tokens = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+                written = usage.get("completion_tokens_details") or usage  # SGLang has no details.
+                self._reasoning_tokens = _count(written.get("reasoning_tokens"))
             if self.cached_tokens is None and (timings := chunk.get("timings")):  # llama.cpp
                 self.cached_tokens = _count(timings.get("cache_n"))
         except (AttributeError, TypeError):
@@ -120,32 +160,79 @@ class Assembly:
 
     def _choice(self, choice: Mapping[str, Any]) -> None:
         delta = choice.get("delta") or choice.get("message") or {}
-        text, calls = delta.get("content") or delta.get("refusal"), delta.get("tool_calls")
-        if text or calls or delta.get("reasoning") or delta.get("reasoning_content"):
+        content, calls = delta.get("content"), delta.get("tool_calls")
+        if content or calls or any(map(delta.get, _STREAMED_FIELDS)):
             self.pieces += 1
-        if text:
-            if not isinstance(text, str):
-                raise TypeError
+        for name in _STREAMED_FIELDS:
+            self._piece(name, _text_of(delta.get(name)))
+        if isinstance(content, list):  # Mistral's reasoning models send typed parts.
+            for part in content:
+                self._piece("thinking", _text_of(part.get("thinking")))
+        if text := _text_of(content):
             self._text.append(text)
-        for call in calls or ():
-            self._tool_call(call)
+        for position, call in enumerate(calls or ()):
+            self._tool_call(call, call.get("index") if choice.get("delta") else position)
+        _merge(self._extra_message, _without(delta, "role", "content", "tool_calls", *_STREAMED_FIELDS))
+        _merge(self._extra_choice, _without(choice, "index", "delta", "message", "finish_reason"))
         if reason := choice.get("finish_reason"):
             if reason in _UNFINISHED:
                 raise Fault(f"broke off the reply, with finish_reason {reason!r}")
-            self.finish_reason = reason
+            self.finish_reason = str(reason)
 
-    def _tool_call(self, delta: Mapping[str, Any]) -> None:
-        index, id, function = delta.get("index"), str(delta.get("id") or ""), delta.get("function") or {}
+    def _piece(self, name: str, text: str) -> None:
+        if text:
+            self._streamed.setdefault(name, []).append(text)
+            if self._listener is not None:
+                self._listener.delta(name, text)
+
+    def _tool_call(self, delta: Mapping[str, Any], index: object) -> None:
+        id, function = str(delta.get("id") or ""), delta.get("function") or {}
         name, arguments = function.get("name") or "", function.get("arguments") or ""
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
         call = self._by_index.get(index)
-        # Some servers give every call the same index, or none. A new id with a name then begins a call.
-        if call is None or (name and id and call.id not in ("", id)):
+        if call is None or call.is_followed_by(id, name, arguments):
+            name = name or (call.name if call else "")
             call = self._by_index[index] = _PartialCall()
             self._calls.append(call)
         call.id = call.id or id
         if name != call.name:
             call.name += name
-        call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
+        call.arguments += arguments
+        if extra_content := delta.get("extra_content"):
+            call.extra_content = json.dumps(extra_content)
+
+
+def _text_of(content: Any) -> str:
+    """Of a string, or of a list of typed parts."""
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    if content and not isinstance(content, str):
+        raise TypeError
+    return content or ""
+
+
+def _without(fields: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names and value is not None}
+
+
+def _merge(whole: dict[str, Any], part: Mapping[str, Any]) -> None:
+    """Lists, such as those of logprobs, grow from chunk to chunk. Of any other value the last one holds."""
+    for name, value in part.items():
+        known = whole.get(name)
+        if isinstance(known, list) and isinstance(value, list):
+            known += value
+        elif isinstance(known, dict) and isinstance(value, dict):
+            _merge(known, value)
+        elif value is not None or known is None:
+            whole[name] = value
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _count(value: object) -> int | None:

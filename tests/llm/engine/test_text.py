@@ -14,7 +14,7 @@ def play(tokenizer, output, stop=(), tools=False, eos=True):
     tokens = tokenizer.encode(output) if isinstance(output, str) else output
     tokens = tokens + [tokenizer.eos_token_id] * eos
     stream = TextStream(tokenizer, hidden_tokens(tokenizer), stop, tools)
-    completion = Completion(0, [1], len(tokens), [tokenizer.eos_token_id], None, stream)
+    completion = Completion(0, [1], len(tokens), len(tokens), [tokenizer.eos_token_id], None, stream)
     pieces = []
     for token in tokens:
         progress = completion.accept(token)

@@ -56,6 +56,22 @@ def test_tool_calls_with_no_index_no_id_or_parsed_arguments():
     )
 
 
+@pytest.mark.parametrize(
+    ("deltas", "expected"),
+    [
+        (
+            [("f", ""), (None, "{}"), ("f", ""), (None, '{"x"'), (None, ": 1}")],
+            [("f", "{}"), ("f", '{"x": 1}')],
+        ),
+        ([("f", "{}"), ("g", "")], [("f", "{}"), ("g", "{}")]),
+        ([("f", '{"x": '), ("f", '{"y": 1}'), ("f", "}"), ("f", "")], [("f", '{"x": {"y": 1}}')]),
+    ],
+)
+def test_tool_calls_with_one_index_and_no_id(deltas, expected):
+    data = b"".join(call(0, arguments, name) for name, arguments in deltas) + event("stop")
+    assert [(each.name, each.arguments) for each in assemble(data).reply().tool_calls] == expected
+
+
 def test_a_server_that_does_not_stream():
     body = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "length"}], "timings": {"cache_n": 4}}
     assembly = assemble(json.dumps(body, indent=1).encode())
