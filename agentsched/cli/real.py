@@ -10,7 +10,7 @@ from agentsched.cli import flags, workloads
 from agentsched.core.errors import InputError
 from agentsched.host import cores
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
-from agentsched.llm.remote import client, endpoint, fallback
+from agentsched.llm.remote import client, fallback, keys
 from agentsched.runtime.backends import check_servers
 from agentsched.runtime.options import Options
 
@@ -61,7 +61,9 @@ def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Par
 def _add_servers(parser: flags.Parser) -> None:
     group = parser.add_argument_group("LLM servers")
     group.add_argument(
-        "--api-key-env", metavar="NAME", help=f"the variable with the key (default {endpoint.KEY_VARIABLE})"
+        "--api-key-env",
+        metavar="NAME",
+        help=f"the variable with the key (OpenAI and OPENAI_BASE_URL get {keys.OPENAI_VARIABLE} unasked)",
     )
     group.add_argument(
         "--llm-timeout",
@@ -79,11 +81,13 @@ def _add_servers(parser: flags.Parser) -> None:
     group.add_argument(
         "--fallback-llm", metavar="URL", help="a server, or local, for when the first is slow or down"
     )
-    group.add_argument("--fallback-model", metavar="MODEL", help="as --model, for the fallback")
+    group.add_argument(
+        "--fallback-model", metavar="MODEL", help="as --model, for the fallback (local needs it)"
+    )
     group.add_argument(
         "--fallback-api-key-env",
         metavar="NAME",
-        help=f"the variable with the fallback's key (default {endpoint.FALLBACK_KEY_VARIABLE})",
+        help=f"the variable with the fallback's key (default {keys.FALLBACK_VARIABLE})",
     )
     group.add_argument(
         "--fallback-cap",
@@ -110,7 +114,8 @@ def options(args: argparse.Namespace, parts: Sequence[workloads.Part]) -> Option
     if chosen.backend == "local" and not all(part.own for part in parts):
         fetch_model(chosen.model or DEFAULT_MODEL)  # Fails sooner than after an index has been built.
     elif chosen.fallback == "local":
-        fetch_model(chosen.fallback_model or DEFAULT_MODEL)
+        fetch_model(str(chosen.fallback_model))
     elif chosen.backend == "http":
-        asyncio.run(check_servers(chosen))
+        # A user's own agent may name a model in each call.
+        asyncio.run(check_servers(chosen, needs_model=not all(part.own for part in parts)))
     return chosen

@@ -24,12 +24,14 @@ class LlmLoad(NamedTuple):
     """What the LLM servers last said of themselves, all replicas together.
 
     `waiting` calls have arrived and not begun. `kv_usage` is the share of the KV cache that running calls
-    hold, and `kv_tokens` its size.
+    hold, and `kv_tokens` its size. A polled sample has `taken_s`, on `time.monotonic`, which tells a new one
+    from one that was reported before. Without it, the figures are those of this moment.
     """
 
     waiting: int | None = None
     kv_usage: float | None = None
     kv_tokens: int | None = None
+    taken_s: float | None = None
 
 
 class Learner(Protocol):

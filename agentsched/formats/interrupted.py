@@ -14,6 +14,8 @@ from agentsched.formats.stored import read_folder
 
 SETTINGS = "begun_with"
 """The key of a job that holds what its user had set: `fixed`, which a resumed run repeats, and `free`."""
+MODELS = "served_models"
+"""The key of a job that holds the `model` and the `fallback_model` that its servers really had."""
 
 _FILES = ("spans.jsonl", "requests.jsonl")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -49,10 +51,24 @@ class ReopenedFolder(ResultFolder):
         if not isinstance(before, dict) or not all(isinstance(before.get(key), dict) for key in now):
             raise Mismatch(self.path, "its result is not from `run`")
         fixed = {key: stored.get(key) for key in load} | before["fixed"]
+        if fixed.get("llm") == "http":  # `check_models` holds the server itself against what it served.
+            fixed["model"] = now["fixed"].get("model")
         if changes := _changes(fixed, load | now["fixed"]):
             raise Mismatch(self.path, f"it was run with {'; '.join(changes)}")
         self.changes = _changes(before["free"], now["free"])
         self.job = {**job, SETTINGS: before}
+        if models := stored.get(MODELS) or _models_in_settings(stored):
+            self.job = {**self.job, MODELS: models}
+
+    def check_models(self, served: Mapping[str, str | None]) -> None:
+        before = self.job.get(MODELS) or {}
+        for key, now in served.items():
+            if before.get(key) not in (None, now):
+                flag = "--" + key.replace("_", "-")
+                unknown = f"and its server is down or lists no single model: pass {flag}"
+                raise Mismatch(
+                    self.path, f"it was run with {key} {before[key]}, {f'not {now}' if now else unknown}"
+                )
 
     def kept(self, policy: str, requests: Sequence[tuple[str, Any]]) -> Memory:
         """The records of the requests that ended by themselves. `requests` has each one's class and input."""
@@ -111,6 +127,26 @@ def open_folder(path: str | os.PathLike[str], store_text: bool, resume: bool) ->
         return ResultFolder(path, store_text)
     except Taken as error:
         raise Taken(f"{error}. Name another folder, or resume a run that was cut short") from None
+
+
+def record_models(folder: ResultFolder, served: Mapping[str, str | None]) -> None:
+    """Put new names into summary.json at once, since a run that is killed writes nothing more there."""
+    before = folder.job.get(MODELS) or {}
+    models = before | {key: name for key, name in served.items() if name is not None}
+    if models != before:
+        job = {**folder.job, MODELS: models}
+        ResultFolder.begin(folder, {**read_folder(folder.path).environment, **job})
+        folder.job = job
+
+
+def _models_in_settings(environment: Mapping[str, Any]) -> dict[str, str]:
+    """For a folder that has no `MODELS`: those of a policy that finished, or else those that were named."""
+    named = environment[SETTINGS]["fixed"] | environment[SETTINGS]["free"]
+    models = {
+        "model": named.get("llm") == "http" and (environment.get("model") or named.get("model")),
+        "fallback_model": (environment.get("fallback") or {}).get("model") or named.get("fallback_model"),
+    }
+    return {key: name for key, name in models.items() if name}
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -94,3 +94,11 @@ class Keeping(Protocol):
 
     def keeper(self) -> Watcher | None:
         """A new one for a run, which is to watch its scheduler, if the rule needs one."""
+
+
+@runtime_checkable
+class Isolating(Protocol):
+    """A back end whose prefix cache outlives a run, because `begin` cannot clear it."""
+
+    def isolate_prompt_caches(self) -> None:
+        """From now on, keep each run's prompts from hitting what any other run left in the cache."""

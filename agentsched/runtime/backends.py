@@ -26,9 +26,9 @@ def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
     return first if options.fallback is None else _join(options, first, _fallback_server(options))
 
 
-async def check_servers(options: Options) -> None:
+async def check_servers(options: Options, needs_model: bool = False) -> None:
     """Raise the `InputError` that opening the servers would, before anything slow has been started."""
-    backend: Backend = _server(options)
+    backend: Backend = _server(options, needs_model)
     if options.fallback == "http":
         backend = _join(options, backend, _fallback_server(options))
     try:
@@ -47,12 +47,12 @@ def _local(options: Options, model: str | None, surroundings: "Surroundings") ->
     )
 
 
-def _server(options: Options) -> Backend:
+def _server(options: Options, needs_model: bool = False) -> Backend:
     return _client(options)(
         endpoint.parse_endpoints("llm", str(options.llm)),
         options.model,
-        options.key(),
-        key_variable=options.api_key_env or endpoint.KEY_VARIABLE,
+        options.key,
+        needs_model=needs_model,
     )
 
 
@@ -60,9 +60,8 @@ def _fallback_server(options: Options) -> Backend:
     return _client(options)(
         endpoint.parse_endpoints("fallback_llm", str(options.fallback_llm)),
         options.fallback_model,
-        options.fallback_key(),
-        key_variable=options.fallback_api_key_env or endpoint.FALLBACK_KEY_VARIABLE,
-        model_flag="--fallback-model",
+        options.fallback_key,
+        is_fallback=True,
     )
 
 

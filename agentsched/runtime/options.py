@@ -17,7 +17,7 @@ from agentsched.gpu.server import Server
 from agentsched.host import throttle
 from agentsched.host.cores import allowed_cpus, usable_cores
 from agentsched.host.root import host_root
-from agentsched.llm.remote import endpoint
+from agentsched.llm.remote import endpoint, keys
 from agentsched.runtime.address import split_address
 
 _NEED_A_SERVER = ("llm_timeout_s", "llm_retries")
@@ -127,6 +127,11 @@ class Options:
         self._check_prefill()
         self._check_power()
         self.patterns()
+        if self.fallback == "local" and self.fallback_model is None:
+            raise InputError(
+                "--fallback-llm local needs --fallback-model: the Hugging Face name or the folder "
+                "of the model that is to answer in the server's place"
+            )
 
     @property
     def backend(self) -> Literal["local", "emulated", "http"]:
@@ -140,14 +145,12 @@ class Options:
             return None
         return "http" if endpoint.is_url(str(self.fallback_llm)) else "local"
 
-    def key(self) -> str | None:
-        return endpoint.read_key("api_key_env", self.api_key_env, endpoint.KEY_VARIABLE)
+    def key(self, server: endpoint.Endpoint) -> keys.Key | None:
+        return keys.key_for(server, "api_key_env", self.api_key_env)
 
-    def fallback_key(self) -> str | None:
+    def fallback_key(self, server: endpoint.Endpoint) -> keys.Key | None:
         """Never the first server's by default: the fallback may belong to someone else."""
-        return endpoint.read_key(
-            "fallback_api_key_env", self.fallback_api_key_env, endpoint.FALLBACK_KEY_VARIABLE
-        )
+        return keys.key_for(server, "fallback_api_key_env", self.fallback_api_key_env, keys.FALLBACK_VARIABLE)
 
     @property
     def profile(self) -> str | None:
@@ -241,13 +244,13 @@ class Options:
         check_amount("fallback_after_s", self.fallback_after_s)
         check_count("llm_retries", self.llm_retries, minimum=0)
         if self.backend == "http":
-            endpoint.parse_endpoints("llm", str(self.llm))
-            self.key()
+            for server in endpoint.parse_endpoints("llm", str(self.llm)):
+                self.key(server)
         else:
             self._refuse(["api_key_env"], "--llm URL")
         if self.fallback == "http":
-            endpoint.parse_endpoints("fallback_llm", str(self.fallback_llm))
-            self.fallback_key()
+            for server in endpoint.parse_endpoints("fallback_llm", str(self.fallback_llm)):
+                self.fallback_key(server)
         elif self.fallback is None:
             self._refuse(_NEED_A_FALLBACK, "--fallback-llm")
         elif self.fallback_llm != "local":

@@ -11,7 +11,7 @@ from agentsched.core.policy import Policy
 from agentsched.core.records import Memory, RequestRecord, Sink, Span
 from agentsched.core.result import Result
 from agentsched.core.summary import Tally
-from agentsched.formats.interrupted import SETTINGS, ReopenedFolder
+from agentsched.formats.interrupted import SETTINGS, ReopenedFolder, record_models
 from agentsched.formats.results import Log, ResultFolder, plain
 from agentsched.runtime.options import Options
 from agentsched.runtime.plan import Plan
@@ -52,6 +52,35 @@ class _Continuing:
         return {key: at_s + self._after_s for key in keys if (at_s := getattr(record, key)) is not None}
 
 
+class _ServedModels:
+    """Records which models the servers have. As a sink, it also sees a server that comes up late."""
+
+    def __init__(self, folder: ResultFolder, session: "Session") -> None:
+        self._folder = folder
+        self._options = session.options
+        self._backend = session.machine.backend
+
+    async def check(self) -> None:
+        """Refuses to resume with other models."""
+        if self._options.backend == "http" or self._options.fallback is not None:
+            await self._backend.open()
+            if isinstance(self._folder, ReopenedFolder):
+                self._folder.check_models(self._names())
+            record_models(self._folder, self._names())
+
+    def add_request(self, record: RequestRecord) -> None:
+        pass
+
+    def add_span(self, span: Span) -> None:
+        if span.kind == "llm":
+            record_models(self._folder, self._names())
+
+    def _names(self) -> dict[str, str | None]:
+        settings = self._backend.settings()
+        names = {"model": settings["model"]} if self._options.backend == "http" else {}
+        return names | ({"fallback_model": settings["fallback"]["model"]} if "fallback" in settings else {})
+
+
 def job(
     plan: Plan,
     options: Options,
@@ -83,14 +112,14 @@ async def run_into(
     warmed: Callable[[], None] | None = None,
 ) -> Result:
     """`sinks` get the kept requests too, once the workers are warm."""
-    whole = Memory()
+    whole, models = Memory(), _ServedModels(folder, session)
+    sinks = [models, *sinks]
     if isinstance(folder, ReopenedFolder):
         whole = folder.kept(policy.name, [(order.name, order.input) for order in plan.orders])
         if finished := folder.stored.runs.get(policy.name):
             return Result(dict(finished), dict(folder.stored.environment), whole.requests, whole.spans)
-        log = folder.go_on(policy.name, whole)
-    else:
-        log = folder.log(policy.name)
+    await models.check()
+    log = folder.go_on(policy.name, whole) if isinstance(folder, ReopenedFolder) else folder.log(policy.name)
     if log.store_text:
         log.inputs = [plain(order.input) for order in plan.orders]
     with _stopping_when_full(log):

@@ -19,6 +19,7 @@ from agentsched.core.result import Result
 from agentsched.core.summary import Tally
 from agentsched.formats.results import Log
 from agentsched.host import cores
+from agentsched.llm.backend import Isolating
 from agentsched.runtime import daemons, power
 from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.backends import make_backend
@@ -55,6 +56,11 @@ class Session:
                 await self.machine.prefills.close()
         finally:
             await self.machine.backend.close()
+
+    def isolate_prompt_caches(self) -> None:
+        """Call this before the first of several runs. Those on a server then get a nonce in their prompts."""
+        if isinstance(self.machine.backend, Isolating):
+            self.machine.backend.isolate_prompt_caches()
 
     def environment(self) -> dict[str, Any]:
         return {

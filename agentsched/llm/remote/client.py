@@ -6,20 +6,30 @@ import json
 import random
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.feedback import LlmLoad
 from agentsched.core.records import Basis
 from agentsched.llm.backend import Cores, Meter, OnText, TryAgain
-from agentsched.llm.messages import Prompt, Reply, ToolCall
-from agentsched.llm.remote.connection import BadStatus, Connection
-from agentsched.llm.remote.endpoint import KEY_VARIABLE, Endpoint
-from agentsched.llm.remote.faults import Fault, GaveUp, NoReplica, Stalled, backoff_s
-from agentsched.llm.remote.gauges import ServerLoad
+from agentsched.llm.messages import Prompt, Reply
+from agentsched.llm.remote import keys, nonce
+from agentsched.llm.remote.connection import BadStatus, Connection, NoList
+from agentsched.llm.remote.endpoint import Endpoint
+from agentsched.llm.remote.faults import (
+    CallFailed,
+    CallFailedForNow,
+    Fault,
+    GaveUp,
+    NoReplica,
+    Stalled,
+    backoff_s,
+)
+from agentsched.llm.remote.polling import Poller
 from agentsched.llm.remote.redaction import Redactor
-from agentsched.llm.remote.replicas import REST_S, Replica, choose
+from agentsched.llm.remote.relay import Relay
+from agentsched.llm.remote.replicas import REST_S, STRIKES, Replica, choose
 from agentsched.llm.remote.stream import Assembly
 
 STALL_S = 300.0
@@ -28,11 +38,13 @@ RETRIES = 7
 _MAX_RETRY_AFTER_S = 120.0
 _DISPENSABLE = ("ignore_eos", "stream_options")
 """Fields that strict servers refuse, and that a call can do without."""
+_NEWER_CAP_FIELD = "max_completion_tokens"
+"""OpenAI's reasoning models take only this, and Ollama reads only `max_tokens`."""
 _MODELS_SHOWN = 8
 
 
 class HttpLlm:
-    """`key_variable` and `model_flag` only tell the user, in a message, what to change."""
+    """With `needs_model`, opening fails unless there is a model for the calls that name none."""
 
     basis: Basis = "measured"
 
@@ -40,28 +52,33 @@ class HttpLlm:
         self,
         endpoints: Sequence[Endpoint],
         model: str | None = None,
-        key: str | None = None,
+        key_for: Callable[[Endpoint], keys.Key | None] = lambda endpoint: None,
         *,
         stall_s: float = STALL_S,
         retries: int = RETRIES,
         poll_s: float = 1.0,
-        key_variable: str = KEY_VARIABLE,
-        model_flag: str = "--model",
+        needs_model: bool = False,
+        is_fallback: bool = False,
     ) -> None:
-        self._replicas = [Replica(endpoint, Connection(endpoint, key)) for endpoint in endpoints]
+        self._replicas = [Replica(each, Connection(each, key_for(each))) for each in endpoints]
         self._redactor = Redactor(secret for each in self._replicas for secret in each.connection.secrets)
+        self._poller = Poller(self._replicas, poll_s)
         self._model = model
+        self._model_given = model is not None
+        self._served_model: str | None = None
+        """What the server calls the model, if it does not list it under the name that was given."""
+        self._needs_model = needs_model
+        self._is_fallback = is_fallback
+        self._flag_prefix = "--fallback-" if is_fallback else "--"
         self._stall_s = stall_s
         self._retries = retries
-        self._poll_s = poll_s
-        self._key_hint = f"the key in {key_variable}" if key else f"a call with no key: set {key_variable}"
-        self._model_flag = model_flag
         self._jitter = random.Random()
-        self._poller: asyncio.Task[None] | None = None
         self._left_out: set[str] = set()
+        self._cap_fields: dict[str, str] = {}
+        """The field in which each model last accepted a cap on its reply."""
         self._counts: Counter[str] = Counter()
         self._failures: dict[str, str] = {}
-        self._served_before = False
+        self._nonce: str | None = None
 
     async def open(self) -> None:
         """One replica that answers is enough, but none may refuse the key or lack the model."""
@@ -74,59 +91,63 @@ class HttpLlm:
                     raise InputError(message)
             elif fault is not None:
                 raise fault
-        # A policy has to know the size of the KV cache before it admits the first batch.
-        await asyncio.gather(*(self._poll(each) for each in unchecked if each.checked))
+        if self._needs_model and self._model is None:
+            raise InputError(self._no_model(next(each for each in self._replicas if each.checked)))
+        if unchecked:  # A policy has to know the size of the KV cache before it admits the first batch.
+            await self._poller.poll()
+
+    def isolate_prompt_caches(self) -> None:
+        self._nonce = nonce.new_nonce()
 
     def begin(self, cores: Cores) -> None:
-        self._served_before |= any(replica.calls for replica in self._replicas)
+        self._nonce = self._nonce and nonce.new_nonce()
         self._counts.clear()
         self._failures.clear()
         for replica in self._replicas:
             replica.calls, replica.resting_until_s, replica.peak = 0, None, None
+            replica.failed.clear()
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         replica = choose(self._replicas, time.monotonic(), meter.trail)
         meter.remote, meter.node = True, replica.endpoint.name
-        relay = _Relay(on_text, meter, self._redactor, replica)
+        relay = Relay(on_text, prompt.listener, meter, self._redactor, replica)
+        if self._nonce is not None:
+            prompt = nonce.with_nonce(prompt, self._nonce)
         replica.outstanding += 1
         replica.calls += 1
-        if self._poller is None and replica.has_gauges:
-            self._poller = asyncio.create_task(self._poll_while_busy())
+        self._poller.start()
         try:
             if not replica.checked:
                 await self._check(replica)
-            assembly = await self._exchange(replica, prompt, relay)
+            model = self._model_for(prompt, replica)
+            relay.model(model)
+            assembly = await self._exchange(replica, prompt, model, relay)
             relay.flush()
         except Fault as fault:
-            raise self._verdict(replica, fault, relay.streamed, meter.attempt) from None
+            raise self._verdict(replica, fault, relay.streamed, meter) from None
         finally:
             relay.end_trial()
             replica.outstanding -= 1
+        replica.failed.clear()
         meter.input_tokens, meter.output_tokens = assembly.input_tokens, assembly.output_tokens
         meter.cached_tokens = assembly.cached_tokens
         reply, hide = assembly.reply(), self._redactor.reply
         self._counts["uncounted"] += reply.output_tokens is None
         self._counts["early"] += bool(prompt.params.get("ignore_eos")) and reply.finish_reason == "stop"
-        calls = tuple(ToolCall(*map(hide, dataclasses.astuple(call))) for call in reply.tool_calls)
-        return dataclasses.replace(reply, text=hide(reply.text), tool_calls=calls)
-
-    def load(self) -> dict[str, ServerLoad]:
-        """What each replica with gauges reported last. They are read at first, and while calls are out."""
-        return {each.endpoint.name: each.load for each in self._replicas if each.load is not None}
+        calls = tuple(
+            dataclasses.replace(call, id=hide(call.id), name=hide(call.name), arguments=hide(call.arguments))
+            for call in reply.tool_calls
+        )
+        return dataclasses.replace(
+            reply,
+            text=hide(reply.text),
+            tool_calls=calls,
+            model=hide(reply.model or model),
+            extra=json.loads(hide(json.dumps(reply.extra))),
+        )
 
     def pressure(self) -> LlmLoad:
-        loads = self.load().values()
-        queues = [load.waiting for load in loads if load.waiting is not None]
-        usages = [load.kv_usage for load in loads if load.kv_usage is not None]
-        waiting = round(sum(queues)) if queues else None
-        sized = [(load.kv_usage or 0.0, load.kv_tokens) for load in loads if load.kv_tokens]
-        if not sized:
-            return LlmLoad(waiting, sum(usages) / len(usages) if usages else None)
-        size = sum(tokens for _, tokens in sized)
-        usage = sum(share * tokens for share, tokens in sized) / size if usages else None
-        # A replica that is up and does not tell is taken to be like the others.
-        up = max(len(sized), sum(each.healthy for each in self._replicas))
-        return LlmLoad(waiting, usage, size * up // len(sized))
+        return self._poller.sample
 
     def gpu_busy_s(self) -> float | None:
         return None
@@ -134,10 +155,11 @@ class HttpLlm:
     def settings(self) -> Mapping[str, Any]:
         return {
             "llm": ",".join(replica.endpoint.base for replica in self._replicas),
-            "model": self._model and self._redactor.reply(self._model),
+            "model": self._model and self._redactor.reply(self._served_model or self._model),
             "attention": None,
             "llm_timeout_s": self._stall_s,
             "llm_retries": self._retries,
+            "prompt_nonce": self._nonce is not None,
         }
 
     def notes(self) -> list[str]:
@@ -151,141 +173,168 @@ class HttpLlm:
             notes.append(f"The server {how} ignore_eos: {counts['early']} replies ended before max_tokens.")
         if counts["uncounted"]:
             notes.append(f"The server gave no token counts for {counts['uncounted']} calls.")
-        if self._served_before:
-            notes.append("The server may still have cached prompts of the policy that ran before this one.")
+        if self._nonce is not None:
+            notes.append(nonce.NOTE)
         peaks = [(each.endpoint.name, each.peak) for each in self._replicas if each.peak is not None]
         return notes + [f"At most, {name} reported {peak.describe()}." for name, peak in peaks]
 
     async def close(self) -> None:
-        if self._poller is not None:
-            self._poller.cancel()
-            await asyncio.wait([self._poller])
-            self._poller = None
+        await self._poller.close()
         for replica in self._replicas:
             await replica.connection.close()
 
     async def _check(self, replica: Replica) -> None:
-        models = await replica.connection.models() or []
-        if self._model is None and len(models) == 1:
-            self._model = models[0]
-        shown = ", ".join(models[:_MODELS_SHOWN]) + (", ..." if len(models) > _MODELS_SHOWN else "")
-        if self._model is None:
-            listed = f"has {len(models)} models ({shown})" if models else "lists no model under /models"
-            raise Fault(f"{listed}: name one with {self._model_flag}")
-        if models and self._model not in models:
-            raise Fault(f"has no model {self._model!r}: give {self._model_flag} one of {shown}")
+        try:
+            replica.models = await replica.connection.models()
+        except Fault as fault:
+            if not self._may_serve_without_list(fault):
+                raise
+        if self._model is None and len(replica.models) == 1:
+            self._model = replica.models[0]
+        unlisted = self._model is not None and replica.models and self._model not in replica.models
+        if unlisted and not (self._model_given and await self._answers_to(replica, str(self._model))):
+            flag = f"{self._flag_prefix}model"
+            raise Fault(f"has no model {self._model!r}: give {flag} one of {_shown(replica.models)}")
         replica.checked = True
 
-    async def _exchange(self, replica: Replica, prompt: Prompt, relay: "_Relay") -> Assembly:
+    def _may_serve_without_list(self, fault: Fault) -> bool:
+        """A restricted key or a gateway can deny /models and still allow chat completions."""
+        if not isinstance(fault, BadStatus):
+            return isinstance(fault, NoList) and self._model is not None
+        if fault.outage or fault.status < 400 or fault.status == 401:
+            return False
+        return self._model is not None or not (fault.transient or (self._needs_model and fault.status == 403))
+
+    async def _answers_to(self, replica: Replica, model: str) -> bool:
+        """Servers take names that they do not list, such as Ollama's without ":latest". One token tells."""
+        prompt = Prompt([{"role": "user", "content": "Hi"}], 1)
+        try:
+            assembly = await self._exchange(replica, prompt, model)
+        except BadStatus as fault:
+            if fault.outage or fault.status == 401:
+                raise
+            return fault.status != 404 and model not in str(fault)
+        self._served_model = assembly.reply().model
+        return True
+
+    def _model_for(self, prompt: Prompt, replica: Replica) -> str:
+        """Calls name their models for the first server, so a fallback heeds only those that it lists."""
+        unknown = self._is_fallback and prompt.model not in replica.models
+        model = (self._model or prompt.model) if unknown else (prompt.model or self._model)
+        if model is None:
+            raise LlmError(self._no_model(replica))
+        return model
+
+    def _no_model(self, replica: Replica) -> str:
+        models = replica.models
+        listed = f"has {len(models)} models ({_shown(models)})" if models else "lists no model under /models"
+        return self._message(replica, Fault(f"{listed}: name one with {self._flag_prefix}model"))
+
+    async def _exchange(
+        self, replica: Replica, prompt: Prompt, model: str, relay: Relay | None = None
+    ) -> Assembly:
+        on_piece = relay.piece if relay else lambda text: None
+        cap_field = self._cap_fields.get(model, "max_tokens")
         while True:
-            fields, assembly = self._fields(prompt), Assembly()
+            fields, assembly = self._fields(prompt, model, cap_field), Assembly(relay)
             try:
                 body = json.dumps(fields, allow_nan=False, default=_as_dict).encode()
             except (TypeError, ValueError) as error:
                 raise LlmError(f"the call cannot be sent as JSON: {error}") from None
             try:
-                await replica.connection.stream(body, assembly, relay.piece, self._stall_s)
-                return assembly
+                await replica.connection.stream(body, prompt.headers, assembly, on_piece, self._stall_s)
             except BadStatus as fault:
-                refused = {name for name in _DISPENSABLE if name in fields and name in str(fault)}
                 # A validation error that quotes the whole request says nothing against these fields.
-                if fault.status not in (400, 422) or not refused or "include_usage" in str(fault):
+                if fault.status not in (400, 422) or "include_usage" in str(fault):
                     raise
-                self._left_out |= refused
+                if refused := {name for name in _DISPENSABLE if name in fields and name in str(fault)}:
+                    self._left_out |= refused
+                elif cap_field == "max_tokens" and cap_field in fields and _NEWER_CAP_FIELD in str(fault):
+                    cap_field = _NEWER_CAP_FIELD
+                else:
+                    raise
+            else:
+                if cap_field == _NEWER_CAP_FIELD:
+                    self._cap_fields[model] = cap_field
+                return assembly
 
-    def _fields(self, prompt: Prompt) -> dict[str, Any]:
+    def _fields(self, prompt: Prompt, model: str, cap_field: str) -> dict[str, Any]:
         params = {name: value for name, value in prompt.params.items() if value is not None}
         if params.get("n", 1) != 1:
             raise LlmError(f"n must be 1, not {params['n']!r}: make one call for each reply")
+        capped = prompt.max_tokens is not None and _NEWER_CAP_FIELD not in params
         fields = {
             **params,
-            **({} if "max_completion_tokens" in params else {"max_tokens": prompt.max_tokens}),
+            **({cap_field: prompt.max_tokens} if capped else {}),
             **({"tools": list(prompt.tools)} if prompt.tools else {}),
-            "model": self._model,
+            "model": model,
             "messages": list(prompt.messages),
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         return {name: value for name, value in fields.items() if name not in self._left_out}
 
-    def _verdict(self, replica: Replica, fault: Fault, streamed: bool, attempt: int) -> LlmError:
+    def _verdict(self, replica: Replica, fault: Fault, streamed: bool, meter: Meter) -> LlmError:
         if replica.checked and not fault.transient:
             return LlmError(self._message(replica, fault))
-        message = self._rest(replica, fault)
+        request, attempt = meter.trail.id if meter.trail else None, meter.attempt
+        if replica.checked and replica.healthy and not fault.outage:
+            replica.failed.add(request)
+            down = len(replica.failed) >= STRIKES
+        else:
+            down = True
+        message = self._rest(replica, fault) if down else self._note_failure(replica, fault)
         if streamed:
             return LlmError(message)
-        elsewhere = any(other.healthy for other in self._replicas)
+        healthy = [other for other in self._replicas if other.healthy]
+        elsewhere = any(request not in other.failed for other in healthy)
         # Each stall costs a whole time-out, so it is worth only one more try.
         retries = min(1, self._retries) if isinstance(fault, Stalled) else self._retries
         if attempt >= retries + len(self._replicas) - 1 or not (fault.transient or elsewhere):
-            return GaveUp(message + (f" (tried {attempt + 1} times)" if attempt else ""))
-        if not elsewhere and (fault.retry_after_s or 0) > _MAX_RETRY_AFTER_S:
+            message += f" (tried {attempt + 1} times)" if attempt else ""
+            return CallFailed(message) if healthy else GaveUp(message)
+        if not healthy and (fault.retry_after_s or 0) > _MAX_RETRY_AFTER_S:
             return GaveUp(f"{message} (it asks for a wait of {fault.retry_after_s:.0f} s)")
         self._counts["retried"] += 1
         if elsewhere:
             return TryAgain(message, 0.0)
-        return NoReplica(message, fault.retry_after_s or backoff_s(attempt, self._jitter.random()))
+        wait_s = backoff_s(attempt, self._jitter.random())
+        return (
+            CallFailedForNow(message, wait_s)
+            if healthy
+            else NoReplica(message, fault.retry_after_s or wait_s)
+        )
 
     def _rest(self, replica: Replica, fault: Fault) -> str:
         replica.resting_until_s = time.monotonic() + min(fault.retry_after_s or REST_S, _MAX_RETRY_AFTER_S)
+        return self._note_failure(replica, fault)
+
+    def _note_failure(self, replica: Replica, fault: Fault) -> str:
         message = self._failures[replica.endpoint.base] = self._message(replica, fault)
         return message
 
     def _message(self, replica: Replica, fault: Fault) -> str:
         reason = self._redactor.message(str(fault))
         if isinstance(fault, BadStatus) and fault.status in (401, 403):
-            given = "the credentials in its URL" if replica.endpoint.basic_auth else self._key_hint
-            reason = f"refused {given} (it {reason})"
+            reason = f"refused {self._credentials(replica)} (it {reason})"
         return f"the LLM server at {replica.endpoint.base} {reason}"
 
-    async def _poll_while_busy(self) -> None:
-        while any(replica.outstanding and replica.has_gauges for replica in self._replicas):
-            await asyncio.sleep(self._poll_s)
-            await asyncio.gather(*(self._poll(each) for each in self._replicas if each.has_gauges))
-        self._poller = None
-
-    async def _poll(self, replica: Replica) -> None:
-        try:
-            replica.load = await replica.connection.load()
-        except Fault as fault:
-            replica.load, replica.has_gauges = None, fault.transient
-            return
-        replica.has_gauges = replica.load is not None
-        if replica.load is not None:
-            replica.peak = replica.load.peak(replica.peak or replica.load)
+    def _credentials(self, replica: Replica) -> str:
+        if replica.endpoint.basic_auth:
+            return "the credentials in its URL"
+        flag = f"{self._flag_prefix}api-key-env NAME"
+        if key := replica.connection.key:
+            return f"the key in {key.variable}: correct it, or name another variable with {flag}"
+        if keys.takes_openai_key(replica.endpoint):
+            return f"a call with no key: set {keys.OPENAI_VARIABLE}, or name another variable with {flag}"
+        return (
+            f"a call with no key: pass {flag} to send the key in that variable. Unless it is named, "
+            f"{keys.OPENAI_VARIABLE} goes only to OpenAI and to OPENAI_BASE_URL"
+        )
 
 
-class _Relay:
-    """Passes one try's text on to the caller, and notes its first token."""
-
-    def __init__(self, on_text: OnText, meter: Meter, redactor: Redactor, replica: Replica) -> None:
-        self.streamed = False
-        self._on_text = on_text
-        self._meter = meter
-        self._redactor = redactor
-        self._replica = replica
-        self._held = ""
-        self._trial = not replica.healthy
-        replica.trials += self._trial
-
-    def piece(self, text: str) -> None:
-        if self._meter.first_token_s is None:
-            self._meter.first_token_s = time.monotonic()
-            if self._trial:
-                self._replica.resting_until_s = None
-                self.end_trial()
-        safe, self._held = self._redactor.split(self._held + text)
-        if safe:
-            self.streamed = True
-            self._on_text(safe)
-
-    def flush(self) -> None:
-        if self._held:
-            self._on_text(self._held)
-
-    def end_trial(self) -> None:
-        self._replica.trials -= self._trial
-        self._trial = False
+def _shown(models: Sequence[str]) -> str:
+    return ", ".join(models[:_MODELS_SHOWN]) + (", ..." if len(models) > _MODELS_SHOWN else "")
 
 
 def _as_dict(value: object) -> dict[Any, Any]:

@@ -1,19 +1,20 @@
 """The HTTP exchanges with one server. Whatever goes wrong in them is raised as a `Fault`."""
 
-import asyncio
 import json
 import os
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agentsched.llm.remote.endpoint import Endpoint
-from agentsched.llm.remote.faults import TRANSIENT, Fault, Stalled, explain, retry_after_s
+from agentsched.llm.remote.faults import OUTAGES, TRANSIENT, Fault, Stalled, explain, retry_after_s
 from agentsched.llm.remote.gauges import ServerLoad, read_load
+from agentsched.llm.remote.keys import Key
 from agentsched.llm.remote.stream import Assembly
+from agentsched.llm.remote.timing import time_limit
 
 if TYPE_CHECKING:
     import aiohttp
@@ -25,63 +26,88 @@ _KEEP_ALIVE_S = 3.0
 _AFTER_FINISH_S = 2.0
 """How long a whole reply waits for its token counts and the end of the body."""
 _MAX_BODY_BYTES = 8 << 20
+_POSTING = {"content-type": "application/json", "accept-encoding": "identity"}
+"""A compressing proxy would hold tokens back."""
+_FRAMING = ("connection", "content-length", "host", "transfer-encoding")
 
 
 class BadStatus(Fault):
     def __init__(self, response: "aiohttp.ClientResponse", body: bytes) -> None:
         headers, self.status = response.headers, response.status
         detail = "a redirect, which is not followed" if 300 <= self.status < 400 else explain(body).strip()
+        wait_s = retry_after_s(headers.get("Retry-After"), headers.get("Date"), time.time())
         super().__init__(
             f"answered {self.status}" + (f": {detail}" if detail else ""),
             transient=self.status in TRANSIENT,
-            retry_after_s=retry_after_s(headers.get("Retry-After"), headers.get("Date"), time.time()),
+            outage=self.status in OUTAGES or (self.status in TRANSIENT and wait_s is not None),
+            retry_after_s=wait_s,
         )
 
 
+class NoList(Fault):
+    """/models has answered with something else."""
+
+
 class Connection:
-    def __init__(self, endpoint: Endpoint, key: str | None) -> None:
+    def __init__(self, endpoint: Endpoint, key: Key | None) -> None:
+        self.key = key
         self._endpoint = endpoint
         self._proxy = endpoint.proxy()
-        authorization = endpoint.basic_auth or (key and f"Bearer {key}")
-        self._headers = {"Authorization": authorization} if authorization else {}
+        authorization = endpoint.basic_auth or (key and f"Bearer {key.value}")
+        self._headers = {"authorization": authorization} if authorization else {}
+        self._metrics_headers = self._headers if endpoint.basic_auth else {}
         self._session: aiohttp.ClientSession | None = None
-        self.secrets = (key or "", *endpoint.secrets, urlsplit(self._proxy or "").password or "")
+        self.secrets = (
+            key.value if key else "",
+            *endpoint.secrets,
+            urlsplit(self._proxy or "").password or "",
+        )
 
-    async def models(self) -> list[str] | None:
-        """None if the server does not list them."""
+    async def models(self) -> list[str]:
+        body = await self._get(self._endpoint.url("models"), self._headers)
         try:
-            body = await self._get(self._endpoint.url("models"))
-        except BadStatus as fault:
-            if fault.status in (404, 405):
-                return None
-            raise
-        try:
-            return [str(model["id"]) for model in json.loads(body)["data"]]
+            listing = json.loads(body)
+            models = listing if isinstance(listing, list) else listing["data"] or []
+            return [model if isinstance(model, str) else str(model["id"]) for model in models]
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise Fault("is not an OpenAI-compatible server: its /models is no list of models") from None
+            raise NoList("is not an OpenAI-compatible server: its /models is no list of models") from None
 
     async def load(self) -> ServerLoad | None:
-        return read_load((await self._get(self._endpoint.metrics_url)).decode(errors="replace"))
+        """/metrics gets the key only if it asks for one, and the user named that key for this server."""
+        try:
+            body = await self._get(self._endpoint.metrics_url, self._metrics_headers)
+        except BadStatus as fault:
+            if fault.status not in (401, 403) or self._metrics_headers or not (self.key and self.key.named):
+                raise
+            self._metrics_headers = self._headers
+            return await self.load()
+        return read_load(body.decode(errors="replace"))
 
     async def stream(
-        self, body: bytes, assembly: Assembly, on_piece: Callable[[str], None], stall_s: float
+        self,
+        body: bytes,
+        headers: Mapping[str, str],
+        assembly: Assembly,
+        on_piece: Callable[[str], None],
+        stall_s: float,
     ) -> None:
         """Fill `assembly` with a whole reply. `on_piece` gets "" for reasoning and for tool calls."""
-        loop, pieces = asyncio.get_running_loop(), 0
+        extra = {name.lower(): value for name, value in headers.items() if name.lower() not in _FRAMING}
+        url, pieces = self._endpoint.url("chat/completions"), 0
         try:
             async with (
-                _limit(stall_s, Stalled(stall_s)) as limit,
-                self._request("POST", self._endpoint.url("chat/completions"), body) as response,
+                time_limit(stall_s, lambda: Stalled(stall_s)) as limit,
+                self._request("POST", url, extra | self._headers | _POSTING, body) as response,
             ):
                 while data := await _read(response):
                     text = assembly.feed(data)
+                    finished = assembly.done or assembly.finish_reason
                     # Keep-alive comments are no progress: a server can send them while its engine hangs.
+                    if finished or assembly.pieces > pieces:
+                        limit.restart(min(stall_s, _AFTER_FINISH_S) if finished else stall_s)
                     if assembly.pieces > pieces:
                         pieces = assembly.pieces
-                        limit.reschedule(loop.time() + stall_s)
                         on_piece(text)
-                    if assembly.done or assembly.finish_reason:
-                        limit.reschedule(loop.time() + min(stall_s, _AFTER_FINISH_S))
         except Fault as fault:
             if not (isinstance(fault, Stalled | _Broken) and (assembly.done or assembly.finish_reason)):
                 raise
@@ -94,38 +120,27 @@ class Connection:
         if session is not None:
             await session.close()
 
-    async def _get(self, url: str) -> bytes:
-        silent = Fault(f"did not answer in {_LOOK_UP_S:g} s", transient=True)
-        async with _limit(_LOOK_UP_S, silent), self._request("GET", url) as response:
+    async def _get(self, url: str, headers: Mapping[str, str]) -> bytes:
+        async with (
+            time_limit(_LOOK_UP_S, lambda: Fault(f"did not answer in {_LOOK_UP_S:g} s", outage=True)),
+            self._request("GET", url, headers) as response,
+        ):
             return await _read_all(response)
 
     @asynccontextmanager
     async def _request(
-        self, method: str, url: str, body: bytes | None = None
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> AsyncIterator["aiohttp.ClientResponse"]:
         import aiohttp
 
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                # The scheduler is the only queue, so the pool has no limit.
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
-        # A compressing proxy would hold tokens back.
-        posting = {"Content-Type": "application/json", "Accept-Encoding": "identity"} if body else {}
+        self._session = self._session or _new_session()
         try:
             response = await self._session.request(
-                method,
-                url,
-                data=body,
-                headers=self._headers | posting,
-                proxy=self._proxy,
-                allow_redirects=False,
+                method, url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            transient = not isinstance(error, aiohttp.ClientSSLError | ValueError)
-            raise Fault(f"cannot be reached: {_cause(error)}", transient=transient) from None
+            outage = not isinstance(error, aiohttp.ClientSSLError | ValueError)
+            raise Fault(f"cannot be reached: {_cause(error)}", outage=outage) from None
         try:
             if response.status != 200:
                 raise BadStatus(response, await _read_all(response))
@@ -139,23 +154,29 @@ class _Broken(Fault):
     """The connection was lost in the middle of a body."""
 
 
-@asynccontextmanager
-async def _limit(seconds: float, fault: Fault) -> AsyncIterator[asyncio.Timeout]:
-    limit = asyncio.timeout(seconds)
-    try:
-        async with limit:
-            yield limit
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        raise fault from None
+def _new_session() -> "aiohttp.ClientSession":
+    import aiohttp
+
+    class Connector(aiohttp.TCPConnector):
+        """aiohttp's own limit on connecting would count the time in which the event loop was blocked."""
+
+        async def connect(self, *args: Any, **kwargs: Any) -> Any:
+            async with time_limit(_CONNECT_S, TimeoutError):
+                return await super().connect(*args, **kwargs)
+
+    return aiohttp.ClientSession(
+        # The scheduler is the only queue, so the pool has no limit.
+        connector=Connector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(total=None),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 async def _read(response: "aiohttp.ClientResponse") -> bytes:
     try:
         return await response.content.readany()
     except Exception:  # aiohttp's parser and transport each raise their own kinds.
-        raise _Broken("cut the connection before the reply was whole", transient=True) from None
+        raise _Broken("cut the connection before the reply was whole", outage=True) from None
 
 
 async def _read_all(response: "aiohttp.ClientResponse") -> bytes:

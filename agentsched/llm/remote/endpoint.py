@@ -1,16 +1,12 @@
-"""A server's URL, split into what may be shown and what may not. No message here repeats a URL or a key."""
+"""A server's URL, split into what may be shown and what may not. No message here repeats a URL."""
 
 import base64
 import ipaddress
-import os
 import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from agentsched.core.errors import InputError
-
-KEY_VARIABLE = "OPENAI_API_KEY"
-FALLBACK_KEY_VARIABLE = "AGENTSCHED_FALLBACK_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,11 @@ class Endpoint:
     @property
     def name(self) -> str:
         return self.root.partition("://")[2]
+
+    @property
+    def is_openai(self) -> bool:
+        """OpenAI's own API over HTTPS, or one of its regional hosts."""
+        return re.fullmatch(r"https://([a-z]+\.)?api\.openai\.com(:443)?", self.root) is not None
 
     def url(self, path: str) -> str:
         return f"{self.base}/{path}{self.query}"
@@ -58,18 +59,6 @@ def parse_endpoints(option: str, text: str) -> tuple[Endpoint, ...]:
         if bases.count(base) > 1:
             raise InputError(f"{option} names {base} twice")
     return endpoints
-
-
-def read_key(option: str, variable: str | None, default: str) -> str | None:
-    """A variable that the user named has to be set. The default one need not be."""
-    key = os.environ.get(variable or default, "").strip()
-    if variable is not None and not key:
-        # What does not look like a variable's name is probably the key itself.
-        shown = variable if re.fullmatch(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+", variable) else "that variable"
-        raise InputError(f"{option} names the environment variable with the key, but {shown} is not set")
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"the key in {variable or default} has characters that an HTTP header cannot carry")
-    return key or None
 
 
 def _parse(option: str, url: str) -> Endpoint:

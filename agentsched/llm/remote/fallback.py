@@ -1,17 +1,19 @@
 """Two back ends as one: the second takes calls while the first is down or its queue is too long."""
 
 import asyncio
+import dataclasses
 import itertools
-import time
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.feedback import LlmLoad
-from agentsched.llm.backend import Backend, Cores, Meter, OnText, TryAgain
+from agentsched.llm.backend import Backend, Cores, Isolating, Meter, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
-from agentsched.llm.remote.faults import GaveUp, NoReplica
+from agentsched.llm.remote.faults import CallFailed, GaveUp, NoReplica
 from agentsched.llm.remote.switch import Route, Switch
+from agentsched.llm.remote.timing import UnblockedClock
 
 AFTER_S = 2.0
 CAP = 4
@@ -19,6 +21,7 @@ CAP = 4
 _PROBE_S = 2.0
 _MAX_ATTEMPTS = 32
 """Each back end bounds its own tries. This bounds a call that the two keep handing to each other."""
+_CREDENTIAL = re.compile("auth|cookie|key|password|secret|token", re.IGNORECASE)
 
 
 class FallbackLlm:
@@ -41,6 +44,7 @@ class FallbackLlm:
         self._unanswered: dict[int, Meter] = {}
         self._waiting: dict[int, asyncio.Future[Route]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._clock = UnblockedClock(lambda: self._unanswered)
         self._calls = self._taken = 0
 
     async def open(self) -> None:
@@ -51,8 +55,15 @@ class FallbackLlm:
                 raise error
         if second is not None:
             raise InputError((f"{first}; and " if first else "") + f"the fallback cannot serve: {second}")
+        if self._first.settings().get("model", True) and not self._second.settings().get("model"):
+            raise InputError("the fallback does not list exactly one model: name one with --fallback-model")
         if first is not None:
-            self._switch.first_failed(time.monotonic())
+            self._switch.first_failed(self._clock.now_s())
+
+    def isolate_prompt_caches(self) -> None:
+        for backend in (self._first, self._second):
+            if isinstance(backend, Isolating):
+                backend.isolate_prompt_caches()
 
     def begin(self, cores: Cores) -> None:
         self._first.begin(cores)
@@ -76,12 +87,12 @@ class FallbackLlm:
             self._note_first_tokens()
             self._waiting.pop(id, None)
             self._unanswered.pop(id, None)
-            self._switch.left(time.monotonic(), id)
+            self._switch.left(self._clock.now_s(), id)
             self._route_waiting()
 
     def pressure(self) -> LlmLoad:
-        """Nothing, so that no policy holds calls back: a queue here is what turns the fallback on."""
-        return LlmLoad()
+        """The first back end's. While that is down, its last figures must not hold calls back."""
+        return LlmLoad() if self._switch.down else self._first.pressure()
 
     def gpu_busy_s(self) -> float | None:
         return self._first.gpu_busy_s()
@@ -107,39 +118,60 @@ class FallbackLlm:
         def relay(text: str) -> None:
             if self._unanswered.pop(id, None) is not None:
                 # Some back ends fill in the meter only at the end.
-                self._switch.served(meter.first_token_s or time.monotonic(), id)
+                self._switch.served(self._first_token_s(meter), id)
                 self._route_waiting()
             on_text(text)
 
         self._unanswered[id] = meter
+        self._clock.watch()
         try:
             return await self._first.complete(prompt, relay, meter)
         except (NoReplica, GaveUp) as error:
             self._note_first_tokens()
-            self._switch.first_failed(time.monotonic(), getattr(error, "after_s", 0.0))
+            self._switch.first_failed(self._clock.now_s(), getattr(error, "after_s", 0.0))
             raise _hand_over(error, meter) from None
+        except CallFailed:
+            if not self._switch.move(self._clock.now_s(), id):
+                raise
+        self._unanswered.pop(id, None)
+        meter.remote, meter.node, meter.first_token_s = False, None, None
+        return await self._ask_second(prompt, on_text, meter)
 
     async def _ask_second(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
         meter.marks = ("fallback",)
         try:
-            return await self._second.complete(prompt, on_text, meter)
-        except (TryAgain, GaveUp) as error:
+            reply = await self._second.complete(self._for_second(prompt), on_text, meter)
+            return dataclasses.replace(reply, fallback=True)
+        except (TryAgain, GaveUp, CallFailed) as error:
             meter.marks = ()  # It produced nothing.
             if not isinstance(error, NoReplica | GaveUp):
                 raise
-            self._switch.second_failed(time.monotonic(), getattr(error, "after_s", 0.0))
+            self._switch.second_failed(self._clock.now_s(), getattr(error, "after_s", 0.0))
             if self._switch.down:
                 raise
             raise _hand_over(error, meter) from None
         finally:
             self._taken += bool(meter.marks)
 
+    def _for_second(self, prompt: Prompt) -> Prompt:
+        """Without the first server's model and credentials: the fallback may belong to someone else."""
+        second = self._second.settings()
+        replaced = second["llm"] == "local" or (
+            second["model"] and prompt.model == self._first.settings().get("model")
+        )
+        headers = {name: value for name, value in prompt.headers.items() if not _CREDENTIAL.search(name)}
+        return dataclasses.replace(prompt, model=None if replaced else prompt.model, headers=headers)
+
+    def _first_token_s(self, meter: Meter) -> float:
+        now_s = self._clock.now_s()
+        return now_s if meter.first_token_s is None else meter.first_token_s - self._clock.blocked_s
+
     def _note_first_tokens(self) -> None:
         """Reasoning and tool calls bring no text, so their first tokens show only on the meters."""
         for id, meter in list(self._unanswered.items()):
             if meter.first_token_s is not None:
                 del self._unanswered[id]
-                self._switch.served(meter.first_token_s, id)
+                self._switch.served(self._first_token_s(meter), id)
 
     def _route_waiting(self) -> None:
         """Calls wait here, in order, only while the first back end is down and the second is at its cap."""
@@ -149,7 +181,7 @@ class FallbackLlm:
             self._timer = None
         for id, routed in list(self._waiting.items()):
             if not routed.done():
-                route = self._switch.route(time.monotonic(), id)
+                route = self._switch.route(self._clock.now_s(), id)
                 if route == "wait":
                     # A probe falls due even if nothing else happens.
                     self._timer = routed.get_loop().call_later(self._switch.probe_s, self._route_waiting)

@@ -9,25 +9,38 @@ from typing import Any
 from agentsched.core.errors import LlmError
 from agentsched.llm.backend import TryAgain
 
-TRANSIENT = (408, 429, 502, 503, 504)
-"""Statuses that say nothing against the call itself. Gateways send 502 and 504 while a server restarts."""
+TRANSIENT = (408, 409, 429, *range(500, 600))
+"""The statuses that OpenAI's own client retries."""
+OUTAGES = (408, 429, 502, 503, 504)
+"""Those that say nothing against the call itself. Gateways send 502 and 504 while a server restarts."""
 
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
 
 
 class Fault(Exception):
-    """What went wrong with one try. Its text comes from outside, and has not been redacted yet."""
+    """What went wrong with one try. Its text comes from outside, and has not been redacted yet.
 
-    def __init__(self, reason: str, *, transient: bool = False, retry_after_s: float | None = None) -> None:
+    A `transient` fault is worth another try. An `outage` is one that any other call would have met too.
+    """
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        transient: bool = False,
+        outage: bool = False,
+        retry_after_s: float | None = None,
+    ) -> None:
         super().__init__(reason)
-        self.transient = transient
+        self.transient = transient or outage
+        self.outage = outage
         self.retry_after_s = retry_after_s
 
 
 class Stalled(Fault):
     def __init__(self, silent_s: float) -> None:
-        super().__init__(f"sent no token for {silent_s:g} s (see --llm-timeout)", transient=True)
+        super().__init__(f"sent no token for {silent_s:g} s (see --llm-timeout)", outage=True)
 
 
 class NoReplica(TryAgain):
@@ -36,6 +49,14 @@ class NoReplica(TryAgain):
 
 class GaveUp(LlmError):
     """The server has produced nothing and is not worth another try. Another back end may be."""
+
+
+class CallFailed(LlmError):
+    """Replicas that are not known to be down have failed this call. Another back end may serve it."""
+
+
+class CallFailedForNow(CallFailed, TryAgain):
+    """The same, while the call has tries left."""
 
 
 def backoff_s(attempt: int, draw: float) -> float:

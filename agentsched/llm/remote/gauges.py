@@ -4,8 +4,10 @@ import math
 import re
 from dataclasses import dataclass
 
-_WAITING = ("vllm:num_requests_waiting", "llamacpp:requests_deferred", "sglang:num_queue_reqs")
-_KV_USAGE = ("vllm:kv_cache_usage_perc", "sglang:token_usage")
+_WAITING = "vllm[:_]num_requests_waiting|llamacpp[:_]requests_deferred|sglang[:_]num_queue_reqs"
+_KV_USAGE = "vllm[:_]kv_cache_usage_perc|sglang[:_]token_usage"
+_WITHIN_AN_ENGINE = ("priority", "tp_rank", "pp_rank", "moe_ep_rank")
+"""SGLang gives one queue as a total, for each priority, and for each rank. The largest is the total."""
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _NUMBER = r"\d+\.?\d*(?:[eE][-+]?\d+)?"
 _MOST_DIGITS = 12
@@ -30,7 +32,11 @@ class ServerLoad:
 
 def read_load(metrics: str) -> ServerLoad | None:
     """A server with several engines has a sample for each: queues add up, and the fullest cache counts."""
-    waiting, kv_usage = _samples(metrics, _WAITING), _samples(metrics, _KV_USAGE)
+    queues: dict[frozenset[tuple[str, str]], float] = {}
+    for labels, value in _labelled(metrics, _WAITING):
+        engine = frozenset(label for label in labels.items() if label[0] not in _WITHIN_AN_ENGINE)
+        queues[engine] = max(value, queues.get(engine, 0.0))
+    waiting, kv_usage = queues.values(), [value for _, value in _labelled(metrics, _KV_USAGE)]
     if not waiting and not kv_usage:
         return None
     return ServerLoad(sum(waiting) if waiting else None, max(kv_usage, default=None), _kv_tokens(metrics))
@@ -48,21 +54,16 @@ def _kv_tokens(metrics: str) -> int | None:
     return sum(sizes.values()) or None
 
 
-def _labelled(metrics: str, name: str) -> list[tuple[dict[str, str], float]]:
-    found = re.findall(rf"\n{name}(\{{.*\}})? +({_NUMBER})", f"\n{metrics}")
-    return [(dict(_LABEL.findall(labels)), float(value)) for labels, value in found]
+def _labelled(metrics: str, names: str) -> list[tuple[dict[str, str], float]]:
+    # A full parser would spend the driver's time on hundreds of lines of histograms.
+    found = re.findall(rf"\n(?:{names})(\{{.*\}})? +({_NUMBER})", f"\n{metrics}")
+    samples = [(dict(_LABEL.findall(labels)), float(value)) for labels, value in found]
+    return [sample for sample in samples if math.isfinite(sample[1])]
 
 
 def _whole(text: str | None) -> int:
     """0 for "None", which vLLM has given for a size that it did not know."""
     return int(text) if text and text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS else 0
-
-
-def _samples(metrics: str, names: tuple[str, ...]) -> list[float]:
-    # A full parser would spend the driver's time on hundreds of lines of histograms.
-    name = "|".join(names).replace(":", "[:_]")
-    found = re.findall(rf"\n(?:{name})(?:\{{.*\}})? +({_NUMBER})", f"\n{metrics}")
-    return [value for value in map(float, found) if math.isfinite(value)]
 
 
 def _larger(a: float | None, b: float | None) -> float | None:

@@ -1,7 +1,7 @@
 """Which replica takes the next call. It has no clock: callers pass the time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agentsched.core.kv.trail import Trail, returns
 from agentsched.core.policy import N_MAX
@@ -11,16 +11,22 @@ from agentsched.llm.remote.gauges import ServerLoad
 
 REST_S = 2.0
 """How long a replica that failed is left alone, unless it names a time itself."""
+STRIKES = 3
+"""A replica rests once this many requests in a row fail there. One alone may be the cause of its own 500."""
 
 
 @dataclass(eq=False)
 class Replica:
-    """`resting_until_s` is set from a failure until a later call succeeds. `trials` are those later calls."""
+    """`resting_until_s` is set from a failure until a later call succeeds. `trials` are those later calls.
+
+    `failed` holds the ids of the requests that have failed here since a call last succeeded.
+    """
 
     endpoint: Endpoint
     connection: Connection
     checked: bool = False
-    has_gauges: bool = True
+    models: Sequence[str] = ()
+    failed: set[int | None] = field(default_factory=set)
     outstanding: int = 0
     trials: int = 0
     calls: int = 0
@@ -43,6 +49,9 @@ class Replica:
 
 def choose(replicas: Sequence[Replica], now_s: float, trail: Trail | None = None) -> Replica:
     """A sticky request returns to its last replica, unless that has failed or is overloaded."""
+    request = trail.id if trail else None
+    if any(replica.healthy and request not in replica.failed for replica in replicas):
+        replicas = [replica for replica in replicas if not (replica.healthy and request in replica.failed)]
     other = _least_busy(replicas, now_s)
     if trail is None or not trail.sticky:
         return other

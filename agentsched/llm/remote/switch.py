@@ -45,6 +45,14 @@ class Switch:
         self._queueing[call] = now_s
         return "first"
 
+    def move(self, now_s: float, call: Hashable) -> bool:
+        """Give the second resource this one call, which the first has failed, if it has room."""
+        if len(self._on_second) >= self.cap or now_s < self._second_rests_until_s:
+            return False
+        self._queueing.pop(call, None)
+        self._on_second.add(call)
+        return True
+
     def served(self, now_s: float, call: Hashable) -> None:
         """The first resource has begun to answer `call`."""
         if (since_s := self._queueing.pop(call, None)) is None:

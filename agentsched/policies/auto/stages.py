@@ -46,6 +46,7 @@ class Stages(Dispatch, Learner):
         self._overtaker: Call | None = None
         self._obstacle = "cores"
         self._now_s = self._heard_s = 0.0
+        self._sample_s: float | None = None
 
     def add(self, call: Call) -> None:
         places = self._places.setdefault(call.request, {})
@@ -165,9 +166,13 @@ class Stages(Dispatch, Learner):
             self._intake.completed(self._now_s, request)
 
     def server_reported(self, now_s: float, load: LlmLoad) -> None:
-        self._heard_s = now_s
-        self._window.reported(load, held=bool(self._llm))
-        self._residency.reported(now_s, load, self._window.running)
+        """Each sample moves the limits once, since it cannot show what that move then does to the server."""
+        is_new = load.taken_s is None or load.taken_s != self._sample_s
+        self._heard_s, self._sample_s = now_s, load.taken_s
+        if is_new:
+            self._window.reported(load, held=bool(self._llm))
+        if is_new or not self._window.running:  # With no call running, nothing is polled and the GPU is idle.
+            self._residency.reported(now_s, load, self._window.running)
 
     def host_reported(self, now_s: float, busy_cores: float) -> None:
         self._cores.looked(now_s, busy_cores)

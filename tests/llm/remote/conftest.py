@@ -14,6 +14,7 @@ from agentsched.llm.backend import Meter, TryAgain
 from agentsched.llm.messages import Prompt
 from agentsched.llm.remote.client import HttpLlm
 from agentsched.llm.remote.endpoint import parse_endpoints
+from agentsched.llm.remote.keys import Key
 
 
 class Stub:
@@ -21,16 +22,12 @@ class Stub:
 
     A script is a response, or a list of steps: text, a delta, raw bytes, seconds to pause, an event to wait
     for, or None to cut the connection. The reply is then finished properly, unless the list ends in `...`.
+    `models` and `metrics` may be functions that give a response. Only `models` and `aliases` are served.
     """
 
-    def __init__(self, *scripts, usual=("ok",), models=("tiny",), key=None, metrics=None):
-        self.scripts, self.usual, self.models, self.key, self.metrics = (
-            [*scripts],
-            usual,
-            models,
-            key,
-            metrics,
-        )
+    def __init__(self, *scripts, usual=("ok",), models=("tiny",), aliases=(), key=None, metrics=None):
+        self.scripts, self.usual, self.key, self.metrics = [*scripts], usual, key, metrics
+        self.models, self.aliases = models, aliases
         self.bodies, self.requests = [], []
         self.active = self.most_active = 0
         # It stays bound while the server is down, so that a refused call cannot reach anything else.
@@ -69,13 +66,18 @@ class Stub:
         given = request.headers.get("Authorization")
         if self.key and given != f"Bearer {self.key}":
             return web.json_response({"error": {"message": f"Incorrect key: {given}"}}, status=401)
+        if callable(answer := {"/v1/models": self.models, "/metrics": self.metrics}.get(request.path)):
+            return answer(request)
         if request.path == "/v1/models" and self.models is not None:
             return web.json_response({"data": [{"id": model} for model in self.models]})
         if request.path == "/metrics" and self.metrics:
             return web.Response(text=self.metrics)
         if request.path != "/v1/chat/completions":
             return web.Response(status=404)
-        self.bodies.append(await request.json())
+        request.fields = body = await request.json()
+        if isinstance(self.models, list | tuple) and body["model"] not in (*self.models, *self.aliases):
+            return web.json_response({"error": {"message": "no such model"}}, status=404)
+        self.bodies.append(body)
         script = self.scripts.pop(0) if self.scripts else self.usual
         script = script(request) if inspect.isfunction(script) else script
         if isinstance(script, web.Response):
@@ -126,9 +128,11 @@ class Bench:
         self._stack.push_async_callback(stub.close)
         return await stub.start() if up else stub
 
-    def client(self, *servers, **settings):
+    def client(self, *servers, key=None, **settings):
         urls = ",".join(getattr(server, "url", server) for server in servers)
-        client = HttpLlm(parse_endpoints("llm", urls), **settings)
+        client = HttpLlm(
+            parse_endpoints("llm", urls), key_for=lambda _: key and Key(key, "MY_KEY"), **settings
+        )
         self._stack.push_async_callback(client.close)
         return client
 
@@ -178,5 +182,5 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(autouse=True)
 def no_keys_or_proxies(monkeypatch):
-    for name in ("OPENAI_API_KEY", "AGENTSCHED_FALLBACK_API_KEY", "no_proxy", "NO_PROXY"):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "AGENTSCHED_FALLBACK_API_KEY", "no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)

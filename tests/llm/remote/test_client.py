@@ -7,7 +7,6 @@ from aiohttp import web
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.llm.backend import Meter, TryAgain
-from agentsched.llm.remote.gauges import ServerLoad
 
 KEY = "sk-test/0123456789abcdef"
 
@@ -69,8 +68,8 @@ async def test_the_first_token_is_anything_generated_but_not_the_role(bench, del
     ("server", "settings", "cause"),
     [
         ({"up": False}, {}, "cannot be reached: Connection refused"),
-        ({"key": "other"}, {"key": KEY}, "refused the key in OPENAI_API_KEY"),
-        ({"key": "other"}, {}, "no key: set OPENAI_API_KEY"),
+        ({"key": "other"}, {"key": KEY}, "refused the key in MY_KEY"),
+        ({"key": "other"}, {}, "no key: pass --api-key-env NAME"),
         ({}, {"model": "huge"}, "no model 'huge': give --model one of tiny"),
         ({"models": ["a", "b"]}, {}, r"2 models \(a, b\): name one with --model"),
         ({"models": None}, {}, "lists no model"),
@@ -78,7 +77,7 @@ async def test_the_first_token_is_anything_generated_but_not_the_role(bench, del
 )
 async def test_open_names_the_cause_in_one_line(bench, server, settings, cause):
     with pytest.raises(InputError, match=cause) as caught:
-        await bench.client(await bench.stub(**server), **settings).open()
+        await bench.client(await bench.stub(**server), needs_model=True, **settings).open()
     assert "\n" not in str(caught.value) and KEY not in str(caught.value)
 
 
@@ -106,7 +105,7 @@ async def test_busy_servers_are_waited_for(bench):
         (status(503), 4, r"503: busy \(tried 4 times\)"),
         (status(429, Retry_After="86400"), 1, "wait of 86400 s"),
         (status(400, "the prompt is too long"), 1, "400: the prompt is too long"),
-        (status(500, "engine died"), 1, "500: engine died"),
+        (status(500, "engine died"), 4, "500: engine died"),
         (status(307, Location="/elsewhere"), 1, "redirect"),
         (lambda request: web.Response(text="<html>Sign in</html>"), 1, "other than a chat completion"),
         (lambda request: web.json_response({"error": {"message": "no memory"}}), 1, "no memory"),
@@ -260,7 +259,7 @@ async def test_loopback_bypasses_a_proxy(bench, monkeypatch):
     assert len(stub.bodies) == 1 and not proxy.requests
 
 
-async def test_gauges_are_polled_only_while_busy_and_only_where_they_exist(bench):
+async def test_gauges_are_polled_only_while_busy_and_ever_less_where_there_are_none(bench):
     gate = asyncio.Event()
     metrics = 'vllm:num_requests_waiting{engine="0"} 5.0\nvllm:kv_cache_usage_perc{engine="0"} 0.75\n'
     gauged, plain = await bench.stub([gate], metrics=metrics), await bench.stub([gate])
@@ -270,9 +269,9 @@ async def test_gauges_are_polled_only_while_busy_and_only_where_they_exist(bench
         return sum(request.path == "/metrics" for request in stub.requests)
 
     calls = asyncio.gather(bench.once(client), bench.once(client))
-    await bench.until(client.load)
+    await bench.until(lambda: client.pressure().waiting == 5)
     gauged.metrics = "vllm:num_requests_waiting 1\n"
-    await bench.until(lambda: client.load() == {gauged.name: ServerLoad(1, None)})
+    await bench.until(lambda: client.pressure()[:2] == (1, None) and polls(gauged) >= 20)
     gate.set()
     await calls
     assert client.notes() == [
@@ -281,4 +280,4 @@ async def test_gauges_are_polled_only_while_busy_and_only_where_they_exist(bench
     await asyncio.sleep(0.1)
     before = polls(gauged)
     await asyncio.sleep(0.1)
-    assert (polls(gauged), polls(plain)) == (before, 1)
+    assert polls(gauged) == before > 2 * polls(plain)

@@ -2,7 +2,6 @@ import pytest
 
 from agentsched.core.errors import InputError
 from agentsched.llm.remote.endpoint import parse_endpoints
-from agentsched.runtime.backends import check_servers
 from agentsched.runtime.options import Options
 
 URL = "http://gpu.test:8000"
@@ -57,11 +56,20 @@ def test_bad_options_name_the_cause_and_no_secret(options, cause):
     assert "hunter2" not in str(caught.value)
 
 
-async def test_each_server_gets_only_its_own_key(bench, monkeypatch):
-    first, second = await bench.stub(), await bench.stub()
-    monkeypatch.setenv("OPENAI_API_KEY", "one\n")
-    monkeypatch.setenv("OTHER_KEY", "two")
-    for variable, sent in ((None, None), ("OTHER_KEY", "Bearer two")):
-        await check_servers(Options(llm=first.url, fallback_llm=second.url, fallback_api_key_env=variable))
-        assert first.requests[-1].headers["Authorization"] == "Bearer one"
-        assert second.requests[-1].headers.get("Authorization") == sent
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://EU.api.openai.com:443", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com:8443/v1", False),
+        ("https://api.openai.com.gpu.test/v1", False),
+        ("https://api.openai.com@gpu.test/v1", False),
+        ("https://gpu.test/api.openai.com", False),
+    ],
+)
+def test_only_openai_itself_gets_its_key_unasked(monkeypatch, url, sent):
+    """The choice is made without a connection, which is why this asks the options and runs nothing."""
+    monkeypatch.setenv("OPENAI_API_KEY", "one")
+    options, (server,) = Options(llm=url, fallback_llm=url), parse_endpoints("llm", url)
+    assert bool(options.key(server)) == bool(options.fallback_key(server)) == sent

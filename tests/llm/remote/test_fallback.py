@@ -101,7 +101,7 @@ async def test_open_needs_the_fallback_but_not_the_first(bench):
     locked, down, up = await bench.stub(key="other"), await bench.stub(up=False), await bench.stub()
     backend = await join(bench, locked, up)
     assert (await bench.call(backend)).meter.node == up.name
-    assert "set OPENAI_API_KEY" in backend.notes()[0]
+    assert "pass --api-key-env NAME" in backend.notes()[0]
     with pytest.raises(InputError, match=r"^the fallback cannot serve: .* refused"):
         await join(bench, up, down)
     with pytest.raises(InputError, match=r"no key.*; and the fallback cannot serve"):

@@ -3,7 +3,6 @@
 import pytest
 
 from agentsched.core.errors import InputError
-from agentsched.core.feedback import LlmLoad
 from agentsched.core.kv.trail import Trail
 from agentsched.llm.backend import Meter
 from agentsched.llm.remote.gauges import read_load
@@ -39,7 +38,7 @@ def test_the_size_of_the_cache(lines, tokens):
 async def test_the_size_is_known_before_the_first_call(bench):
     client = bench.client(await bench.stub(metrics=vllm(0.5, 100)), await bench.stub(metrics=vllm(0.25, 300)))
     await client.open()
-    assert client.pressure() == LlmLoad(None, 2000 / 6400, 6400)
+    assert client.pressure()[:3] == (None, 2000 / 6400, 6400)
 
 
 @pytest.mark.parametrize(

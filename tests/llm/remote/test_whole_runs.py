@@ -81,10 +81,12 @@ async def answer(question):
 
 
 async def test_faults_in_a_run_fail_only_their_own_requests(bench, cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("MY_KEY", KEY)
     busy = web.Response(status=429, headers={"Retry-After": "0.05"})
     stub = await bench.stub(busy, [KEY], web.Response(status=400, text=f"bad {KEY}"), ["a", ...], key=KEY)
-    result = await asyncio.to_thread(ags.run, answer, list("abcd"), llm=stub.url, concurrency=1, out=tmp_path)
+    result = await asyncio.to_thread(
+        ags.run, answer, list("abcd"), llm=stub.url, api_key_env="MY_KEY", concurrency=1, out=tmp_path
+    )
     assert [request.status for request in result.requests] == ["completed", "failed", "failed", "completed"]
     assert [span.status for span in result.spans[:2]] == ["failed", "completed"]
     assert result.spans[1].start_s - result.spans[0].end_s >= 0.05
@@ -93,9 +95,10 @@ async def test_faults_in_a_run_fail_only_their_own_requests(bench, cluster, tmp_
 
 async def test_the_embedded_engine_stands_in_for_a_server_that_is_down(bench, cluster):
     down = await bench.stub(up=False)
-    result = await asyncio.to_thread(
-        ags.run, answer, ["Hi", "Hello"], llm=down.url, fallback_llm="local", fallback_cap=1
-    )
+    with pytest.raises(InputError, match="local needs --fallback-model"):
+        ags.Runtime(llm=down.url, fallback_llm="local")
+    fallback = {"fallback_llm": "local", "fallback_model": DEFAULT_MODEL, "fallback_cap": 1}
+    result = await asyncio.to_thread(ags.run, answer, ["Hi", "Hello"], llm=down.url, **fallback)
     assert [(request.status, request.marks) for request in result.requests] == [
         ("completed", ("fallback",))
     ] * 2
