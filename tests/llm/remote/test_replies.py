@@ -40,7 +40,7 @@ def weather(city, **fields):
 
 
 async def inside_agent(stub, work):
-    async with ags.Runtime(llm=stub.url) as runtime:
+    async with ags.Runtime(llm=stub.url, model="tiny") as runtime:
         return await runtime.submit(lambda _: work(), None, deadline_s=20)
 
 
@@ -112,7 +112,7 @@ async def test_a_request_reaches_the_server_as_it_was_made(bench):
             messages=QUESTION, extra_headers=headers | hop, extra_body={"top_k": 4}, **fields
         )
 
-    await inside_agent(stub := await bench.stub(), work)
+    await inside_agent(stub := await bench.stub(models=("tiny", "small")), work)
     assert [body.items() >= (fields | {"top_k": 4}).items() for body in stub.bodies] == [True, True]
     for request in (each for each in stub.requests if each.method == "POST"):
         assert (request.headers["X-Team"], request.headers["Host"]) == ("blue", stub.name)
@@ -134,7 +134,7 @@ async def test_an_answer_reaches_the_agent_as_it_was_sent(bench):
             streamed = await stream.get_final_completion()
         return await ags.chat(QUESTION), streamed, await CLIENT.chat.completions.create(**request)
 
-    reply, *answers = await inside_agent(await bench.stub(usual=script), work)
+    reply, *answers = await inside_agent(await bench.stub(usual=script, models=("tiny", "small")), work)
     assert (reply.text, reply.reasoning, reply.refusal) == ("four", "2 + 2", "No more")
     assert (reply.model, reply.cached_tokens, reply.reasoning_tokens) == ("small-2", 8, 3)
     assert reply.logprobs == {"content": scores}
@@ -142,8 +142,36 @@ async def test_an_answer_reaches_the_agent_as_it_was_sent(bench):
         message = answer.choices[0].message
         assert (message.content, message.reasoning_content, message.refusal) == ("four", "2 + 2", "No more")
         assert [score.token for score in answer.choices[0].logprobs.content] == ["fo", "ur"]
-        assert (answer.system_fingerprint, answer.usage.to_dict()) == ("fp", USAGE)
-    assert answers[1].model == "small-2"
+        assert (answer.model, answer.system_fingerprint, answer.usage.to_dict()) == ("small-2", "fp", USAGE)
+
+
+async def test_reasoning_streams_while_the_model_thinks(bench):
+    heard = asyncio.Event()
+
+    async def work():
+        pieces = []
+        async for each in await CLIENT.chat.completions.create(model="tiny", messages=QUESTION, stream=True):
+            if piece := getattr(each.choices[0].delta, "reasoning", None):
+                pieces.append(piece)
+                heard.set()
+        return pieces
+
+    stub = await bench.stub([{"reasoning": "Hm"}, heard, {"reasoning": ", so"}, "four"])
+    assert await inside_agent(stub, work) == ["Hm", ", so"]
+
+
+async def test_the_key_is_hidden_in_reasoning(bench, monkeypatch):
+    key = "sk-test-0123456789abcdef"
+    monkeypatch.setenv("MY_KEY", key)
+
+    async def agent(_):
+        stream = await CLIENT.chat.completions.create(model="tiny", messages=QUESTION, stream=True)
+        streamed = "".join([getattr(each.choices[0].delta, "reasoning", "") async for each in stream])
+        return key in streamed, key in (await ags.chat(QUESTION)).reasoning, streamed
+
+    stub = await bench.stub(usual=[{"reasoning": key[:9]}, {"reasoning": f"{key[9:]} is"}, "four"])
+    async with ags.Runtime(llm=stub.url, api_key_env="MY_KEY") as runtime:
+        assert await runtime.submit(agent, None) == (False, False, "[hidden] is")
 
 
 async def test_calls_without_ids_and_content_in_parts(bench):
