@@ -1,11 +1,13 @@
 """A `Runtime`'s live statistics for Prometheus. It needs the `service` extra."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from agentsched.api.service import Runtime
+from agentsched.formats.secrets import in_environment
 
 _GAUGES = {
     "waiting": "Requests that wait for admission",
@@ -41,7 +43,7 @@ class Collector(registry.Collector):
         latency = HistogramMetricFamily(
             "agentsched_request_seconds", "From arrival to completion", labels=["class"]
         )
-        for name, entry in stats["classes"].items():
+        for name, entry in _by_label(stats["classes"]).items():
             for status, count in entry["counts"].items():
                 ended.add_metric([name, status], count)
             latency.add_metric(
@@ -49,8 +51,28 @@ class Collector(registry.Collector):
             )
         yield from (ended, latency)
 
+        marked = CounterMetricFamily(
+            "agentsched_marked_requests", "Requests that have ended with a mark", labels=["mark"]
+        )
+        for mark, count in _by_label(stats["marks"]).items():
+            marked.add_metric([mark], count)
+        yield marked
+
+        stages = _by_label(stats["stages"])
         for key, (metric, meaning) in _STAGE_COUNTERS.items():
             counter = CounterMetricFamily(f"agentsched_{metric}", meaning, labels=["stage"])
-            for name, stage in stats["stages"].items():
+            for name, stage in stages.items():
                 counter.add_metric([name], stage[key])
             yield counter
+
+
+def _by_label(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Prometheus refuses a whole scrape for one label that is not UTF-8, or for one series given twice."""
+    known = in_environment()
+    labelled: dict[str, Any] = {}
+    for name, value in named.items():
+        label = known.hide(str(name)).encode(errors="backslashreplace").decode()
+        while label in labelled:
+            label += "'"
+        labelled[label] = value
+    return labelled

@@ -33,8 +33,18 @@ def _records(pandas: Any, records: Any, fields: tuple[str, ...]) -> "DataFrame":
     types |= {field: "float64" for field in fields if field.endswith("_s")}
     columns = zip(fields, list(zip(*records, strict=True)) or [()] * len(fields), strict=True)
     return pandas.DataFrame(
-        {key: pandas.Series(list(values), dtype=types.get(key)) for key, values in columns}
+        {
+            key: pandas.Series(
+                list(values if key in types else map(_encodable, values)), dtype=types.get(key)
+            )
+            for key, values in columns
+        }
     )
+
+
+def _encodable(value: Any) -> Any:
+    """pandas may keep a column of text as UTF-8, which cannot hold a lone surrogate."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _requests(pandas: Any, result: Result) -> "DataFrame":
@@ -57,7 +67,7 @@ def _spans(pandas: Any, result: Result) -> "DataFrame":
 
 def _classes(pandas: Any, result: Result) -> "DataFrame":
     return pandas.DataFrame(
-        [{"class": name, **_outcome(part)} for name, part in result.summary["classes"].items()]
+        [{"class": _encodable(name), **_outcome(part)} for name, part in result.summary["classes"].items()]
     )
 
 

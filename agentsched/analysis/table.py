@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+from agentsched.formats.plain import is_tangled, plain
+from agentsched.formats.secrets import hide
+
 
 def printable(text: object, width: int | None = None) -> str:
-    """One line with no control characters, so that a user's text cannot drive the terminal."""
+    """One line with no secret and no control characters, so that a user's text cannot drive the terminal."""
     try:
-        words = str(text).split()
+        words = hide(str(text if isinstance(text, str) or not is_tangled(text) else plain(text))).split()
     except Exception:
         words = [f"<{type(text).__name__}>"]
     line = "".join(char if char.isprintable() else "?" for char in " ".join(words))

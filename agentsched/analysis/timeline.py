@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from agentsched.analysis.colors import ACTIVITIES
 from agentsched.core.records import RequestRecord, Span
 from agentsched.core.result import Result
+from agentsched.formats import private
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +42,8 @@ def draw_timeline(results: Sequence[Result], path: Path) -> None:
     grid[1][0].set_ylim(bottom=0)
     grid[1][-1].legend(fontsize="small")
     add_legend(figure)
-    figure.savefig(path, dpi=120)
+    with open(path, "wb", opener=private.opener) as file:
+        figure.savefig(file, format="png", dpi=120)
 
 
 def add_legend(figure: "Figure") -> None:

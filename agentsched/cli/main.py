@@ -6,10 +6,14 @@ import importlib.metadata
 import io
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
 
 from agentsched.analysis.table import printable
 from agentsched.core.errors import InputError, unknown
+from agentsched.formats.secrets import hide
 
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
@@ -25,10 +29,38 @@ COMMANDS = {
 }
 
 
+class _WithoutSecrets:
+    """A stream that hides secrets in what we, the agent and the workers print."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(hide(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        sys.excepthook = _print_crash
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text may not fit the locale.
+    out, err = (stream and cast(TextIO, _WithoutSecrets(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(err):
+        return _dispatch(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+
+
+def _print_crash(kind: type[BaseException], error: BaseException, trace: object) -> None:
+    sys.stderr.write(hide("".join(traceback.format_exception(error))))
+
+
+def _dispatch(command: str, *rest: str) -> int:
     try:
         if command in ("-h", "--help"):
             lines = (f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items())
@@ -39,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        status: int = importlib.import_module(f"agentsched.cli.{command}").main(rest)
+        status: int = importlib.import_module(f"agentsched.cli.{command}").main(list(rest))
         sys.stdout.flush()
         return status
     except InputError as error:

@@ -9,6 +9,7 @@ from typing import TextIO
 from agentsched.analysis.table import printable
 from agentsched.cli import flags
 from agentsched.core.errors import InputError
+from agentsched.formats import private
 
 _TRACED = 10_000
 _IN_PAGE = b'<meta name="generator" content="agentsched">'
@@ -75,8 +76,8 @@ def _check_replaceable(path: Path) -> None:
 def _write(path: Path, fill: Callable[[TextIO], object]) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with open(draft, "w", encoding="utf-8", opener=private.opener) as file:
             fill(file)
         draft.replace(path)
     except OSError as error:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from agentsched.formats.secrets import hide
+
 # Far above any count of tokens or epoch time in nanoseconds, and far enough from overflow to do sums on.
 MAX_AMOUNT = 1e21
 MAX_COUNT = 10**9
@@ -50,5 +52,5 @@ def shown(value: object) -> str:
     """A user's value, short enough for a one-line message."""
     if isinstance(value, dict | list):
         return "an object" if isinstance(value, dict) else "a list"
-    text = repr(value)
+    text = hide(repr(value))
     return text if len(text) <= 60 else f"{text[:57]}..."

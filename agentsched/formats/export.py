@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
+from agentsched.formats.secrets import Secrets, in_environment
+
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 # Where a semicolon or a tab parts cells, a spreadsheet starts a new cell there, even inside quotes.
@@ -13,14 +15,16 @@ _SPLIT_FORMULA = re.compile(r'(?<=[;\t\r\n])(?=[ "]*(?:[=@]|[+-][^\d ]|[+-][\d. 
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    known = in_environment()
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in chain([header], rows))
+        cells = ([_cell(value, known) for value in row] for row in chain([header], rows))
+        csv.writer(file, lineterminator="\n").writerows(cells)
 
 
-def _cell(value: object) -> object:
+def _cell(value: object, known: Secrets) -> object:
     if isinstance(value, float):
         return f"{value:.6g}"
     if value is None or _NUMBER.fullmatch(text := str(value)):
         return value
-    text = _SPLIT_FORMULA.sub("'", text.replace("\r", "\n"))
+    text = _SPLIT_FORMULA.sub("'", known.hide(text).replace("\r", "\n"))
     return f"'{text}" if _FORMULA.match(text) else text

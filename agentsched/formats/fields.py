@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from agentsched.core.errors import InputError, unknown
+from agentsched.formats.secrets import hide
 
 LARGEST = 1e12
 """No count or time comes near this, and sums of such values stay exact enough to order events."""
@@ -75,5 +76,5 @@ def is_number(value: object) -> bool:
 
 
 def _short(value: object) -> str:
-    text = repr(value)
+    text = hide(repr(value))
     return text if len(text) <= 60 else text[:57] + "..."

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from agentsched.core.speculation.patterns import (
     Source,
 )
 from agentsched.core.speculation.values import CONVERSIONS, DEEPEST, Place, is_small
+from agentsched.formats import private
 from agentsched.formats.fields import Fields
 from agentsched.formats.json_values import read_object
+from agentsched.formats.secrets import Secrets, in_environment
 
 FORMAT = 1
 NAME = "patterns.json"
@@ -29,8 +32,26 @@ _HEAVIEST = 1000
 _SOURCE_KEYS = ("weight", "constant", "from", "tool", "back", "path", "convert")
 
 
-def write_patterns(folder: Path, patterns: Patterns, store_text: bool) -> None:
-    """Without `store_text` it holds no value, and no name of a field. Those are learned again."""
+def write_patterns(
+    folder: Path,
+    patterns: Patterns,
+    store_text: bool,
+    parameters: Mapping[str, Collection[str]] | None = None,
+) -> None:
+    """Whatever holds a secret is left out, since "[hidden]" would be passed to a tool. It is learned again.
+
+    Without `store_text` so is every value, the name of every field, and any keyword that is not among
+    the tool's declared `parameters`.
+    """
+    known = in_environment()
+
+    def may_store(form: Form) -> bool:
+        args, kwargs = (half or Shape("tuple", ()) for half in form.shape.parts)
+        if _has_secret([form.tool, _dump_shape(form.shape)], known):
+            return False
+        declared = set(kwargs.keys).issubset((parameters or {}).get(form.tool, ()))
+        return store_text or (declared and not any(map(_has_keys, (*args.parts, *kwargs.parts))))
+
     contexts = [
         {
             "class": context.agent,
@@ -38,24 +59,29 @@ def write_patterns(folder: Path, patterns: Patterns, store_text: bool) -> None:
             "turn": context.turn,
             "weight": future.weight,
             "calls": [
-                _dump_call(form, follower, store_text)
+                _dump_call(form, follower, store_text, known)
                 for form, follower in future.followers.items()
-                if store_text
-                or not any(_has_keys(part) for half in form.shape.parts if half for part in half.parts)
+                if may_store(form)
             ],
         }
         for context, future in patterns.futures.items()
+        if not _has_secret(context, known)
     ]
     draft = folder / f".{NAME}.part"
-    draft.write_text(json.dumps({"format": FORMAT, "contexts": contexts}, indent=1) + "\n")
+    private.write_text(draft, json.dumps({"format": FORMAT, "contexts": contexts}, indent=1) + "\n")
     draft.replace(folder / NAME)
+
+
+def _has_secret(value: object, known: Secrets) -> bool:
+    text = json.dumps(value)
+    return known.hide(text) != text
 
 
 def _has_keys(shape: Shape | None) -> bool:
     return shape is not None and (bool(shape.keys) or any(map(_has_keys, shape.parts)))
 
 
-def _dump_call(form: Form, follower: Follower, store_text: bool) -> dict[str, Any]:
+def _dump_call(form: Form, follower: Follower, store_text: bool, known: Secrets) -> dict[str, Any]:
     args, kwargs = map(_dump_shape, form.shape.parts)
     return {
         "tool": form.tool,
@@ -64,7 +90,7 @@ def _dump_call(form: Form, follower: Follower, store_text: bool) -> dict[str, An
         "weight": follower.weight,
         "args": args["tuple"],
         "kwargs": kwargs["dict"],
-        "slots": [_dump_slot(slot, store_text) for slot in follower.slots],
+        "slots": [_dump_slot(slot, store_text, known) for slot in follower.slots],
     }
 
 
@@ -75,14 +101,16 @@ def _dump_shape(shape: Shape | None) -> Any:
     return {shape.kind: list(zip(shape.keys, parts, strict=True)) if shape.kind == "dict" else parts}
 
 
-def _dump_slot(slot: Slot, store_text: bool) -> dict[str, Any]:
+def _dump_slot(slot: Slot, store_text: bool, known: Secrets) -> dict[str, Any]:
     def is_text(source: Source) -> bool:
         if isinstance(source, Constant):
             return source.kind not in ("NoneType", "bool")
         return any(isinstance(step, str) for step in source.place.path)
 
     kept = [
-        (source, share * slot.weight) for source, share in slot.likely() if store_text or not is_text(source)
+        (source, share * slot.weight)
+        for source, share in slot.likely()
+        if (store_text or not is_text(source)) and not _has_secret(source, known)
     ]
     # A slot that has lost its sources starts afresh, or its past would count against the same ones.
     weight = slot.weight if kept or not slot.likely() else 0.0

@@ -1,11 +1,10 @@
 """The result folder: summary.json, and POLICY/requests.jsonl and POLICY/spans.jsonl for each policy."""
 
-import dataclasses
 import fcntl
 import io
 import json
-import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,39 +12,36 @@ from typing import Any, Self
 
 from agentsched.core.errors import InputError
 from agentsched.core.records import RequestRecord, Span
+from agentsched.formats import private, secrets
+from agentsched.formats.plain import plain as plain
 
 FORMAT = 1
 """The version of the whole folder. summary.json carries it, and is written first."""
 
-
-def plain(value: Any, depth: int = 0) -> Any:
-    """Whatever an agent took or gave, as something that strict JSON can hold."""
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, int):
-        return value if value.bit_length() < 14_000 else hex(value)  # Python prints at most 4,300 digits.
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    # A user's object may raise anything from any of these, and its record is still wanted.
-    with suppress(Exception):
-        if depth < 32:
-            if dataclasses.is_dataclass(value) and not isinstance(value, type):
-                value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            if isinstance(value, Mapping):
-                return {str(key): plain(item, depth + 1) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return [plain(item, depth + 1) for item in value]
-            if isinstance(value, set | frozenset):  # Its own order changes from process to process.
-                return sorted((plain(item, depth + 1) for item in value), key=repr)
-            for method in ("tolist", "model_dump"):
-                if hasattr(value, method):
-                    return plain(getattr(value, method)(), depth + 1)
-        return os.fspath(value) if isinstance(value, Path) else repr(value)
-    return f"<{type(value).__name__}>"
+_SERVER_FAILURE = re.compile(r"(.*?(?:LLM server at \S+|Last failure:(?!.*LLM server at )))(.*)", re.DOTALL)
 
 
 def summary_json(environment: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]) -> str:
     return json.dumps({"format": FORMAT, "environment": plain(environment), "runs": plain(runs)}, indent=2)
+
+
+def without_server_text(note: str) -> str:
+    """A note on a server's failure, without what the server said, since that may quote the prompt."""
+    if not (failure := _SERVER_FAILURE.match(note)):
+        return note
+    status = re.search(r"answered \d{3}", failure[2])
+    return f"{failure[1]} {status[0] if status else failure[2].partition(':')[0].strip()}"
+
+
+def record_without_secrets(record: RequestRecord, known: secrets.Secrets) -> RequestRecord:
+    texts = {key: getattr(record, key) for key in ("name", "input", "output", "error")}
+    hidden = {key: plain(value, known) for key, value in texts.items() if value is not None}
+    return record._replace(marks=tuple(map(known.hide, record.marks)), **hidden)
+
+
+def span_without_secrets(span: Span, known: secrets.Secrets) -> Span:
+    name, node = known.hide(span.name), span.node and known.hide(span.node)
+    return span if (name, node) == (span.name, span.node) else span._replace(name=name, node=node)
 
 
 class Taken(InputError):
@@ -57,7 +53,7 @@ class _Lines:
 
     def __init__(self, path: Path, append: bool) -> None:
         self._path = path
-        self._file = io.FileIO(path, "a" if append else "x")
+        self._file = io.FileIO(path, "a" if append else "x", opener=private.opener)
         self._size = self._file.tell()
         self._torn = False
 
@@ -89,7 +85,8 @@ class Log:
     def __init__(self, folder: Path, store_text: bool, append: bool = False) -> None:
         self.store_text = store_text
         self.folder = folder
-        folder.mkdir(exist_ok=append)
+        folder.mkdir(0o700, exist_ok=append)
+        self._secrets = secrets.in_environment()
         self._requests = _Lines(folder / "requests.jsonl", append)
         self._spans = _Lines(folder / "spans.jsonl", append)
         self.empty = True
@@ -106,14 +103,16 @@ class Log:
             )
         elif self.inputs is not None:
             record = record._replace(input=self.inputs[record.id])
-        row = {("class" if key == "name" else key): plain(value) for key, value in record._asdict().items()}
-        self._add(self._requests, row)
+        if record.input is not None or record.output is not None or record.error:
+            self._secrets = secrets.in_environment()  # An agent may have loaded a key since.
+        row = record_without_secrets(record, self._secrets)._asdict()
+        self._add(self._requests, {("class" if key == "name" else key): value for key, value in row.items()})
 
     def add_span(self, span: Span) -> None:
-        span = (
-            span if self.store_text else span._replace(prefix=None)
-        )  # A short prompt can be guessed from it.
-        self._add(self._spans, span._asdict())
+        row = span_without_secrets(span, self._secrets)._asdict()
+        if not self.store_text:
+            row["prefix"] = None  # A short prompt can be guessed from it.
+        self._add(self._spans, row)
 
     def close(self) -> None:
         self._requests.close()
@@ -143,7 +142,7 @@ class ResultFolder:
         refusal = f"cannot write the result to {self.path}"
         with ExitStack() as stack:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
+                private.make_folder(self.path)
                 stack.callback(os.close, lock := os.open(self.path, os.O_RDONLY))
                 _lock(lock)
                 self._claim()
@@ -175,6 +174,9 @@ class ResultFolder:
         return self._logs[-1]
 
     def add(self, run: Mapping[str, Any], environment: Mapping[str, Any]) -> None:
+        """Without `store_text`, the run's own notes lose a server's words, since they are printed too."""
+        if not self.store_text and "notes" in run:
+            run["notes"][:] = map(without_server_text, run["notes"])
         if not any(run["policy"] == other["policy"] for other in self._runs):
             self._runs.append(run)
             self._write(environment)
@@ -190,7 +192,7 @@ class ResultFolder:
 
     def _claim(self) -> None:
         # Exclusive creation settles a race between two runs even where there are no locks.
-        self._summary.touch(exist_ok=False)
+        self._summary.touch(0o600, exist_ok=False)
         try:
             self._summary.write_text(summary_json({}, []) + "\n")
         except OSError:
@@ -200,7 +202,7 @@ class ResultFolder:
     def _write(self, environment: Mapping[str, Any]) -> None:
         draft = self.path / ".summary.json.part"
         try:
-            draft.write_text(summary_json(environment, self._runs) + "\n")
+            private.write_text(draft, summary_json(environment, self._runs) + "\n")
             replace(draft, self._summary)
         except OSError as error:
             with suppress(OSError):

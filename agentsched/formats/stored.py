@@ -1,4 +1,4 @@
-"""Reads a result folder back."""
+"""Reads a result folder back. Secrets are hidden again, since its writer may not have known them."""
 
 import json
 import os
@@ -12,7 +12,14 @@ from agentsched.core.records import RequestRecord, Span
 from agentsched.core.work import STATUSES
 from agentsched.formats.fields import LARGEST
 from agentsched.formats.json_values import read_object
-from agentsched.formats.results import FORMAT
+from agentsched.formats.plain import plain
+from agentsched.formats.results import (
+    FORMAT,
+    record_without_secrets,
+    span_without_secrets,
+    without_server_text,
+)
+from agentsched.formats.secrets import in_environment
 from agentsched.formats.text import plain_or_packed, read_json_lines
 
 T = TypeVar("T")
@@ -41,13 +48,15 @@ class Stored:
 
     def each_request(self, policy: str) -> Iterator[RequestRecord]:
         """In the order in which they ended, one at a time."""
-        return _rows(plain_or_packed(self.path / policy / "requests.jsonl"), _request)
+        known, path = in_environment(), plain_or_packed(self.path / policy / "requests.jsonl")
+        return (record_without_secrets(record, known) for record in _rows(path, _request))
 
     def has_spans(self, policy: str) -> bool:
         return plain_or_packed(self.path / policy / "spans.jsonl").exists()
 
     def each_span(self, policy: str) -> Iterator[Span]:
-        return _rows(plain_or_packed(self.path / policy / "spans.jsonl"), _span)
+        known, path = in_environment(), plain_or_packed(self.path / policy / "spans.jsonl")
+        return (span_without_secrets(span, known) for span in _rows(path, _span))
 
 
 def locate(path: Path) -> tuple[Path, str | None] | None:
@@ -65,8 +74,9 @@ def locate(path: Path) -> tuple[Path, str | None] | None:
     return None
 
 
-def read_folder(path: Path) -> Stored:
-    summary = read_object(file := plain_or_packed(path / "summary.json"))
+def read_folder(path: Path, *, text: bool = True) -> Stored:
+    """Without `text`, or if the run stored none, the notes do not quote a server."""
+    summary = plain(read_object(file := plain_or_packed(path / "summary.json")))
     try:
         version, environment = summary["format"], dict(summary["environment"])
         runs = {run["policy"]: run for run in summary["runs"]}
@@ -76,6 +86,12 @@ def read_folder(path: Path) -> Stored:
         raise InputError(f"{file} is not a result's summary: {_cause(error)}") from None
     if version != FORMAT:
         raise InputError(f"{file} has format {version!r:.40}, and this version of agentsched reads {FORMAT}")
+    match environment:
+        case {"begun_with": {"fixed": {"store_text": False}}}:
+            text = False
+    for run in () if text else runs.values():
+        if isinstance(run.get("notes"), list):
+            run["notes"] = [without_server_text(str(note)) for note in run["notes"]]
     found = sorted({log.parent.name for end in ("", ".gz") for log in path.glob(f"*/requests.jsonl{end}")})
     return Stored(
         path,
@@ -122,8 +138,9 @@ def _span(row: dict[str, Any]) -> Span:
             if not value.is_integer():
                 raise ValueError(f"{key} must be a whole number, not {value!r}")
             row[key] = int(value)
-    if not isinstance(row.get("prefix"), str | None):
-        raise ValueError(f"prefix must be text, not {row['prefix']!r:.40}")
+    for key in ("prefix", "node"):
+        if not isinstance(row.get(key), str | None):
+            raise ValueError(f"{key} must be text, not {row[key]!r:.40}")
     return Span(**_known(row, _SPAN_KEYS))
 
 

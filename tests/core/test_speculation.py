@@ -287,7 +287,9 @@ def test_without_text_the_file_holds_no_value_and_constants_are_soon_learned_aga
         researcher(question, llm, call)
         call("log", {"secret key": question})
 
-    write_patterns(tmp_path, taught(agent, ["secret input"] * 9 + list("abcdefgh")), store_text=False)
+    write_patterns(
+        tmp_path, taught(agent, ["secret input"] * 9 + list("abcdefgh")), False, {"search": ["limit"]}
+    )
     assert "secret" not in (tmp_path / NAME).read_text()
     patterns = read_patterns(tmp_path / NAME)
     first, _, third = (play(patterns, agent, input) for input in "xyz")

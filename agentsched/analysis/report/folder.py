@@ -39,7 +39,7 @@ def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -
         raise InputError(f"{path} is not a result: {cause}. Give the --out folder of run or simulate")
     path, only = found
     policies = policies or (None if only is None else [only])
-    stored = read_folder(path)
+    stored = read_folder(path, text=text)
     names = list(dict.fromkeys([*stored.runs, *stored.policies]))
     if not names:
         raise InputError(f"{path} holds no run: it was stopped before its first request")
@@ -74,6 +74,11 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
     summary = checked_run(
         {"notes": [], **counted, **stored.runs.get(name, {})}, f"{stored.path / 'summary.json'}: {name}"
     )
+    # A summary need not hold the run queue times that its spans do.
+    runqueue_s = {(stage["kind"], stage["name"]): stage.get("runqueue_s") for stage in counted["stages"]}
+    for stage in summary["stages"]:
+        if not is_number(stage.get("runqueue_s")):
+            stage["runqueue_s"] = runqueue_s.get((stage["kind"], stage["name"]))
     found, offered = counted["counts"]["offered"], summary["counts"]["offered"]
     if name not in stored.runs:
         cancelled, unfinished = counted["counts"]["cancelled"], recording.unfinished()

@@ -16,7 +16,7 @@ from agentsched.analysis.report import usage
 from agentsched.analysis.report.folder import Case, Folder
 from agentsched.analysis.table import printable
 from agentsched.core.records import RequestRecord, Span
-from agentsched.formats.results import plain
+from agentsched.formats.plain import plain
 
 FORMAT = 1
 _SAMPLES = 2000
@@ -134,7 +134,7 @@ def _call(span: Span) -> Iterator[Event]:
     name = printable(span.name if span.kind == "tool" or span.name != "llm" else span.kind)
     if start_us > ready_us:
         yield _slice("queued", f"queued for {name}", ready_us, start_us, {"request": span.request})
-    args = {key: plain(value) for key, value in span._asdict().items() if key not in _IN_SLICE}
+    args = {key: value for key, value in span._asdict().items() if key not in _IN_SLICE}
     yield _slice(span.kind, name, start_us, end_us, args)
 
 

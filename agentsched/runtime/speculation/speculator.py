@@ -1,9 +1,11 @@
 """Stands between agents and `Calls`, and has the same `tool` and `llm`."""
 
+import inspect
 import logging
 import time
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,10 +84,14 @@ class Speculator:
 
     def store(self, logs: Iterable[Log]) -> None:
         """Beside a run's records, for a later run to start from."""
+        parameters = {}
+        for tool in self._tools.values():
+            with suppress(ValueError, TypeError):  # A built-in function may have no signature.
+                parameters[tool.name] = inspect.signature(tool.function).parameters
         for log in logs:
             try:
                 if not log.empty:
-                    write_patterns(log.folder, self._patterns, log.store_text)
+                    write_patterns(log.folder, self._patterns, log.store_text, parameters)
             except OSError as error:
                 _log.warning("agentsched: the patterns could not be stored in %s: %s", log.folder, error)
 
