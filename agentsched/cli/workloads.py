@@ -37,6 +37,11 @@ class Part:
     load: Callable[..., Workload]
     own: bool = False
 
+    @property
+    def built_in(self) -> bool:
+        """One of ours, which is safe to repeat. A file or another package's workload may not be."""
+        return getattr(self.load, "__module__", "").startswith("agentsched.workloads.")
+
 
 @dataclass(frozen=True)
 class Mix:
@@ -80,6 +85,9 @@ def _find(name: str) -> Callable[..., Workload]:
 
 def add_options(parser: argparse.ArgumentParser, parts: Sequence[Part]) -> None:
     """A flag for each keyword of each workload's `load`. Workloads with the same keyword share its flag."""
+    parser.add_argument(
+        "--input-column", metavar="NAME", help="the column or JSON field of --inputs that holds the input"
+    )
     added = set()
     for part in parts:
         group = parser.add_argument_group(f"options of {part.name}")
@@ -125,7 +133,10 @@ def prepare(
     parts: Sequence[Part], args: argparse.Namespace, load: arrivals.Load, default_requests: int
 ) -> Mix:
     """Load the workloads and lay out their requests. `--inputs` feeds the first of a mix."""
-    lines = None if args.inputs is None else read_inputs(args.inputs)
+    column = vars(args).get("input_column")
+    if column is not None and args.inputs is None:
+        raise InputError("--input-column needs --inputs FILE")
+    lines = None if args.inputs is None else read_inputs(args.inputs, column)
     workloads = [part.load(**_given(part, args)) for part in parts]
     inputs = [workload.inputs for workload in workloads]
     shares = [part.share for part in parts]

@@ -3,23 +3,27 @@
 import csv
 import io
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.formats import cells
-from agentsched.formats.json_values import parse_values
-from agentsched.formats.tables import find_table, simplify
+from agentsched.formats.json_values import Entry, parse_values
+from agentsched.formats.tables import HEADER_LINES, find_table, simplify
 from agentsched.formats.text import read_text
 
 NAMES = ("input", "prompt", "question", "query", "problem", "task", "smiles", "text")
 """What the column or the field that holds an input may be called."""
 
 _HEADINGS = (*NAMES, "inputs", "prompts", "questions", "queries", "problems", "tasks", "texts")
+_TITLE_ROWS = 3
+_NO_INPUT = re.compile(r"```|sep=.$")
+_SHOWN_COLUMNS = 50
 _Numbered = Iterator[tuple[int, Any]]
 
 
@@ -46,18 +50,24 @@ class Inputs:
         return texts
 
 
-def read_inputs(path: str) -> Inputs:
-    """The name decides the format, since any line of text is a fair input."""
-    text = read_text(path)
+def read_inputs(path: str, column: str | None = None) -> Inputs:
+    """The name decides the format, since any line of text is a fair input.
+
+    `column` names the column of a table, or the field of each JSON object, that holds the input.
+    """
+    text = read_text(path, most_rows=MAX_REQUESTS)
     if text.count("\n") > MAX_REQUESTS:
         raise InputError(f"{path} holds more than the limit of {MAX_REQUESTS:,} lines")
-    match Path(path.lower().removesuffix(".gz")).suffix:
-        case ".jsonl" | ".ndjson" | ".json" as suffix:
-            found = _json_values(path, text, open_list=suffix == ".json")
-        case ".csv" | ".tsv":
-            found = _cells(path, text)
-        case _:
-            found = _filled(enumerate(text.split("\n"), 1))
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        found = _json_values(path, text, open_list=suffix == ".json")
+        found = found if column is None else _fields(path, found, column)
+    elif column is not None and text.strip():
+        found = _chosen_cells(path, text, column)
+    elif suffix in (".csv", ".tsv"):
+        found = _cells(path, text)
+    else:
+        found = _filled(enumerate(text.split("\n"), 1))
     rows = list(islice(found, MAX_REQUESTS + 1))
     if not rows:
         raise InputError(f"{path} is empty: expected one input a line")
@@ -86,24 +96,70 @@ def _finite(value: Any) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
+def _fields(path: str, values: _Numbered, name: str) -> _Numbered:
+    for line, value in values:
+        entry = Entry(f"{path}, line {line}", value if isinstance(value, dict) else {})
+        if (found := entry.get(name)) is None:
+            raise entry.error(
+                f"no field {name!r} has a value. Its fields are {_listed(entry.fields) or 'none'}"
+            )
+        yield line, found
+
+
+def _chosen_cells(path: str, text: str, column: str) -> _Numbered:
+    if (table := find_table(path, text, [column], free_text=True)) is None:
+        rows = [row for _, row in islice(_rows(path, text), HEADER_LINES)]
+        header = next((row for row in rows if "".join(row[1:]).strip()), rows[0])
+        raise InputError(f"{path} has no column {column!r}. Its columns are {_listed(header)}")
+    return _filled(zip(table.lines, table.texts(column), strict=True))
+
+
 def _cells(path: str, text: str) -> _Numbered:
     """The column that a header names, or else the only one."""
     table = find_table(path, text, NAMES[:1], aliases={NAMES[0]: _HEADINGS}, free_text=True)
-    if table is not None:
-        return _filled(zip(table.lines, table.texts(NAMES[0]), strict=True))
-    return _filled(_only_column(path, text))
+    if table is None:
+        return _filled(_only_column(path, text))
+    lines = text.split("\n", table.header_line + 1)[: table.header_line + 1]
+    *above, heading, below = ("" if _NO_INPUT.match(line) else line.strip(",;\t| ") for line in lines)
+    # Nothing but a blank row tells a title from the inputs of a list in which one says "question".
+    titled = sum(map(bool, above)) <= _TITLE_ROWS and "" in above[-1:] and below
+    if any(above) and not titled and simplify(heading) in _HEADINGS:
+        fix = f"pass --input-column {simplify(heading)} if it is the header, or else save the file as .txt"
+        cause = f"{heading!r} could be a header or an input"
+        raise InputError(f"{path}, line {table.header_line}: {cause}: {fix}")
+    return _filled(zip(table.lines, table.texts(NAMES[0]), strict=True))
 
 
 def _only_column(path: str, text: str) -> _Numbered:
-    delimiter = "\t" if "\t" in text else ";" if all(";" in row for row in text.split("\n") if row) else ","
+    for line, row in _rows(path, text):
+        if "".join(row[1:]).strip():
+            raise InputError(
+                f"{path}, line {line}: {len(row)} cells, {_listed(row)}, and no column of inputs. "
+                f"Choose one with --input-column NAME, or head it as one of {', '.join(NAMES)}. "
+                "If each line is an input, save the file as .txt"
+            )
+        yield line, "".join(row[:1])
+
+
+def _rows(path: str, text: str) -> _Numbered:
+    rows = [row for row in text[: 1 << 18].split("\n")[:HEADER_LINES] if row.strip()]
+    delimiter = "\t" if "\t" in text else next((mark for mark in ";|" if _parts_cells(mark, rows)), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     line = 1
     try:
         for row in reader:
-            if "".join(row[1:]).strip():
-                fix = f"name the column of inputs in a header, as one of {', '.join(NAMES)}"
-                raise InputError(f"{path}, line {line}: {len(row)} cells: {fix}, or save it as .txt")
-            yield line, "".join(row[:1])
+            yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: a quote is out of place: {error}") from None
+
+
+def _parts_cells(mark: str, rows: list[str]) -> bool:
+    """Whether every row has the mark, or every one of several under a title."""
+    body = list(dropwhile(lambda row: mark not in row, rows))
+    enough = len(body) == len(rows) or len(rows) - len(body) <= _TITLE_ROWS <= len(body)
+    return enough and all(mark in row for row in body)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(cells.shown(name.strip()) for name in islice(names, _SHOWN_COLUMNS))

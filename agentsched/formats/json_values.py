@@ -92,7 +92,7 @@ def is_json(text: str) -> bool:
 
 def read_objects(path: str | os.PathLike[str]) -> list[Entry]:
     """The objects of a file that holds one object, a list of them, or one after another."""
-    return list(parse_objects(path, read_text(path)))
+    return list(parse_objects(path, read_text(path, most_rows=MAX_ROWS)))
 
 
 def read_object(path: str | os.PathLike[str], meant: str = "usable") -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from agentsched.core.errors import InputError
 from agentsched.formats import cells, request_log
 from agentsched.formats.json_values import Entry, is_json, parse_objects, read_objects
+from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.tables import Table, find_table, read_table
 from agentsched.formats.text import read_text
 
@@ -108,7 +109,7 @@ def _spelling(label: str) -> str:
 
 
 def _read(path: Path) -> list[Series]:
-    text = read_text(path)
+    text = read_text(path, most_rows=MAX_ROWS)
     if not text.strip():
         raise InputError(f"{path} is empty")
     if not is_json(text):

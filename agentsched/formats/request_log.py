@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from agentsched.core.errors import InputError
 from agentsched.formats.json_values import Entry, is_json, parse_objects
+from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.tables import Table, find_table, read_table
 from agentsched.formats.text import read_text
 
@@ -44,7 +45,7 @@ class RequestLog:
 
 def read_request_log(path: str | os.PathLike[str]) -> RequestLog:
     """Read a log. Raises `InputError` if it is not one, or if a request's times run backwards."""
-    text = read_text(path)
+    text = read_text(path, most_rows=MAX_ROWS)
     if not is_json(text):
         return from_table(read_table(path, *_COLUMNS))
     return from_entries(path, parse_objects(path, text))

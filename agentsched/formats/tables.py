@@ -3,8 +3,9 @@
     table = read_table(path, ["concurrency", "tpot_ms"], optional=["ttft_ms"])
     table.counts("concurrency", minimum=1), table.amounts("tpot_ms"), "ttft_ms" in table
 
-The header is the first row that names every required column, in any letter case and spacing. Cells are
-parted by commas, semicolons, tabs or bars. Every `InputError` names the file, the line and the cause.
+The header is the first row that names every required column, in any letter case and spacing, and has no
+row of the table above it. Cells are parted by commas, semicolons, tabs or bars.
+Every `InputError` names the file, the line and the cause.
 """
 
 import csv
@@ -41,6 +42,7 @@ class Table:
     lines: Sequence[int]
     columns: Mapping[str, Sequence[str]]
     notes: Sequence[str] = ()
+    header_line: int = 1
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -123,7 +125,7 @@ def read_table(
     aliases: Mapping[str, Sequence[str]] | None = None,
 ) -> Table:
     """Read the named columns of a file. `aliases` gives other headings that a column may have."""
-    text = read_text(path)
+    text = read_text(path, most_rows=MAX_ROWS)
     table = find_table(path, text, required, optional, aliases)
     if table is not None:
         return table
@@ -168,11 +170,22 @@ def find_table(
     for line, delimiter, header in _possible_headers(text):
         if any(headings[name].isdisjoint(header) for name in required):
             continue
+        above = [_splits(content) for content in _first_lines(text)[:line]]
+        own = above.pop()
+        if free_text and _continues_a_table(own, above):
+            return None
+        if not free_text and (first := _first_row_of_numbers(above, delimiter, len(required))):
+            cause = f"a row of values stands above the header in line {line}: put the header first"
+            raise InputError(f"{path}, line {first}: {cause}")
         places = {}
         for name, accepted in headings.items():
             found = [place for place, heading in enumerate(header) if heading in accepted]
             if len(found) > 1:
-                raise InputError(f"{path}, line {line}: {len(found)} columns stand for {name}: keep one")
+                names = ", ".join(cells.shown(own[delimiter][place]) for place in found)
+                fix = "keep one" + ", or choose one with --input-column" * free_text
+                raise InputError(
+                    f"{path}, line {line}: {len(found)} columns stand for {name}, {names}: {fix}"
+                )
             if found:
                 places[name] = found[0]
         # Under a lone heading nothing parts cells, so a comma needs no quotes.
@@ -185,12 +198,43 @@ def _headings(names: Sequence[str], aliases: Mapping[str, Sequence[str]] | None)
     return {name: set(map(simplify, (name, *(aliases or {}).get(name, ())))) for name in names}
 
 
+def _first_lines(text: str) -> list[str]:
+    return text[: 1 << 18].split("\n")[:HEADER_LINES]
+
+
+def _splits(content: str) -> dict[str, list[str]]:
+    """A line's cells under each delimiter."""
+    return {
+        mark: next(csv.reader([content[: 1 << 15]], delimiter=mark, skipinitialspace=True), [])
+        for mark in ",;\t|"
+    }
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _continues_a_table(own: Mapping[str, list[str]], above: Sequence[Mapping[str, list[str]]]) -> bool:
+    """Whether a line is a row of a table that began above it, rather than a header under a title."""
+    lone = all(len(row) < 2 for row in own.values())
+    for mark, row in own.items():
+        widest = max((_filled(each[mark]) for each in above), default=0)
+        like_a_row = widest >= min(3, _filled(row)) or any(map(cells.readings, row))
+        if widest > 1 and (lone or (len(row) > 1 and like_a_row)):
+            return True
+    return False
+
+
+def _first_row_of_numbers(above: Sequence[Mapping[str, list[str]]], mark: str, width: int) -> int | None:
+    for line, splits in enumerate(above, 1):
+        row = splits[mark]
+        if _filled(row) >= width and sum(bool(cells.readings(cell)) for cell in row) >= max(2, width - 1):
+            return line
+    return None
+
+
 def _possible_headers(text: str) -> Iterator[tuple[int, str, list[str]]]:
-    for line, content in enumerate(text[: 1 << 18].split("\n")[:HEADER_LINES], 1):
-        rows = {
-            mark: next(csv.reader([content[: 1 << 15]], delimiter=mark, skipinitialspace=True), [])
-            for mark in ",;\t|"
-        }
+    for line, rows in enumerate(map(_splits, _first_lines(text)), 1):
         # "input;" is a heading and an empty cell, though it would also pass for one heading.
         for delimiter, row in sorted(rows.items(), key=lambda pair: len(pair[1]) < 2):
             yield line, delimiter, [simplify(cell) for cell in row]
@@ -214,6 +258,11 @@ def _read_rows(
     first, width = min(places.values()), len(header)
     lines: list[int] = []
     skipped: list[int] = []
+    heading = _first_lines(text)[header_line - 1]
+    written = [
+        cell.strip()
+        for cell in next(csv.reader([heading[: 1 << 15]], delimiter=delimiter, skipinitialspace=True))
+    ]
     end = header_line
     try:
         for row in reader:
@@ -227,7 +276,7 @@ def _read_rows(
             if len(row) != width or not row[first][:1].isdigit():
                 if not "".join(row).strip():
                     continue
-                if [*map(simplify, row)] == header if free_text else _is_remark(row, header):
+                if [cell.strip() for cell in row] == written if free_text else _is_remark(row, header):
                     skipped.append(line)
                     continue
                 if "".join(row[width:]).strip():
@@ -244,7 +293,7 @@ def _read_rows(
     if not lines:
         raise InputError(f"{path} has no rows under the header in line {header_line}")
     note = f"Left out {len(skipped)} comment, total or repeated header row(s), the first in line"
-    return Table(path, delimiter, lines, columns, [f"{note} {skipped[0]}."] if skipped else [])
+    return Table(path, delimiter, lines, columns, [f"{note} {skipped[0]}."] if skipped else [], header_line)
 
 
 def _is_remark(row: list[str], header: list[str]) -> bool:

@@ -21,6 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_FIRST_KEY = re.compile(rb'\{\s*("[^"\n]+"\s*:)')
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "an Office document: save it as CSV or as text",
@@ -32,20 +33,25 @@ _NOT_TEXT = {
 }
 
 
-def read_text(path: str | os.PathLike[str], *, charset: str = _WINDOWS) -> str:
+def read_text(path: str | os.PathLike[str], *, charset: str = _WINDOWS, most_rows: int | None = None) -> str:
     """Read UTF-8, UTF-16, UTF-32 or else `charset`, gzipped or not, with every line ending as "\\n".
 
-    Raises `InputError` for a file that is missing, binary, damaged or over 1 GiB.
+    Raises `InputError` for a file that is missing, binary, damaged, over 1 GiB or has over `most_rows`.
     """
-    return read_within(path, limits.MAX_BYTES, charset)
+    return read_within(path, limits.MAX_BYTES, charset, most_rows)
 
 
-def read_within(path: str | os.PathLike[str], most_bytes: int, charset: str = _WINDOWS) -> str:
+def read_within(
+    path: str | os.PathLike[str], most_bytes: int, charset: str = _WINDOWS, most_rows: int | None = None
+) -> str:
     """`read_text`, for a kind of file that has a lower limit."""
     data = _read_bytes(Path(path), most_bytes)
     for opening, kind in _NOT_TEXT.items():
         if re.match(opening, data):
             raise InputError(f"{path} is not text: it is {kind}")
+    # Before decoding, which doubles the memory, and before parsing, which takes many times more.
+    if most_rows is not None and len(data) > most_rows and _count_rows(data) > most_rows:
+        raise InputError(f"{path} holds more than the limit of {most_rows:,} rows")
     try:
         text = _decode(data, charset)
     except UnicodeDecodeError as error:
@@ -77,6 +83,13 @@ def read_json_lines(path: Path) -> Iterator[str]:
                 yield line if line.isascii() else _decode_line(line.encode("latin-1"), "replace")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _count_rows(data: bytearray) -> int:
+    """How often the key of the first JSON object comes, or else the lines under a header."""
+    if key := _FIRST_KEY.search(data, 0, 4096):
+        return data.count(key[1])
+    return max(data.count(b"\n"), data.count(b"\r")) - data[-4:].rstrip(b"\0").endswith((b"\n", b"\r"))
 
 
 def _read_bytes(path: Path, most: int) -> bytearray:

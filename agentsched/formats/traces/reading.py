@@ -10,6 +10,7 @@ from agentsched.core.demand import Trace
 from agentsched.core.errors import InputError, check_amount
 from agentsched.formats import request_log
 from agentsched.formats.json_values import Entry, is_json, parse_objects
+from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.tables import Table, header_fault
 from agentsched.formats.text import read_text
 from agentsched.formats.traces import azure, logged, mooncake, otel, spans, weka
@@ -67,7 +68,7 @@ def _read_calls(path: Path, name: str, content: _Content) -> Trace:
 
 
 def _open_file(path: Path) -> tuple[str, _Content]:
-    text = read_text(path)
+    text = read_text(path, most_rows=MAX_ROWS)
     if found := _recognise(path, text):
         return found
     if not text.strip():
@@ -129,7 +130,7 @@ def _traces_in(folder: Path, notes: list[str]) -> Iterator[tuple[Path, str, _Con
 
 def _text_if_any(path: Path) -> str:
     try:
-        return read_text(path)
+        return read_text(path, most_rows=MAX_ROWS)
     except InputError:
         # A picture beside the traces is no fault, but a damaged trace is.
         if path.suffix.lower() in (".json", ".jsonl", ".gz", ".csv"):
