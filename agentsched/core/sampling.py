@@ -10,6 +10,8 @@ from agentsched.core.demand import BatchCost, Demand, LlmDemand, Pause, Program,
 from agentsched.core.errors import InputError
 from agentsched.core.work import Kind
 
+WIDEST_JOIN = 16
+"""More steps than this are joined in one, so that two wide fans do not need an edge for each pair."""
 MAX_STEPS = 100_000
 BLOCK_TOKENS = 64
 MAX_CONVERSATION_TOKENS = 1_000_000_000
@@ -196,6 +198,8 @@ class Parallel:
         if draft.after is None:
             draft.after = [(index - 1,) if index else () for index in range(len(draft.steps))]
             draft.tips = (len(draft.steps) - 1,) if draft.steps else ()
+        if min(len(draft.tips), len(self.branches)) > WIDEST_JOIN:
+            draft.add(Pause(0.0))
         fork, ends = draft.tips, set[int]()
         conversation = longest = draft.conversation
         for branch in self.branches:

@@ -24,6 +24,7 @@ from agentsched.sim.cpu import Processors
 from agentsched.sim.offering import Offering, Supply
 from agentsched.sim.progress import Flight, Work
 
+_MOST_AWAITED = 256
 _SHORTEST_JOB_S = 0.001
 """Less detokenising than this is done with the tokenising, to save an event."""
 
@@ -322,11 +323,7 @@ class Simulation:
         for index in flight.followers[work.index]:
             flight.awaited[index] -= 1
             if not flight.awaited[index]:
-                self._ready(
-                    flight,
-                    index,
-                    tuple(span for other in flight.after[index] for span in flight.spans[other]),
-                )
+                self._ready(flight, index, _joined([flight.spans[other] for other in flight.after[index]]))
         flight.left -= 1
         if not flight.left:
             self._leave(flight, "completed")
@@ -347,3 +344,11 @@ class Simulation:
             self.carried_requests += 1
         if self._offering.closed and self._arrived < self._scenario.requests:
             self._arrive()
+
+
+def _joined(groups: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The spans that a step waited for. Of very many, the last to end, or two fans would list every pair."""
+    if len(groups) == 1:
+        return groups[0]
+    spans = tuple(span for group in groups for span in group)
+    return spans if len(spans) <= _MOST_AWAITED else tuple(sorted(set(spans))[-_MOST_AWAITED:])

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from agentsched.core.demand import Pause, Trace
 from agentsched.core.errors import InputError
+from agentsched.core.sampling import WIDEST_JOIN
 from agentsched.formats.json_values import Entry
 from agentsched.formats.limits import MAX_DEPTH
 from agentsched.formats.traces.spans import LLM_OPERATIONS, TOOL_OPERATION, Span, spans_in
@@ -19,8 +20,6 @@ from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
 
 # An overlap under 1 ms and under 1% of the earlier span is put down to clocks and late bookkeeping.
 _SKEW_NS = 1_000_000
-# More steps than this are joined in one, so that two wide fans do not need an edge for each pair.
-_WIDEST_JOIN = 16
 
 _NOTES = {
     "repeated": "Left out {:,} repeated span(s).",
@@ -136,11 +135,16 @@ def _add_span(steps: Steps, span: Span, after: After) -> After:
         ready, gap_s = _since(ended, child.start_ns)
         if not running:
             ready = _own_time(steps, span, gap_s, ready)
-            if len(ready) > _WIDEST_JOIN:
+            if len(ready) > WIDEST_JOIN:
                 ready = steps.add(Pause(0.0), ready)
             ended = [_Done(child.start_ns, child.start_ns, child.start_ns, ready)]
-        elif span.role != "llm":
-            ready = steps.think(gap_s, ready)
+        else:
+            if len(ready) > WIDEST_JOIN:
+                ready = steps.add(Pause(0.0), ready)
+                over, starts, ends, _ = zip(*ended, strict=True)
+                ended = [_Done(max(over), max(starts), max(ends), ready)]
+            if span.role != "llm":
+                ready = steps.think(gap_s, ready)
         over_ns = child.end_ns - min(_SKEW_NS, (child.end_ns - child.start_ns) // 100)
         heapq.heappush(running, _Done(over_ns, child.start_ns, child.end_ns, _add_span(steps, child, ready)))
     ready, gap_s = _since(_advance(ended, running, span.end_ns), span.end_ns)
