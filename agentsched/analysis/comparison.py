@@ -5,8 +5,14 @@ from typing import Any
 
 from agentsched.analysis import energy, learned
 from agentsched.analysis.table import printable, table
+from agentsched.core.records import WASTED_GUESS
 
 Run = Mapping[str, Any]
+
+_FULL = 0.8
+"""The share of the cores' time from which they count as full."""
+_QUEUEING = 0.05
+"""The share of the time from which a wait counts as a queue."""
 
 
 def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
@@ -181,15 +187,55 @@ def _change(before: float, after: float) -> str:
 
 
 def bottleneck(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
+    """Where calls spent longest, unless that is the LLM and work queued for something else."""
     run = runs[0]
     if run["bottleneck"] is None:
         return ""
+    tools = [s for s in run["stages"] if s["kind"] == "tool" and not s["name"].endswith(WASTED_GUESS)]
+    on_cpu = environment.get("device") == "cpu"
     if run["bottleneck"]["resource"] == "llm":
-        what = "the LLM" + (", on the CPU" if environment.get("device") == "cpu" else "")
-    else:
-        tools = (stage for stage in run["stages"] if stage["kind"] == "tool")
+        if queue := _queue_before_the_llm(run, tools, on_cpu):
+            return f"Bottleneck: {queue[0]} ({queue[1]} under {run['policy']})."
+        what = "the LLM" + ", on the CPU" * on_cpu
+    elif tools:
         slowest = max(tools, key=lambda stage: stage["queued_s"] + stage["running_s"])
         what = f"the tools, above all {printable(slowest['name'])}"
+    else:
+        return ""
     return (
         f"Bottleneck: {what} ({run['bottleneck']['share']:.0%} of the time in calls under {run['policy']})."
     )
+
+
+def _queue_before_the_llm(run: Run, tools: Sequence[Run], on_cpu: bool) -> tuple[str, str] | None:
+    """What work queued for, and the evidence. An LLM call is long even on an idle GPU, so length is none."""
+
+    def total(stages: Sequence[Run], *keys: str) -> float:
+        return sum(stage.get(key) or 0.0 for stage in stages for key in keys)
+
+    llm = [stage for stage in run["stages"] if stage["kind"] != "tool"]
+    admission_s = (run["latency_s"]["wait"]["mean"] or 0.0) * run["counts"]["completed"]
+    if not (all_s := total([*tools, *llm], "queued_s", "running_s") + admission_s):
+        return None
+    busy = run["utilization"]["cpu"] or 0.0
+    if on_cpu and (cpu_s := total(run["stages"], "cpu_s")):
+        busy *= total(tools, "cpu_s") / cpu_s  # The rest is the LLM's own.
+    if busy >= _FULL:
+        return "the cores", f"{busy:.0%} busy"
+
+    held_for = (run.get("learned") or {}).get("bottleneck")
+    cores_s = total(tools, "queued_s", "runqueue_s") + admission_s * (held_for in ("cores", "slowdown"))
+    llm_s = total(llm, "queued_s") + admission_s * (held_for in ("llm", "kv"))
+    if cores_s >= _QUEUEING * all_s:
+        for_workers = (run.get("workers") or {}).get("limited") and total(tools, "runqueue_s") < cores_s / 2
+        what = ("the workers" if for_workers else "the cores") + " and the LLM" * (llm_s > 2 * cores_s)
+        return (
+            what,
+            f"waiting for {'a worker' if for_workers else 'a core'} took {cores_s / all_s:.0%} of the time",
+        )
+    if admission_s >= _QUEUEING * all_s and llm_s < _QUEUEING * (all_s - admission_s):
+        return (
+            "the policy's limit on requests",
+            f"waiting for admission took {admission_s / all_s:.0%} of the time",
+        )
+    return None

@@ -48,7 +48,7 @@ def sentences(runs: Sequence[Run], environment: Mapping[str, Any]) -> list[str]:
         *map(_losses, runs),
         _overload(runs),
         _unranked(rivals, runs),
-        _bottleneck(best[0], environment),
+        bottleneck(best, environment),
         _energy(served),
         _certainty(best, rivals),
     ]
@@ -161,13 +161,6 @@ def _overload(runs: Sequence[Run]) -> str:
 def _unranked(rivals: Sequence[Run], runs: Sequence[Run]) -> str:
     behind = [run for run in runs if run not in rivals]
     return f"Not ranked, for losing more requests or falling behind: {_names(behind)}." if behind else ""
-
-
-def _bottleneck(run: Run, environment: Mapping[str, Any]) -> str:
-    named = any(stage["kind"] == "tool" for stage in run["stages"])
-    return (
-        bottleneck([run], environment) if named or (run["bottleneck"] or {}).get("resource") == "llm" else ""
-    )
 
 
 def _energy(runs: Sequence[Run]) -> str:
