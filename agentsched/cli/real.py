@@ -115,7 +115,7 @@ def options(args: argparse.Namespace, parts: Sequence[workloads.Part]) -> Option
         fetch_model(chosen.model or DEFAULT_MODEL)  # Fails sooner than after an index has been built.
     elif chosen.fallback == "local":
         fetch_model(str(chosen.fallback_model))
-    elif chosen.backend == "http":
+    if chosen.backend == "http":
         # A user's own agent may name a model in each call.
         asyncio.run(check_servers(chosen, needs_model=not all(part.own for part in parts)))
     return chosen

@@ -1,8 +1,10 @@
 """Makes the LLM back end that the options name. It imports Ray only for the embedded engine."""
 
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from agentsched.core.errors import InputError
 from agentsched.llm.backend import Backend
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.hub import DEFAULT_MODEL
@@ -28,11 +30,13 @@ def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
 
 async def check_servers(options: Options, needs_model: bool = False) -> None:
     """Raise the `InputError` that opening the servers would, before anything slow has been started."""
-    backend: Backend = _server(options, needs_model)
-    if options.fallback == "http":
-        backend = _join(options, backend, _fallback_server(options))
+    first = _server(options)
+    backend = _join(options, first, _fallback_server(options)) if options.fallback == "http" else first
     try:
-        await backend.open()
+        with suppress(InputError) if options.fallback == "local" else nullcontext():
+            await backend.open()
+        if needs_model:
+            first.require_model()
     finally:
         await backend.close()
 
@@ -47,12 +51,11 @@ def _local(options: Options, model: str | None, surroundings: "Surroundings") ->
     )
 
 
-def _server(options: Options, needs_model: bool = False) -> Backend:
+def _server(options: Options) -> client.HttpLlm:
     return _client(options)(
         endpoint.parse_endpoints("llm", str(options.llm)),
         options.model,
         options.key,
-        needs_model=needs_model,
     )
 
 

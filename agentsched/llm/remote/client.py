@@ -44,7 +44,7 @@ _MODELS_SHOWN = 8
 
 
 class HttpLlm:
-    """With `needs_model`, opening fails unless there is a model for the calls that name none."""
+    """`model` is for the calls that name none. Without it, they get the server's only model."""
 
     basis: Basis = "measured"
 
@@ -57,7 +57,6 @@ class HttpLlm:
         stall_s: float = STALL_S,
         retries: int = RETRIES,
         poll_s: float = 1.0,
-        needs_model: bool = False,
         is_fallback: bool = False,
     ) -> None:
         self._replicas = [Replica(each, Connection(each, key_for(each))) for each in endpoints]
@@ -67,7 +66,6 @@ class HttpLlm:
         self._model_given = model is not None
         self._served_model: str | None = None
         """What the server calls the model, if it does not list it under the name that was given."""
-        self._needs_model = needs_model
         self._is_fallback = is_fallback
         self._flag_prefix = "--fallback-" if is_fallback else "--"
         self._stall_s = stall_s
@@ -91,10 +89,14 @@ class HttpLlm:
                     raise InputError(message)
             elif fault is not None:
                 raise fault
-        if self._needs_model and self._model is None:
-            raise InputError(self._no_model(next(each for each in self._replicas if each.checked)))
         if unchecked:  # A policy has to know the size of the KV cache before it admits the first batch.
             await self._poller.poll()
+
+    def require_model(self) -> None:
+        """After `open`: raise `InputError` if a call that names no model is known to fail."""
+        for replica in self._replicas:
+            if replica.checked and self._model is None:
+                raise InputError(self._no_model(replica))
 
     def isolate_prompt_caches(self) -> None:
         self._nonce = nonce.new_nonce()
@@ -187,7 +189,7 @@ class HttpLlm:
         try:
             replica.models = await replica.connection.models()
         except Fault as fault:
-            if not self._may_serve_without_list(fault):
+            if not self._may_serve_without_list(replica, fault):
                 raise
         if self._model is None and len(replica.models) == 1:
             self._model = replica.models[0]
@@ -197,13 +199,14 @@ class HttpLlm:
             raise Fault(f"has no model {self._model!r}: give {flag} one of {_shown(replica.models)}")
         replica.checked = True
 
-    def _may_serve_without_list(self, fault: Fault) -> bool:
+    def _may_serve_without_list(self, replica: Replica, fault: Fault) -> bool:
         """A restricted key or a gateway can deny /models and still allow chat completions."""
         if not isinstance(fault, BadStatus):
             return isinstance(fault, NoList) and self._model is not None
         if fault.outage or fault.status < 400 or fault.status == 401:
             return False
-        return self._model is not None or not (fault.transient or (self._needs_model and fault.status == 403))
+        lacks_key = fault.status == 403 and replica.connection.key is None
+        return self._model is not None or not (fault.transient or lacks_key)
 
     async def _answers_to(self, replica: Replica, model: str) -> bool:
         """Servers take names that they do not list, such as Ollama's without ":latest". One token tells."""

@@ -22,10 +22,10 @@ class Stub:
 
     A script is a response, or a list of steps: text, a delta, raw bytes, seconds to pause, an event to wait
     for, or None to cut the connection. The reply is then finished properly, unless the list ends in `...`.
-    `models` and `metrics` may be functions that give a response. Only `models` and `aliases` are served.
+    `models` and `metrics` may be functions that give a response. With `aliases`, other models get a 404.
     """
 
-    def __init__(self, *scripts, usual=("ok",), models=("tiny",), aliases=(), key=None, metrics=None):
+    def __init__(self, *scripts, usual=("ok",), models=("tiny",), aliases=None, key=None, metrics=None):
         self.scripts, self.usual, self.key, self.metrics = [*scripts], usual, key, metrics
         self.models, self.aliases = models, aliases
         self.bodies, self.requests = [], []
@@ -75,7 +75,7 @@ class Stub:
         if request.path != "/v1/chat/completions":
             return web.Response(status=404)
         request.fields = body = await request.json()
-        if isinstance(self.models, list | tuple) and body["model"] not in (*self.models, *self.aliases):
+        if self.aliases is not None and body["model"] not in (*self.models, *self.aliases):
             return web.json_response({"error": {"message": "no such model"}}, status=404)
         self.bodies.append(body)
         script = self.scripts.pop(0) if self.scripts else self.usual

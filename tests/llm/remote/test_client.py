@@ -70,14 +70,16 @@ async def test_the_first_token_is_anything_generated_but_not_the_role(bench, del
         ({"up": False}, {}, "cannot be reached: Connection refused"),
         ({"key": "other"}, {"key": KEY}, "refused the key in MY_KEY"),
         ({"key": "other"}, {}, "no key: pass --api-key-env NAME"),
-        ({}, {"model": "huge"}, "no model 'huge': give --model one of tiny"),
+        ({"aliases": ()}, {"model": "huge"}, "no model 'huge': give --model one of tiny"),
         ({"models": ["a", "b"]}, {}, r"2 models \(a, b\): name one with --model"),
         ({"models": None}, {}, "lists no model"),
     ],
 )
 async def test_open_names_the_cause_in_one_line(bench, server, settings, cause):
+    client = bench.client(await bench.stub(**server), **settings)
     with pytest.raises(InputError, match=cause) as caught:
-        await bench.client(await bench.stub(**server), needs_model=True, **settings).open()
+        await client.open()
+        client.require_model()
     assert "\n" not in str(caught.value) and KEY not in str(caught.value)
 
 

@@ -26,8 +26,16 @@ async def test_a_call_brings_its_own_model_and_headers_and_no_cap(bench, tmp_pat
     (sent,) = (request for request in stub.requests if request.method == "POST")
     assert sent.headers["X-Team"] == "red" and sent.fields["model"] == "small"
     assert sent.fields["messages"] == [{"role": "user", "content": "Hi"}] and "max_tokens" not in sent.fields
-    assert await asyncio.to_thread(main, ["run", "chat", "--llm", stub.url, "--out", str(tmp_path)]) == 2
-    assert "name one with --model" in capsys.readouterr().err
+    fallbacks = [
+        f"{stub.url} --fallback-model small",
+        "local --fallback-model HuggingFaceTB/SmolLM2-135M-Instruct",
+    ]
+    for fallback in ("", *(f"--fallback-llm {each}" for each in fallbacks)):
+        assert (
+            await asyncio.to_thread(main, f"run chat --llm {stub.url} {fallback} --out {tmp_path}".split())
+            == 2
+        )
+        assert "name one with --model" in capsys.readouterr().err
 
 
 async def test_the_fallback_says_that_it_answered_and_with_which_model(bench):

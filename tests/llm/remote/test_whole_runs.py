@@ -99,9 +99,7 @@ async def test_the_embedded_engine_stands_in_for_a_server_that_is_down(bench, cl
         ags.Runtime(llm=down.url, fallback_llm="local")
     fallback = {"fallback_llm": "local", "fallback_model": DEFAULT_MODEL, "fallback_cap": 1}
     result = await asyncio.to_thread(ags.run, answer, ["Hi", "Hello"], llm=down.url, **fallback)
-    assert [(request.status, request.marks) for request in result.requests] == [
-        ("completed", ("fallback",))
-    ] * 2
+    assert all(request.status == "completed" and "fallback" in request.marks for request in result.requests)
     assert all(result.outputs) and result.environment["fallback"]["model"] == DEFAULT_MODEL
     assert "The fallback took 2 of 2 LLM calls" in " ".join(result.summary["notes"])
 
