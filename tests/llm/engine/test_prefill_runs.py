@@ -101,7 +101,7 @@ def test_one_prefill_span_runs_from_the_call_to_the_first_token(result):
     assert (
         result.requests[0].admitted_s <= prefill.ready_s <= prefill.start_s < prefill.end_s == decode.start_s
     )
-    assert prefill.cpu_s > 0 and result.requests[0].marks == ("cpu-prefill",)
+    assert prefill.cpu_s > 0 and result.requests[0].marks == ("cpu-prefill", "truncated")
 
 
 def test_a_job_waits_for_its_turn_in_the_scheduler(result):
@@ -120,7 +120,7 @@ def test_a_bad_prompt_gets_the_engines_own_error(result):
 
 
 def test_the_engine_does_what_the_cpu_cannot(result):
-    assert not result.requests[4].marks
+    assert "cpu-prefill" not in result.requests[4].marks
     assert [span.name for request in (4, 6) for span in spans_of(result, request)] == ["llm"] * 4
     notes = " ".join(result.summary["notes"])
     assert "over the 3 MB" in notes and "lost with its worker" in notes and "Workers limited" not in notes
