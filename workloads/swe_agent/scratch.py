@@ -4,9 +4,7 @@ Commands may have left anything in it, and this code runs outside the sandbox. S
 opens nothing but regular files.
 """
 
-import difflib
 import fcntl
-import filecmp
 import os
 import shutil
 import stat
@@ -20,13 +18,12 @@ from pathlib import Path
 
 import agentsched as ags
 
-from .clipping import Clipped
+from .patch import make_patch
 
-_LEFT_OUT = (".git", ".hg", ".svn", ".env", ".env.*", ".venv", ".tox", ".*_cache", "__pycache__")
+_LEFT_OUT = (".git", ".hg", ".svn", ".venv", ".tox", ".*_cache", "__pycache__")
+_SECRETS = (".env", ".env.*")
 _TESTS = ("test*.py", "*_test.py", "conftest.py", "test", "tests")
 _MAX_COPY_BYTES = 200_000_000
-_MAX_DIFFED_BYTES = 500_000
-_DIFF_BYTES = 20_000
 _PREFIX = "agentsched-swe-"
 
 _leases: dict[Path, int] = {}
@@ -73,28 +70,15 @@ class Scratch:
         _copy(self.original, self.project)
 
     def diff(self) -> str:
-        """What has changed, as a unified diff of bounded length."""
+        """All that has changed, as a patch for `git apply`."""
         _unlock(self.project)
-        before, after = _files(self.original), _files(self.project)
-        diff = Clipped(_DIFF_BYTES)
-        for name in sorted(before | after):
-            old, new = before.get(name), after.get(name)
-            if old and new and filecmp.cmp(old, new, shallow=False):
-                continue
-            old_lines, new_lines = _lines(old), _lines(new)
-            if old_lines is None or new_lines is None or old_lines == new_lines:
-                lines = iter([f"{name} changed, and is empty, binary or too large to show"])
-            else:
-                lines = difflib.unified_diff(old_lines, new_lines, f"a/{name}", f"b/{name}")
-            for line in lines:
-                diff.add(line.removesuffix("\n").encode(errors="replace") + b"\n")
-        return diff.text()
+        return make_patch(_files(self.original), _files(self.project), self.root)
 
     def restore_tests(self) -> None:
         """Put the original tests back, so that editing or deleting them does not make them pass."""
         _unlock(self.project)
         for name, source in _files(self.original).items():
-            if not any(fnmatch(part, pattern) for part in name.parts for pattern in _TESTS):
+            if source.is_symlink() or not any(fnmatch(part, test) for part in name.parts for test in _TESTS):
                 continue
             for parent in reversed(name.parents[:-1]):
                 folder = self.project / parent
@@ -130,22 +114,23 @@ def remove_abandoned() -> None:
             Scratch(root).remove(patience_s=0.1)
 
 
-def _walk(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """Parents come before their contents. Version control, caches, venvs and .env files are left out."""
+def _walk(folder: Path, left_out: tuple[str, ...] = _LEFT_OUT) -> Iterator[os.DirEntry[str]]:
+    """Parents come before their contents. Venvs are left out, whatever their names."""
     with os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
-        if any(fnmatch(entry.name, pattern) for pattern in _LEFT_OUT):
+        if any(fnmatch(entry.name, pattern) for pattern in left_out):
             continue
         if not entry.is_dir(follow_symlinks=False):
             yield entry
         elif not os.path.lexists(os.path.join(entry, "pyvenv.cfg")):
             yield entry
-            yield from _walk(Path(entry))
+            yield from _walk(Path(entry), left_out)
 
 
 def _files(folder: Path) -> dict[Path, Path]:
-    paths = (Path(entry) for entry in _walk(folder) if entry.is_file(follow_symlinks=False))
+    """The regular files and the links, by relative name."""
+    paths = (Path(entry) for entry in _walk(folder) if entry.is_symlink() or entry.is_file())
     return {path.relative_to(folder): path for path in paths}
 
 
@@ -154,7 +139,7 @@ def _copy(source: Path, target: Path) -> None:
     if target.is_relative_to(source):
         raise ags.InputError(f"{source} holds the folder for temporary files, so it cannot be copied there")
     size_bytes = 0
-    for entry in _walk(source):
+    for entry in _walk(source, (*_LEFT_OUT, *_SECRETS)):
         path = Path(entry)
         copy = target / path.relative_to(source)
         if entry.is_symlink():
@@ -169,14 +154,6 @@ def _copy(source: Path, target: Path) -> None:
                 raise ags.InputError(f"{source} is too large to copy: over {_MAX_COPY_BYTES // 10**6} MB")
             shutil.copyfile(path, copy)
             copy.chmod(entry.stat().st_mode & 0o777 | 0o600)
-
-
-def _lines(path: Path | None) -> list[str] | None:
-    if path is None:
-        return []
-    if path.stat().st_size > _MAX_DIFFED_BYTES or b"\0" in (data := path.read_bytes()):
-        return None
-    return [line.decode(errors="replace") for line in data.splitlines(keepends=True)]
 
 
 def _unlock(root: Path) -> None:

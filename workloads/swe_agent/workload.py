@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -39,6 +40,8 @@ def load(
             raise ags.InputError(f"{flag} must be a number above 0, not {value}")
     if not test_command.strip():
         raise ags.InputError("--test-command is empty")
+    if shutil.which("git") is None:
+        raise ags.InputError("swe_agent needs git to make its patches (apt install git)")
     remove_abandoned()
     bwrap, problem = find_bwrap()
     if bwrap is None and not scripted and not allow_unsandboxed:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 import tempfile
 
 import pytest
@@ -91,7 +92,11 @@ def test_without_a_working_sandbox_a_model_needs_the_opt_in(tmp_path, monkeypatc
     if reason == "no namespaces":
         (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: no namespaces' >&2; exit 1\n")
         (tmp_path / "bwrap").chmod(0o755)
+    git = shutil.which("git")
     monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ags.InputError, match="needs git"):
+        load()
+    (tmp_path / "git").symlink_to(git)
     with pytest.raises(ags.InputError, match=f"{reason}.*Install bubblewrap.*--allow-unsandboxed"):
         load(scripted=False)
     for loaded in (load(), load(scripted=False, allow_unsandboxed=True)):
