@@ -12,6 +12,8 @@ from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 
 import agentsched as ags
 
+from .public_addresses import PublicHandler, require_public_host
+
 MAX_BYTES = 5_000_000
 MAX_REDIRECTS = 5
 
@@ -29,13 +31,13 @@ class Page:
     """What the server declared, which may be wrong."""
 
 
-def fetch(url: str, timeout_s: float) -> Page:
+def fetch(url: str, timeout_s: float, allow_private: bool = False) -> Page:
     """Raises `ToolError`, with the URL and the reason, for anything but a whole HTML page."""
     deadline = time.monotonic() + timeout_s
     target = url
     try:
         for _ in range(MAX_REDIRECTS + 1):
-            with _open(target, deadline) as response:
+            with _open(target, deadline, allow_private) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return Page(url, _body(response, deadline), response.headers.get_content_charset())
                 # http.client reads headers as Latin-1, so this gives the server's bytes back.
@@ -51,7 +53,7 @@ def fetch(url: str, timeout_s: float) -> Page:
         raise ags.ToolError(f"cannot fetch {where}: {reason}") from None
 
 
-def _open(url: str, deadline: float) -> HTTPResponse:
+def _open(url: str, deadline: float, allow_private: bool) -> HTTPResponse:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https"):
         raise ValueError("only http and https are allowed")
@@ -61,14 +63,24 @@ def _open(url: str, deadline: float) -> HTTPResponse:
         raise ValueError("a user name or password in a URL is not supported")
     path, query = (quote(part, string.punctuation) for part in (parts.path, parts.query))
     address = urlunsplit((parts.scheme, parts.netloc.encode("idna").decode(), path, query, ""))
+    proxied = (
+        parts.scheme in urllib.request.getproxies()
+        and not _is_loopback(parts.hostname)
+        and not urllib.request.proxy_bypass(parts.netloc)
+    )
+    if not allow_private:
+        require_public_host(parts.hostname, proxied)
     # A bare opener follows no redirect and knows no other scheme. The stock one reads files and speaks FTP.
     opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.HTTPHandler())
     opener.add_handler(urllib.request.UnknownHandler())
-    if parts.scheme == "https" or not _is_loopback(parts.hostname):
-        opener.add_handler(urllib.request.HTTPSHandler())
-    if not _is_loopback(parts.hostname):
+    if proxied:
         opener.add_handler(urllib.request.ProxyHandler())
+    if proxied or allow_private:
+        opener.add_handler(urllib.request.HTTPHandler())
+        if proxied or parts.scheme == "https":  # It may load the system's certificates, which is slow.
+            opener.add_handler(urllib.request.HTTPSHandler())
+    else:
+        opener.add_handler(PublicHandler())
     request = urllib.request.Request(address, headers=_HEADERS)
     response: HTTPResponse = opener.open(request, timeout=_left_s(deadline))
     return response

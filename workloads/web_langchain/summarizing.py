@@ -5,7 +5,6 @@ import importlib
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import agentsched as ags
 
@@ -14,9 +13,10 @@ from .fetching import Page
 
 SUMMARY_SENTENCES = 3
 MAX_SENTENCES = 600
-"""LexRank compares every sentence with every other, so a book would take hours."""
+"""LexRank compares all pairs, so a longer page is first reduced to the best sentences of each section."""
 MAX_SENTENCE_CHARACTERS = 400
 
+_SECTION_SENTENCES = 100
 _MIN_SENTENCE_WORDS = 4  # anything shorter is a heading, a button or a menu entry
 _FURNITURE = ("nav", "aside", "footer", "button", "select", "svg")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) (?![a-z])|(?<=[\u3002\uff01\uff1f])")
@@ -43,13 +43,21 @@ class Reader:
 
     def summary(self, text: str) -> str:
         """The most central sentences, in the order of the text."""
+        sentences = list(dict.fromkeys(_sentences(text)))
+        while len(sentences) > MAX_SENTENCES:
+            starts = range(0, len(sentences), _SECTION_SENTENCES)
+            sentences = [
+                one for at in starts for one in self._central(sentences[at : at + _SECTION_SENTENCES])
+            ]
+        return " ".join(self._central(sentences)) or " ".join(text.split())[:MAX_SENTENCE_CHARACTERS]
+
+    def _central(self, sentences: list[str]) -> list[str]:
         from sumy.models.dom import ObjectDocumentModel, Paragraph, Sentence
 
-        distinct = dict.fromkeys(islice(_sentences(text), MAX_SENTENCES))
-        if len(distinct) <= SUMMARY_SENTENCES:
-            return " ".join(distinct) or " ".join(text.split())[:MAX_SENTENCE_CHARACTERS]
-        document = ObjectDocumentModel([Paragraph([Sentence(sentence, self) for sentence in distinct])])
-        return " ".join(map(str, self._lexrank(document, SUMMARY_SENTENCES)))
+        if len(sentences) <= SUMMARY_SENTENCES:
+            return sentences
+        document = ObjectDocumentModel([Paragraph([Sentence(sentence, self) for sentence in sentences])])
+        return list(map(str, self._lexrank(document, SUMMARY_SENTENCES)))
 
 
 def extract(_: Reader, pages: Sequence[Page]) -> list[str]:
@@ -72,9 +80,10 @@ def summarize(reader: Reader, texts: Sequence[str]) -> list[str]:
 def _sentences(text: str) -> Iterator[str]:
     for paragraph in re.split(r"\n\s*\n", text):
         for sentence in _SENTENCE_END.split(" ".join(paragraph.split())):
-            cut = sentence.strip()[:MAX_SENTENCE_CHARACTERS]
-            if len(Reader.to_words(cut)) >= _MIN_SENTENCE_WORDS:
-                yield cut
+            for start in range(0, len(sentence), MAX_SENTENCE_CHARACTERS):
+                piece = sentence[start : start + MAX_SENTENCE_CHARACTERS].strip()
+                if len(Reader.to_words(piece)) >= _MIN_SENTENCE_WORDS:
+                    yield piece
 
 
 def _decode(page: Page) -> str:

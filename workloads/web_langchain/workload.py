@@ -19,6 +19,7 @@ def load(
     *,
     fetch_timeout: Annotated[float, "the most seconds to wait for a page"] = 20.0,
     max_tokens: Annotated[int, "the most tokens in an answer"] = 32,
+    allow_private_urls: Annotated[bool, "fetch from this machine and its local network too"] = False,
 ) -> Workload:
     """Answer questions from web pages with a LangGraph graph that summarises them with LexRank."""
     if max_tokens < 1:
@@ -36,14 +37,14 @@ def load(
     )
     extract = ags.tool(summarizing.extract, setup=summarizing.Reader, idempotent=True, effects="none")
     summarize = ags.tool(summarizing.summarize, setup=summarizing.Reader, idempotent=True, effects="none")
+    site = saved_site.serve()
     graph = WebGraph(
-        fetch=lambda url: fetch(url, fetch_timeout),
+        fetch=lambda url: fetch(url, fetch_timeout, allow_private_urls or url.startswith(f"{site.address}/")),
         extract=extract,
         summarize=summarize,
         generate=lambda prompt: ags.generate(prompt, max_tokens=max_tokens),
     )
     warm_up()
-    site = saved_site.serve()
 
     async def web_langchain(line: str) -> dict[str, Any]:
         question, urls = parse(line)

@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.read()
             return
         status, headers, body = ROUTES.get(self.path, (404, HTML, b"<p>Gone</p>"))
+        if self.path == "http://pages.invalid/inwards":  # asked of us as a proxy
+            status, headers = 302, {"Location": f"{self.server.url}/cats"}
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             for name, value in headers.items():

@@ -1,7 +1,13 @@
+import socket
+from functools import partial
+
 import pytest
 
 from agentsched import ToolError
-from agentsched.workloads.web_langchain.fetching import Page, fetch
+from agentsched.workloads.web_langchain import fetching
+from agentsched.workloads.web_langchain.fetching import Page
+
+fetch = partial(fetching.fetch, allow_private=True)
 
 
 def test_redirects_compression_and_non_ascii_paths(web):
@@ -51,3 +57,22 @@ def test_a_proxy_is_used_but_never_for_loopback(web, refusing, monkeypatch):
     with pytest.raises(ToolError, match="404"):
         fetch("http://pages.invalid/cats", 10)
     assert web.seen[-1] == "http://pages.invalid/cats"
+
+
+def test_a_redirect_cannot_lead_to_a_private_address(web, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", web.url)
+    with pytest.raises(ToolError, match=r"redirected to .*not a public address"):
+        fetching.fetch("http://pages.invalid/inwards", 10)
+    assert web.seen == ["http://pages.invalid/inwards"]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_name_that_resolves_to_a_private_address_only_when_connecting_is_refused(web, monkeypatch, scheme):
+    answers = [socket.getaddrinfo("127.0.0.1", web.server_port, type=socket.SOCK_STREAM), []]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: answers.pop())
+    monkeypatch.setenv("no_proxy", "*")
+    with pytest.raises(ToolError, match="not a public address"):
+        fetching.fetch(f"{scheme}://pages.invalid/cats", 10)
+    assert web.seen == []

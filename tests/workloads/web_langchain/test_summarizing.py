@@ -52,13 +52,20 @@ def test_the_summary_is_the_sentences_that_others_resemble(reader):
     assert summarize(reader, [text]) == [" ".join(hubs)]
 
 
-def test_tiny_endless_and_unpunctuated_texts_give_short_summaries(reader, monkeypatch):
-    monkeypatch.setattr(summarizing, "MAX_SENTENCES", 10)
-    endless = " ".join(f"This is line {n}." for n in range(50_000))
+def test_the_end_of_a_long_page_or_sentence_is_read(reader):
+    unrelated = [f"One{n} two{n} three{n} four{n}." for n in range(700)]
+    spokes = [f"{word} red{word} green{word} blue{word}." for word in ("Alpha", "Beta", "Gamma", "Delta")]
+    page = " ".join([*unrelated, *spokes, hub := "Alpha beta gamma delta."])
+    long_page, long_sentence = summarize(reader, [page, "word " * 200 + "and so it ends."])
+    assert hub in long_page and long_sentence.endswith("and so it ends.")
+
+
+def test_tiny_endless_and_unpunctuated_texts_give_short_summaries(reader):
+    endless = " ".join(f"This is line {n}." for n in range(700))
     tiny, long, unpunctuated = summarize(reader, ["Hi", endless, "word " * 10_000])
     assert tiny == "Hi"
     assert long.count("This is line") == 3
-    assert len(unpunctuated) == summarizing.MAX_SENTENCE_CHARACTERS
+    assert 0 < len(unpunctuated) <= 3 * summarizing.MAX_SENTENCE_CHARACTERS
 
 
 def test_a_worker_stays_light_and_opens_no_connection():

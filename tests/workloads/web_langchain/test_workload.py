@@ -20,7 +20,7 @@ def test_each_default_question_has_its_own_pair_of_full_pages():
     assert len(pairs) == len(questions) >= 32
     assert {len(pair) for pair in pairs} == {2}
     for url in set().union(*pairs):
-        words = len(visible_text(fetch(url, 10).body.decode(), without=["nav"]).split())
+        words = len(visible_text(fetch(url, 10, allow_private=True).body.decode(), without=["nav"]).split())
         assert words == pytest.approx(saved_site.PAGE_WORDS, rel=0.25), url
 
 
@@ -88,7 +88,7 @@ def test_bad_options_and_a_missing_extra_are_named(monkeypatch):
 
 
 def test_a_dead_page_fails_its_own_request_and_the_others_finish(cluster, web, refusing):
-    workload = load(fetch_timeout=2, max_tokens=4)
+    workload = load(fetch_timeout=2, max_tokens=4, allow_private_urls=True)
     dead = {f"{web.url}/missing": "404", refusing: "refused", f"{web.url}/silent": "timed out"}
     lines = [workload.inputs[0], f"Do cats purr? {web.url}/cats"]
     lines += [f"Why? {web.url}/cats {url}" for url in dead]
@@ -97,9 +97,20 @@ def test_a_dead_page_fails_its_own_request_and_the_others_finish(cluster, web, r
     assert saved["answer"]
     for url, summary in zip(saved["sources"], saved["summaries"], strict=True):
         assert len(summary) > 60
-        assert summary[:20] in visible_text(fetch(url, 10).body.decode())
+        assert summary[:20] in visible_text(fetch(url, 10, allow_private=True).body.decode())
     assert (own["sources"], own["summaries"]) == ([f"{web.url}/cats"], ["Cats purr when they rest."])
     assert failed == [None] * 3
     for request, (url, reason) in zip(result.requests[2:], dead.items(), strict=True):
         assert url in request.error
         assert reason in request.error
+
+
+def test_by_default_no_input_reaches_a_private_address(cluster, web):
+    workload = load(max_tokens=4)
+    hosts = ("127.0.0.1", "localhost", "2130706433", "[::ffff:127.0.0.1]")
+    lines = [workload.inputs[0], *(f"Why? http://{host}:{web.server_port}/cats" for host in hosts)]
+    saved, *private = ags.run(
+        workload.agent, lines, tools=workload.tools, llm="emulated", max_workers=1
+    ).requests
+    assert saved.status == "completed" and web.seen == []
+    assert ["--allow-private-urls" in request.error for request in private] == [True] * len(hosts)
