@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> int:
     print(document if as_json else found)
     if out is not None:
         try:
-            out.mkdir(parents=True, exist_ok=True)
+            out.mkdir(mode=0o700, parents=True, exist_ok=True)
             (out / "plan.json").write_text(document + "\n")
             found.figure().savefig(out / "plan.png", dpi=120)
         except OSError as error:

@@ -57,6 +57,7 @@ def test_it_prints_and_writes_one_plan_however_many_processes_run(source, tmp_pa
     assert (plan["best"]["cores"], plan["best"]["gpus"], plan["best"]["policy"]) == (5, 1, "auto")
     assert plan == json.loads((tmp_path / "out/plan.json").read_text())
     assert plan == planned(capsys, source, "--p90", "3", "--p90", "job=4", "--jobs", "1")[1]
+    assert (tmp_path / "out").stat().st_mode & 0o077 == 0
     assert (tmp_path / "out/plan.png").read_bytes().startswith(b"\x89PNG")
 
     assert main(["plan", source, "--p90", "3", "--out", str(tmp_path / "out")]) == 2

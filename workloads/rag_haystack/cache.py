@@ -49,6 +49,7 @@ def open_entry(root: Path, slot: str, key: str, build: Callable[[Path], None]) -
                 _remove_unless_leased(other)
         if not _is_sound(folder):
             _build(folder, root / f"{slot}.building", build)
+        folder.chmod(0o700)  # Embeddings give away much of their text.
         os.utime(folder)
         return Entry(folder)
 
@@ -73,7 +74,7 @@ def _locked(root: Path, slot: str) -> Iterator[None]:
 
 def _build(folder: Path, draft: Path, build: Callable[[Path], None]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    draft.mkdir()
+    draft.mkdir(mode=0o700)
     try:
         build(draft)
         (draft / _MANIFEST).write_bytes(_manifest(draft))

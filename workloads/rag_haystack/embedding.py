@@ -1,6 +1,7 @@
 """The `embed` tool: all-MiniLM-L6-v2, mean-pooled and normalised. Only its worker imports torch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,17 +38,26 @@ class Embedder:
         return [sum(one.attention_mask) for one in self._tokenizer.encode_batch(list(texts))]
 
     def __call__(self, texts: Sequence[str]) -> Vectors:
-        """One unit vector a text: (len(texts), DIMENSIONS)."""
+        """One unit vector a text: (len(texts), DIMENSIONS). A text over `MAX_TOKENS` is read in windows."""
         import torch
 
         encoded = self._tokenizer.encode_batch(list(texts))
+        with torch.inference_mode():
+            sums = self._summed_states(encoded)
+            for row, one in enumerate(encoded):
+                for window in one.overflowing:
+                    sums[row] += self._summed_states([window])[0]
+            # The mean's divisor drops out in the normalisation.
+            pooled = torch.nn.functional.normalize(sums, dim=1)
+        return np.asarray(pooled.numpy(), dtype=np.float32)
+
+    def _summed_states(self, encoded: Sequence[Any]) -> Any:
+        import torch
+
         ids = torch.tensor([one.ids for one in encoded])
         mask = torch.tensor([one.attention_mask for one in encoded])
-        with torch.inference_mode():
-            states = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
-            # The mean's divisor drops out in the normalisation.
-            pooled = torch.nn.functional.normalize((states * mask.unsqueeze(-1)).sum(dim=1), dim=1)
-        return np.asarray(pooled.numpy(), dtype=np.float32)
+        states = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
+        return (states * mask.unsqueeze(-1)).sum(dim=1)
 
 
 def embed(embedder: Embedder, text: str) -> list[float]:

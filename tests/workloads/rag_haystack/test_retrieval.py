@@ -95,6 +95,21 @@ def test_prompts_come_to_about_256_tokens(top_5):
     assert lengths == pytest.approx([256] * len(lengths), rel=0.2)
 
 
+def test_the_end_of_a_long_question_is_embedded(embedder):
+    start = "Here is some background. " * 52
+    cats, taxes, topic = embedder([start + "Why do cats purr? " * 9, start + "When is tax due? " * 9, "cats"])
+    assert cats @ topic > taxes @ topic + 0.05
+
+
+def test_the_index_of_a_corpus_is_private(model, embedded, tmp_path):
+    (tmp_path / "notes.txt").write_text("The safe is behind the painting.")
+    folder = index.open_index(read_corpus(tmp_path / "notes.txt"), model).path.parent
+    assert folder.stat().st_mode & 0o077 == 0
+    folder.chmod(0o755)
+    index.open_index(read_corpus(tmp_path / "notes.txt"), model)
+    assert folder.stat().st_mode & 0o077 == 0
+
+
 def test_threads_and_batches_give_the_same_unit_vectors(embedder):
     texts = ["long " * 600, "", *(question.text for question in QUESTIONS[:6])]
     with ThreadPoolExecutor(8) as pool:
