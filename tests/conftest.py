@@ -1,6 +1,8 @@
 import os
 import shutil
+import signal
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import settings
@@ -16,6 +18,34 @@ def own_tenants(tmp_path_factory):
     """Or each Runtime here would share the cores with those of other test processes."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AGENTSCHED_TENANTS", str(tmp_path_factory.mktemp("tenants")))
+        yield
+
+
+@contextmanager
+def default_handling(*numbers):
+    """As in a terminal, for this process and its new children, whatever was ignored or blocked before."""
+    usual = {signal.SIGINT: signal.default_int_handler}
+    handlers = {number: signal.signal(number, usual.get(number, signal.SIG_DFL)) for number in numbers}
+    blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_sigterm():
+    """Many tests end a child with `terminate`."""
+    with default_handling(signal.SIGTERM):
+        yield
+
+
+@pytest.fixture
+def terminal_signals():
+    """For a test that sends these. Other tests leave them alone, so that the suite respects nohup."""
+    with default_handling(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         yield
 
 

@@ -27,7 +27,7 @@ def take(host, cpus=None):
 
 
 @pytest.fixture
-def holder(fake_host):
+def holder(fake_host, terminal_signals):
     """Another process, which has lowered the clock and then runs the line that it is sent."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", HOLDER], text=True, **pipes) as process:
@@ -61,6 +61,15 @@ def test_the_clock_is_restored_at_exit(fake_host, holder, last_line, status):
 def test_a_signal_restores_the_clock_and_still_ends_the_process(fake_host, holder, number):
     holder.send_signal(number)
     assert (holder.wait(), fake_host.khz()) == (-number, 3_000_000)
+
+
+def test_under_nohup_a_hangup_changes_nothing(fake_host):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["nohup", sys.executable, "-c", HOLDER], **pipes) as process:
+        assert process.stdout.readline() == "lowered\n"
+        process.send_signal(signal.SIGHUP)
+        output, _ = process.communicate(f"print(open({str(fake_host.cap())!r}).read().strip())")
+    assert (output, process.returncode, fake_host.khz()) == ("1500000\n", 0, 3_000_000)
 
 
 def test_a_live_run_is_left_alone_and_a_crashed_one_is_undone(fake_host, holder):

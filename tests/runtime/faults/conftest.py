@@ -130,8 +130,6 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def ctrl_c():
-    """Sends this process a real SIGINT, which a shell has its background jobs ignore."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: os.kill(os.getpid(), signal.SIGINT)
-    signal.signal(signal.SIGINT, before)
+def ctrl_c(terminal_signals):
+    """Sends this process a real SIGINT."""
+    return lambda: os.kill(os.getpid(), signal.SIGINT)

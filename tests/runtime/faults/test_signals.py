@@ -116,3 +116,14 @@ def test_an_agent_that_fails_because_of_ctrl_c_is_run_again(tmp_path, ctrl_c, no
     loop.close()
     assert run().outputs == [0, 1, 2] and seen == [0, 1, 1, 2]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT])
+def test_a_run_goes_on_ignoring_a_signal_as_under_nohup(terminal_signals, number):
+    async def agent(text):
+        signal.raise_signal(number)
+        await asyncio.sleep(0.01)
+        return text
+
+    signal.signal(number, signal.SIG_IGN)
+    assert ags.run(agent, ["a", "b"]).outputs == ["a", "b"]
