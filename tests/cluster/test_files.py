@@ -58,12 +58,14 @@ def test_imports_are_followed_and_other_files_stay(project):
         "zz_package/__init__.py": "def f():\n    from zz_deep import g",
         "zz_package/prompts/one.txt": "",
         "zz_package/broken.py": "def (",
+        "zz_package/huge.bin": bytes(CHUNK_BYTES + 1),
         "zz_lazy/part.py": "",
+        "zz_lazy/data.csv": "",
         "zz_deep.py": "",
         "zz_cell.py": "",
     }
-    kept = ["zz_unused.py", "notes.txt", "zz_package/.env", "zz_lazy/data.csv"]
-    write(project, sent | dict.fromkeys(kept, "") | {"zz_package/huge.bin": bytes(CHUNK_BYTES + 1)})
+    kept = ["zz_unused.py", "notes.txt", "zz_package/.git/config", "zz_package/.DS_Store"]
+    write(project, sent | dict.fromkeys(kept, ""))
     importlib.import_module("zz_main")
 
     def from_a_notebook(x):
@@ -80,10 +82,11 @@ def test_a_relative_import_does_not_bring_a_namesake(project):
     assert sent_with(project, "zz_package") == set(sent)
 
 
-def test_a_plain_folder_gives_its_code_and_its_packages_whole(project):
+def test_a_namespace_package_goes_whole_but_a_folder_of_data_with_a_modules_name_stays(project):
     sent = ["zz_src/loose.py", "zz_src/deep/er.py", "zz_src/app/__init__.py", "zz_src/app/prompt.txt"]
-    kept = ["zz_src/data.csv", "zz_src/deep/1.jpg", "zz_src/env/python3.11/os.py"]
-    write(project, dict.fromkeys(sent + kept, ""))
+    sent += ["zz_src/data.csv", "zz_src/my prompts/1.txt"]
+    kept = ["zz_src/env/pyvenv.cfg", "zz_src/env/python3.11/os.py", "zz_logs/1.txt"]
+    write(project, dict.fromkeys(sent + kept, "") | {"zz_src/loose.py": "def unused(): import zz_logs"})
     (project / "zz_src/loop").symlink_to(".")
     (project / "zz_src/dangling.py").symlink_to("nothing")
     assert sent_with(project, "zz_src.loose") == set(sent)
@@ -94,12 +97,29 @@ def test_a_library_that_pip_put_outside_site_packages_goes_with_all_its_files(pr
         "zz_lib/__init__.py": "",
         "zz_lib/weights": bytes(CHUNK_BYTES + 1),
         "zz_lib.libs/libblas.so.3": "",
+        "zz_lib/.dylibs/libomp": "",
         "zz_lib-1.dist-info/METADATA": "",
     }
     record = "zz_lib-1.dist-info/RECORD"
     sent[record] = "".join(f"{name},,\n" for name in (*sent, record, "../../bin/zz", "zz_lib/gone.py"))
     write(project, sent | {"zz_other.py": "", "zz_other-1.dist-info/RECORD": "zz_other.py,,\n"})
     assert sent_with(project, "zz_lib") == set(sent)
+
+
+def test_a_hidden_file_or_a_pipe_that_a_node_lacks_is_refused(project):
+    write(project, {"zz_package/__init__.py": "", "zz_package/.env": "", "zz_package/.data/table": ""})
+    importlib.import_module("zz_package")
+    os.mkfifo(project / "pipe")
+
+    def check(*files):
+        found = manifest.manifest([ags.tool(abs, files=files)])
+        found.check_sendable([entry for entry in found.entries if Path(entry.path).is_relative_to(project)])
+
+    with pytest.raises(ags.InputError, match=r"zz_package/\.env is hidden.*files="):
+        check("zz_package/.data")
+    with pytest.raises(ags.InputError, match=r"pipe is not a regular file.*on_driver"):
+        check("zz_package", "pipe")
+    check("zz_package/.data", "zz_package/.env")
 
 
 def test_a_copy_is_exact_whatever_its_size_and_links_are_followed(project, monkeypatch):

@@ -118,6 +118,29 @@ print(json.dumps([*zip(*result.outputs), result.summary["notes"]]))
     assert not [note for note in notes if "Workers limited" in note]
 
 
+def test_a_package_goes_whole_or_the_node_is_left_out(network, node):
+    (package := network.project / "heavy").mkdir()
+    (package / "weights").write_bytes(bytes(9 << 20))
+    (package / "__init__.py").write_text("")
+    program = """
+import heavy
+
+@ags.tool
+def listing(_):
+    time.sleep(0.25)
+    return mine.here(), sorted(set(os.listdir(heavy.__path__[0])) - {"__pycache__"})
+
+first = ags.run(listing, range(6), policy="per-core", address=ADDRESS)
+open("heavy/.env", "w").close()
+second = ags.run(listing, range(6), policy="per-core", address=ADDRESS)
+print(json.dumps([first.outputs, second.outputs, second.summary["notes"]]))
+"""
+    first, second, notes = run(network, program)
+    assert [node.ip, ["__init__.py", "weights"]] in first
+    assert second == [[network.head.ip, [".env", "__init__.py", "weights"]]] * 6
+    assert ".env is hidden" in " ".join(notes)
+
+
 def test_a_far_worker_is_killed_with_its_children_and_what_it_wrote_is_kept(network, node):
     program = network.python(
         "-c",

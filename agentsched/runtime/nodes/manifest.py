@@ -15,9 +15,10 @@ import stat
 import sys
 import sysconfig
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from importlib.machinery import ModuleSpec, all_suffixes
 from types import CodeType
 from typing import Any, NamedTuple
@@ -26,8 +27,12 @@ from agentsched.core.errors import InputError
 from agentsched.runtime.tools import Tool
 
 MAX_FILES = 100_000
-PACKAGE_DATA_BYTES = 8 << 20
-"""A larger file inside a package travels only if a tool declares it."""
+_NOT_DATA = (
+    *("__pycache__", ".*_cache", ".hypothesis", ".ipynb_checkpoints", ".tox", ".nox", ".coverage*"),
+    *(".git*", ".hg*", ".svn", ".keep", ".*ignore", ".editorconfig", ".flake8", ".python-version"),
+    *(".idea", ".vscode", ".*.sw?", ".#*", ".DS_Store", "._*", ".nfs*"),
+)
+"""What caches, version control, editors and file systems leave in a package."""
 
 
 class Entry(NamedTuple):
@@ -41,13 +46,31 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
+    """`hidden` are the paths of the hidden files in packages that no tool has declared."""
+
     entries: tuple[Entry, ...]
     import_path: tuple[str, ...]
     cwd: str
+    hidden: frozenset[str]
+
+    def check_sendable(self, missing: Iterable[Entry]) -> None:
+        """Raises `InputError` if a node lacks what is not sent, since a tool might then answer otherwise."""
+        for entry in missing:
+            if entry.path in self.hidden:
+                raise InputError(
+                    f"{entry.path} is hidden and may hold secrets, so it is not sent with its package: "
+                    "list it in the tool's files=, or move it out of the package"
+                )
+            if not stat.S_ISREG(entry.mode) and not stat.S_ISDIR(entry.mode):
+                raise InputError(
+                    f"{entry.path} is not a regular file, so it cannot be sent: "
+                    "give the tool on_driver=True, or move it"
+                )
 
 
 def manifest(tools: Collection[Tool[..., Any]]) -> Manifest:
     entries = {entry.path: entry for tool in tools for entry in declared_files(tool)}
+    allowed = set(entries)
     roots = [os.path.abspath(root) for root in sys.path if not _installed(os.path.abspath(root))]
     loaded = dict(sys.modules)
     names = set(users_modules())
@@ -59,12 +82,15 @@ def manifest(tools: Collection[Tool[..., Any]]) -> Manifest:
     while todo := names - seen:
         seen |= todo
         for name in todo:
-            for root, entry in _files_of(_spec(loaded.get(name)) or _find(name)):
+            for root, entry, is_hidden in _files_of(_spec(loaded.get(name)) or _find(name)):
                 roots.append(root)
                 entries[entry.path] = entry
-                names.update(_imports_of(entry))
+                if not is_hidden:
+                    allowed.add(entry.path)
+                    names.update(_imports_of(entry))
                 _check_count(len(entries), f"the module {name}")
-    return Manifest(tuple(entries.values()), tuple(dict.fromkeys(roots)), os.getcwd())
+    hidden = frozenset(entries.keys() - allowed)
+    return Manifest(tuple(entries.values()), tuple(dict.fromkeys(roots)), os.getcwd(), hidden)
 
 
 def users_modules() -> frozenset[str]:
@@ -77,7 +103,7 @@ def declared_files(tool: Tool[..., Any]) -> list[Entry]:
     entries = []
     for path in tool.files:
         try:
-            for entry in _walk(path, hidden=True):
+            for entry in _walk(path, in_package=False):
                 entries.append(entry)
                 _check_count(len(entries), f"the files of {tool.name}")
         except OSError as error:
@@ -97,18 +123,27 @@ def _entry(path: str) -> Entry:
     return Entry(path, status.st_size, status.st_mtime_ns, status.st_mode)
 
 
-def _walk(path: str, *, hidden: bool, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+def _walk(path: str, *, in_package: bool, above: tuple[str, ...] = ()) -> Iterator[Entry]:
     """Links are followed, since a model in a cache is made of them, but not round a loop."""
     entry = _entry(path)
-    if stat.S_ISREG(entry.mode):
+    if not stat.S_ISDIR(entry.mode):
         yield entry
-    elif stat.S_ISDIR(entry.mode) and (real := os.path.realpath(path)) not in above:
-        names = [name for name in os.listdir(path) if name != "__pycache__" and (hidden or name[0] != ".")]
-        if not names:
+    elif (real := os.path.realpath(path)) not in above:
+        children = [os.path.join(path, name) for name in sorted(os.listdir(path)) if name != "__pycache__"]
+        children = list(filter(_is_package_data if in_package else os.path.exists, children))
+        if not children:
             yield entry._replace(size=0)
-        for child in (os.path.join(path, name) for name in sorted(names)):
-            if os.path.exists(child) and (hidden or os.access(child, os.R_OK)):
-                yield from _walk(child, hidden=hidden, above=(*above, real))
+        for child in children:
+            yield from _walk(child, in_package=in_package, above=(*above, real))
+
+
+def _is_package_data(path: str) -> bool:
+    """False for a virtual environment, and for what a tool could not read on this machine either."""
+    return (
+        not any(fnmatch(os.path.basename(path), pattern) for pattern in _NOT_DATA)
+        and not any(os.path.exists(os.path.join(path, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+        and os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0))
+    )
 
 
 def _spec(module: object) -> ModuleSpec | None:
@@ -133,40 +168,22 @@ def _is_users(spec: ModuleSpec) -> bool:
     return spec.has_location and not _installed(spec.origin or "")
 
 
-def _files_of(spec: ModuleSpec | None) -> Iterator[tuple[str, Entry]]:
-    """Those of a top-level module of the user's, each with the folder from which that is imported."""
+def _files_of(spec: ModuleSpec | None) -> Iterator[tuple[str, Entry, bool]]:
+    """Each file of a top-level module of the user's, as (import folder, file, whether it is hidden)."""
     for place in _places(spec) if spec else ():
-        if spec is None or _installed(place) or not os.path.exists(place):
+        if spec is None or _installed(place) or not os.access(place, os.R_OK):
+            continue
+        # Any folder passes for a namespace package, such as one of logs with the name of an optional library.
+        is_package = spec.has_location or spec.name in sys.modules
+        if not is_package and not any(_is_code(entry.path) for entry in _walk(place, in_package=True)):
             continue
         root, name = os.path.split(place)
-        for entry in _package(place) if spec.has_location else _namespace(place):
-            yield root, entry
+        for entry in _walk(place, in_package=True):
+            yield root, entry, "/." in entry.path.removeprefix(place)
         for paths in _records(root, os.stat(root).st_mtime_ns):
             if any(path.partition("/")[0] == name for path in paths):
                 files = (os.path.join(root, path) for path in paths)
-                yield from ((root, _entry(file)) for file in files if os.path.isfile(file))
-
-
-def _package(place: str) -> Iterator[Entry]:
-    entries = _walk(place, hidden=False)
-    return (entry for entry in entries if entry.size <= PACKAGE_DATA_BYTES or _is_code(entry.path))
-
-
-def _namespace(folder: str, above: tuple[str, ...] = ()) -> Iterator[Entry]:
-    """Any folder passes for a namespace package, a data set too. So only what can be imported is taken."""
-    if (real := os.path.realpath(folder)) in above or not os.access(folder, os.R_OK | os.X_OK):
-        return
-    with os.scandir(folder) as listing:
-        names = sorted(
-            child.name
-            for child in listing
-            if (child.is_dir() if child.name.isidentifier() else _is_code(child.name))
-        )
-    for child in (os.path.join(folder, name) for name in names if name != "__pycache__" and name[0] != "."):
-        if os.path.isdir(child) and not os.path.exists(os.path.join(child, "__init__.py")):
-            yield from _namespace(child, (*above, real))
-        elif os.access(child, os.R_OK):
-            yield from _package(child)
+                yield from ((root, _entry(file), False) for file in files if os.path.isfile(file))
 
 
 def _is_code(path: str) -> bool:
@@ -209,7 +226,7 @@ def _codes(tool: Tool[..., Any]) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=MAX_FILES)
 def _imports_of(entry: Entry) -> frozenset[str]:
-    if entry.path.endswith(".py"):
+    if entry.path.endswith(".py") and stat.S_ISREG(entry.mode):
         with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             with open(entry.path, "rb") as file:
                 code = compile(file.read(), entry.path, "exec", dont_inherit=True)

@@ -126,6 +126,7 @@ class Node(Site):
             needed = await asyncio.to_thread(manifest, tools)
             # At home, a file that has changed since that look must not move the tools into a mirror.
             root, missing = await self.ask("lacks", transfer, () if self.home else needed.entries, needed.cwd)
+            needed.check_sendable(missing)
             loads = _loads(missing)
             while load := await asyncio.to_thread(next, loads, None):
                 await self.ask("take", transfer, load)
@@ -151,8 +152,15 @@ class _FarActor(Actor):
     """Its process id means nothing here, so the agent ends it."""
 
     def __init__(self, node: Node, remote_class: Any, **options: object) -> None:
+        self._node = node
         super().__init__(remote_class, **options, **on_node(node.id))
-        self._node, self.mark = node, next(node.marks)
+
+    @property
+    def restartable(self) -> bool:
+        return self.identity is not None
+
+    def _new_mark(self) -> int:
+        return next(self._node.marks)
 
     def _find(self) -> None:
         return None
@@ -167,7 +175,7 @@ class _FarActor(Actor):
         await self._node.ask("watch", Ward(self.identity[0], self.mark, idle_bytes))
         return idle_bytes
 
-    async def kill(self, *, idle: bool = False) -> None:
+    async def kill(self, *, idle: bool = False, restart: bool = False) -> None:
         try:
             if idle:
                 ray.kill(self.handle)
@@ -175,7 +183,8 @@ class _FarActor(Actor):
                 with suppress(NodeLost):
                     self.outgrew_bytes = await self._node.ask("end", *self.identity, self.mark, idle)
         finally:
-            ray.kill(self.handle)
+            if not restart or self._node.gone:
+                ray.kill(self.handle)
 
 
 def _loads(entries: Sequence[Entry]) -> Iterator[list[tuple[Entry, int, bytes]]]:
