@@ -21,6 +21,7 @@ from agentsched.core.result import Result
 from agentsched.core.sampling import RecordedClass, SampledClass
 from agentsched.core.scenario import Scenario, System
 from agentsched.core.trimming import Trim, TrimmedClass
+from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.scenario import CAPS, check_caps, check_system, parse_scenario, read_scenario
 from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.text import read_text
@@ -73,7 +74,9 @@ def _read_own(source: Source) -> Scenario | None:
         raise unknown("file or preset", str(path), preset_names())
     if found := locate(path):
         return _stored(*found)
-    if path.is_file() and (path.suffix.lower() == ".toml" or _SCENARIO_LINE.search(read_text(path)[:65_536])):
+    if path.is_file() and (
+        path.suffix.lower() == ".toml" or _SCENARIO_LINE.search(read_text(path, most_rows=MAX_ROWS)[:65_536])
+    ):
         return read_scenario(path)
     return None
 

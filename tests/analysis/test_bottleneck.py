@@ -20,7 +20,7 @@ steps = [{{ tool = "parse", cpu_s = {cpu_s} }}, {{ input_tokens = 50, output_tok
     [
         ("auto", 2, "requests = 32", 0.2, "the cores ("),
         ("per-core", 2, "requests = 32", 0.2, "the cores ("),
-        ("comb", 2, "requests = 32", 0.2, "the policy's limit on requests ("),
+        ("comb", 2, "requests = 32", 0.1, "the policy's limit on requests ("),
         ("fcfs", 64, "requests = 32", 0.2, "the LLM ("),
         ("auto", 8, "requests = 50, rate = 1", 0.2, "the LLM ("),
     ],

@@ -21,18 +21,16 @@ ROW_LIMIT = 20_000_000
         (b"TIMESTAMP,ContextTokens,GeneratedTokens\r\n", b"1700000000,1000,100\r\n"),
     ],
 )
-def test_a_trace_past_the_row_limit_is_refused_before_it_is_parsed(opening, row):
+def test_a_trace_past_the_row_limit_is_refused_before_it_is_parsed(tmp_path, opening, row):
     def cap():
-        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+        resource.setrlimit(resource.RLIMIT_AS, (750 << 20, 750 << 20))
 
-    command = [sys.executable, "-m", "agentsched", "simulate", "/dev/stdin"]
-    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, preexec_fn=cap) as process:
-        process.stdin.write(opening + row)
-        for _ in range(100):
-            process.stdin.write(row * (ROW_LIMIT // 100))
-        error = process.communicate()[1].decode()
-    assert process.returncode == 2 and "more than the limit of 20,000,000 rows" in error
+    with (path := tmp_path / "trace").open("wb") as file:
+        file.writelines([opening, row, *[row * (ROW_LIMIT // 100)] * 100])
+    command = [sys.executable, "-m", "agentsched", "simulate", path]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap, check=False)
+    path.unlink()
+    assert done.returncode == 2 and "more than the limit of 20,000,000 rows" in done.stderr
 
 
 @pytest.mark.parametrize("beside_a_long_call", [False, True])
