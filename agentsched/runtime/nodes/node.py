@@ -65,7 +65,7 @@ class Node(Site):
             raise InputError(f"reserve_cores is {reserved}, which leaves none of its {cores} cores")
         self.cores = self.capacity = cores - reserved
         self.cpus, self._pinned = self._facts.cpus[:most], most is not None
-        self.marks = iter(self._facts.marks)
+        self.marks: Iterator[int] = iter(self._facts.marks)
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Raises what the agent does, or `NodeLost`."""
