@@ -31,6 +31,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--max-batch", type=flags.whole(2), metavar="N", help="largest BS (default 32, or 4 x cores)"
     )
+    parser.add_argument(
+        "--repeat",
+        action="store_true",
+        help="run your agent many times on each input, side effects included, to measure contention",
+    )
     parser.add_argument("--seed", type=flags.whole(0), default=0, metavar="N", help="seed of a mix's order")
     parser.add_argument("--out", type=Path, metavar="FILE", help="the scenario (default: scenario.toml)")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
@@ -45,7 +50,9 @@ def main(argv: Sequence[str]) -> int:
     async def measured() -> Measurements:
         max_batch = args.max_batch or max(32, 4 * options.budget)
         async with open_session(options) as session:
-            return await measure(session, mix.plan, max_batch, lambda *bar: closing(RequestBar(*bar)))
+            session.isolate_prompt_caches()
+            repeat = args.repeat or all(part.built_in for part in parts)
+            return await measure(session, mix.plan, max_batch, lambda *bar: closing(RequestBar(*bar)), repeat)
 
     with redirect_stdout(sys.stderr):
         mix = workloads.prepare(parts, args, Load(seed=args.seed), _REQUESTS)
@@ -67,6 +74,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _advice(profile: Profile) -> str:
+    if not profile.recommended:
+        return "No caps are recommended, since no batch was measured."
     return "Recommended: " + " ".join(
         f"--{cap.replace('_', '-')} {n}" for cap, n in profile.recommended.items()
     )
@@ -81,11 +90,11 @@ def _tables(profile: Profile, basis: str) -> str:
         [str(row["size"]), figure(row["throughput_rps"]), figure(row["gain_ratio"])]
         for row in profile.batches
     )
-    return "\n".join(
-        [
-            "Each tool, one call at a time (measured)",
-            table(("tool", "calls", "CPU s", "its CV", "waiting s"), costs),
-            f"\nThroughput by batch size, and r(BS) = T(BS) / T(BS / 2) ({basis})",
-            table(("BS", "req/s", "r(BS)"), ratios),
-        ]
-    )
+    lines = [
+        "Each tool, one call at a time (measured)",
+        table(("tool", "calls", "CPU s", "its CV", "waiting s"), costs),
+    ]
+    if profile.batches:
+        lines.append(f"\nThroughput by batch size, and r(BS) = T(BS) / T(BS / 2) ({basis})")
+        lines.append(table(("BS", "req/s", "r(BS)"), ratios))
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Run a workload for real, once under each policy, and compare them."""
+"""Run your agent once on each input, or compare policies on a workload."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 
+from agentsched import policies
 from agentsched.analysis import answers, comparison
 from agentsched.analysis.timeline import draw_timeline
 from agentsched.cli import flags, power, real, workloads
@@ -48,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     parts, args = real.parse(parser, argv)
     if args.resume and args.out is None:
         raise InputError("--resume needs --out, the folder of the run that was interrupted")
-    chosen = flags.chosen_policies(args, f"fcfs,per-core,comb,{'mas,' * (len(parts) > 1)}auto")
+    chosen = flags.chosen_policies(args, _default_policies(parts, args.out if args.resume else None))
     args.dvfs = power.governor(args.dvfs)
     load = Load(args.rate, args.concurrency, args.seed or 0)
 
@@ -81,11 +82,21 @@ def main(argv: Sequence[str]) -> int:
     return int(any(run["counts"]["completed"] < run["counts"]["offered"] for run in runs))
 
 
+def _default_policies(parts: Sequence[workloads.Part], resumed: str | None) -> str:
+    """A comparison runs each input once a policy, and a user's agent may have side effects."""
+    if all(part.built_in for part in parts):
+        return f"fcfs,per-core,comb,{'mas,' * (len(parts) > 1)}auto"
+    begun = [name for name in policies.known() if resumed and Path(resumed, name).is_dir()]
+    return ",".join(begun) or policies.DEFAULT
+
+
 async def _compare(
     chosen: Sequence[Policy], mix: workloads.Mix, options: Options, folder: ResultFolder
 ) -> list[Result]:
     results = []
     async with open_session(options) as session:
+        if len(chosen) > 1:
+            session.isolate_prompt_caches()
         for policy in chosen:
             with closing(RequestBar(policy.name, len(mix.plan.orders))) as bar:
                 result = await resuming.run_into(folder, session, policy, mix.plan, [bar], bar.begin)

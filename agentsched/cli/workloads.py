@@ -152,6 +152,8 @@ def prepare(
         requests = round(wanted)
 
     classes = arrivals.mix(shares, requests, load.seed)
+    if args.requests is None and not all(part.built_in for part in parts):
+        classes = _each_input_once(parts, [len(supply) for supply in inputs], load.seed)
     notes = [note for workload in workloads for note in workload.notes]
     for index, part in enumerate(parts):
         if not inputs[index]:
@@ -186,6 +188,19 @@ def prepare(
             for part, workload in zip(parts, workloads, strict=True)
         },
     )
+
+
+def _each_input_once(parts: Sequence[Part], inputs: Sequence[int], seed: int) -> list[int]:
+    """Each request's class. A user's agent gets each input once, and built-in ones fill their shares."""
+    own = [index for index, part in enumerate(parts) if not part.built_in]
+    per_share = sum(inputs[index] for index in own) / sum(parts[index].share for index in own)
+    counts = [
+        count if index in own else round(part.share * per_share)
+        for index, (part, count) in enumerate(zip(parts, inputs, strict=True))
+    ]
+    if sum(counts) > arrivals.MAX_REQUESTS:
+        raise InputError(f"this mix passes the limit of {arrivals.MAX_REQUESTS:,} requests")
+    return arrivals.mix(counts, sum(counts), seed) if any(counts) else []
 
 
 def _on_a_copy(agent: Agent) -> Agent:

@@ -38,7 +38,7 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     """`smt` says that the measured cores are hardware threads, two to a physical core."""
     first = measured.alone[0]
     recorded = recorded_system(first.environment, "the run")
-    programs = _averaged(*(programs_of(result) for result in measured.alone))
+    programs = _averaged(programs_of(first), programs_of(measured.alone[-1]))
     system = {"cores": recorded.cores, **_idle(measured.idle_cores)}
     system |= {
         key: value for key, value in vars(recorded).items() if key in ("gpu", "gpus", "remote_llm") and value
@@ -70,10 +70,11 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
         ],
     }
     order = [list(members).index(program.name) for program in programs]
-    system["contention"] = fit_contention(document, order, measured.batches)
+    if measured.batches:
+        system["contention"] = fit_contention(document, order, measured.batches)
 
     batches = _gain_ratios(measured.batches)
-    b_cap = batches[0]["size"]
+    b_cap = 1
     for row in itertools.takewhile(lambda row: row["gain_ratio"] > _GAIN_RATIO, batches[1:]):
         b_cap = row["size"]
     notes = list(
@@ -86,7 +87,13 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
         )
     if unseen := [name for name in measured.max_batches if name not in forms]:
         notes.append(f"No batch of {', '.join(unseen)} completed, so the scenario runs such calls singly.")
-    if b_cap == batches[-1]["size"]:
+    if measured.unrepeatable:
+        notes.append(
+            f"Each input ran once, because {', '.join(measured.unrepeatable)} may have side effects. "
+            "So r(BS) and the slowdown on busy cores were not measured. To measure them, declare such a tool "
+            "idempotent=True, or pass --repeat to run the whole agent many times."
+        )
+    elif b_cap == batches[-1]["size"]:
         notes.append(
             "Throughput was still rising at the largest batch: B_cap may be higher. Raise --max-batch."
         )
@@ -96,7 +103,7 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     if first.environment.get("llm") == "local" and first.environment.get("device"):
         notes.append("r(BS) is with the embedded engine. The scenario runs the same calls on a modelled GPU.")
     caps = Mas(b_cap=b_cap).build(Setting(recorded.cores)).limits
-    return Profile(document, stages, batches, {"b_cap": b_cap, **caps}, notes)
+    return Profile(document, stages, batches, {"b_cap": b_cap, **caps} if batches else {}, notes)
 
 
 def _averaged(first: Sequence[Program], last: Sequence[Program]) -> list[Program]:

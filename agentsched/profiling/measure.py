@@ -20,6 +20,7 @@ from agentsched.core.result import Result
 from agentsched.core.work import Call
 from agentsched.policies.microbatch import Microbatch
 from agentsched.policies.per_core import OnePerCore
+from agentsched.profiling.recording import Recording
 from agentsched.runtime.plan import Order, Plan
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ class Measurements:
     """`alone` ran one tool call at a time, before and after the `batches`, which are keyed by their size.
 
     `idle_cores` is what all our processes used while doing nothing, by the number of warm workers.
-    `driver_cpu_s` is what the agents' own code and the scheduler used in the last `alone` run.
+    `driver_cpu_s` is what the agents' own code and the scheduler used in one `alone` run.
     `together` is like `alone`, but with the batch forms of the tools in `max_batches`.
+    If the agent called `unrepeatable` tools, there is only the first run.
     """
 
     alone: Sequence[Result]
@@ -51,6 +53,7 @@ class Measurements:
     together: Result | None = None
     max_batches: Mapping[str, int] = field(default_factory=dict)
     idempotent: frozenset[str] = frozenset()
+    unrepeatable: Sequence[str] = ()
 
 
 class _DriverTime:
@@ -119,7 +122,12 @@ async def measure(
     plan: Plan,
     max_batch: int,
     progress: Callable[[str, int], AbstractContextManager[Progress]],
+    repeat: bool,
 ) -> Measurements:
+    """Without `repeat` the agent runs once on each input, and the later passes replay its calls.
+
+    There are no later passes unless every tool that it called is declared safe to run again.
+    """
     sizes = [1 << power for power in range(max_batch.bit_length())]
     idle_cores, driver = {}, _DriverTime()
 
@@ -127,7 +135,7 @@ async def measure(
         with progress(label, len(orders)) as bar:
 
             def warmed() -> None:
-                if workers in (sizes[0], sizes[-1]):
+                if workers is not None:
                     idle_cores[workers] = _idle_cores()
                 bar.begin()
                 driver.begin()
@@ -136,23 +144,47 @@ async def measure(
                 policy, dataclasses.replace(plan, orders=orders, load=Load()), [bar, driver], warmed
             )
 
-    first = await run("alone", _Alone(), plan.orders)
+    recordings = [] if repeat else [Recording(order.agent) for order in plan.orders]
+    once = again = plan.orders
+    if recordings:
+        pairs = list(zip(plan.orders, recordings, strict=True))
+        once = [dataclasses.replace(order, agent=recording.record) for order, recording in pairs]
+        again = [dataclasses.replace(order, agent=recording.replay) for order, recording in pairs]
+    first = await run("alone", _Alone(), once, 1)
     if not first.summary["counts"]["completed"]:
         raise InputError(f"no request completed, so there is nothing to measure: {first.requests[0].error}")
+    called = {tool for recording in recordings for tool in recording.tools}
+    tools = {*plan.tools, *called}
+    measured = Measurements(
+        [first],
+        {},
+        idle_cores,
+        threaded=frozenset(tool.name for tool in tools if tool.releases_gil),
+        driver_cpu_s=driver.used_s,
+        idempotent=frozenset(tool.name for tool in tools if tool.idempotent),
+        unrepeatable=sorted({tool.name for tool in called if not tool.idempotent and tool.effects == "any"}),
+    )
+    if measured.unrepeatable:
+        return measured
+
     # The rest runs only what worked, so that request n is the same in every run.
-    good = [plan.orders[request.id] for request in first.requests if request.status == "completed"]
+    good = [again[request.id] for request in first.requests if request.status == "completed"]
     batches = {}
     for size in sizes:
         orders = list(itertools.islice(itertools.cycle(good), max(size, _FEWEST_REQUESTS)))
-        batches[size] = await run(f"BS {size}", Microbatch(b_cap=size), orders, size)
+        workers = size if size == sizes[-1] else None
+        batches[size] = await run(f"BS {size}", Microbatch(b_cap=size), orders, workers)
     max_batches = {tool.name: tool.batch.max_size for tool in plan.tools if tool.batch}
     together = await run("together", Together(), good) if max_batches else None
     # Measuring again at the end keeps a slow drift of the machine from being taken for contention.
     last = await run("alone", _Alone(), good)
-    threaded = frozenset(tool.name for tool in plan.tools if tool.releases_gil)
-    idempotent = frozenset(tool.name for tool in plan.tools if tool.idempotent)
-    return Measurements(
-        [first, last], batches, idle_cores, threaded, driver.used_s, together, max_batches, idempotent
+    return dataclasses.replace(
+        measured,
+        alone=[first, last],
+        batches=batches,
+        together=together,
+        max_batches=max_batches,
+        driver_cpu_s=driver.used_s if repeat else measured.driver_cpu_s,
     )
 
 

@@ -52,7 +52,7 @@ class Slowdowns:
         self._cpu: defaultdict[str, list[float]] = defaultdict(list)
         self._stretch: dict[str, float] = {}
         # The largest batch that oversubscribes nothing.
-        full = max(size for size in measured.batches if size <= cores)
+        full = max((size for size in measured.batches if size <= cores), default=1)
         self._threads = {
             step.name: min(cores, full * step.threads) for program in programs for step in tools_of(program)
         }
@@ -60,7 +60,7 @@ class Slowdowns:
             if size >= full and run.summary["counts"]["completed"] == len(run.requests):
                 self._compare(programs, programs_of(run), oversubscribed=size > full)
 
-        lone = [programs_of(run) for run in (*measured.alone, measured.batches[1])]
+        lone = [programs_of(run) for run in (*measured.alone, measured.batches.get(1)) if run is not None]
         common = min(map(len, lone))
         costs_s = [sum(step.cpu_s for program in run[:common] for step in tools_of(program)) for run in lone]
         drifts = [max(costs_s) / min(costs_s) if min(costs_s) >= _LEAST_CPU_S else 1.0]

@@ -74,7 +74,7 @@ def test_it_runs_alone_and_in_a_mix(project, capsys):
 
 @pytest.mark.usefixtures("cluster")
 def test_its_profile_has_its_shape_and_costs(project, capsys):
-    report = call(capsys, "profile", "my_agent.py", *REAL, "--max-batch", 2, "--out", "s.toml")
+    report = call(capsys, "profile", "my_agent.py", *REAL, "--repeat", "--max-batch", 2, "--out", "s.toml")
     stages = {stage["tool"]: stage for stage in report["stages"]}
     assert stages["burn"]["cpu_s"] == pytest.approx(0.03, abs=0.01)
     assert stages["slow_double"]["cpu_s"] < 0.02 and stages["slow_double"]["wait_s"] > 0.09
