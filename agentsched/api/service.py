@@ -14,7 +14,7 @@ from agentsched.api.discovery import Needs, discover
 from agentsched.core.errors import InputError, check_amount, check_count
 from agentsched.core.live import Live
 from agentsched.core.policy import Policy, Setting
-from agentsched.core.records import Sink
+from agentsched.core.records import RequestRecord, Sink
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.summary import Tally
 from agentsched.core.work import STATUSES, Kind
@@ -129,11 +129,13 @@ class Runtime:
         kind: Kind | None = None,
         name: str | None = None,
         deadline_s: float | None = None,
+        on_end: Callable[[RequestRecord], object] | None = None,
     ) -> R:
         """Run `agent(input)` once it is admitted, and return or raise what it does.
 
         `kind` is "cpu" or "gpu", and `name` the class in reports. Raises `Rejected` if the queue is full
         or `deadline_s` seconds pass before admission, and `TimeoutError` if they pass afterwards.
+        `on_end` gets the request's record, whose `marks` say if the fallback answered or a reply was cut.
         Called from inside an agent, it runs at once under that agent's admission.
         """
         check_amount("deadline_s", deadline_s)
@@ -146,7 +148,7 @@ class Runtime:
         except asyncio.CancelledError:
             driver.cancel(flight)
             raise
-        _raise_its_error(flight)
+        _end(flight, on_end)
         output: R = flight.output
         return output
 
@@ -158,6 +160,7 @@ class Runtime:
         kind: Kind | None = None,
         name: str | None = None,
         deadline_s: float | None = None,
+        on_end: Callable[[RequestRecord], object] | None = None,
     ) -> AsyncGenerator[Any, None]:
         """As `submit`, but yields what the agent passes to `emit`. Closing it cancels the request."""
         check_amount("deadline_s", deadline_s)
@@ -165,14 +168,14 @@ class Runtime:
             raise RuntimeError("inside an agent use submit: what a sub-agent emits goes to the outer caller")
         driver, flight = self._launch(agent, input, kind, name, deadline_s)
         pieces: asyncio.Queue[Any] = asyncio.Queue()
-        flight.listener = pieces.put_nowait
+        flight.caller.listener = pieces.put_nowait
         flight.landed.add_done_callback(pieces.put_nowait)
         try:
             while (piece := await pieces.get()) is not flight.landed:
                 yield piece
         finally:
             driver.cancel(flight)
-        _raise_its_error(flight)
+        _end(flight, on_end)
 
     def stats(self) -> dict[str, Any]:
         """The state now, totals since the start, and the latency of each class's last 1,000 requests.
@@ -224,9 +227,15 @@ class Runtime:
         return self._needs[key]
 
 
-def _raise_its_error(flight: "Flight") -> None:
+def _end(flight: "Flight", on_end: Callable[[RequestRecord], object] | None) -> None:
+    """Hand over the record, and raise the request's error if it has one."""
+    if on_end is not None and flight.record is not None:
+        on_end(flight.record)
     if isinstance(flight.error, asyncio.CancelledError):
         # Nobody cancelled the caller, whose `except Exception` would miss a CancelledError.
         raise RuntimeError("the request was cancelled, by its agent or because the Runtime closed")
     if flight.error is not None:
-        raise flight.error
+        try:
+            raise flight.error
+        finally:
+            flight.error = None  # Its traceback holds the flight.

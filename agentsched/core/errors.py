@@ -2,8 +2,9 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
+from types import MappingProxyType
 
 
 class InputError(ValueError):
@@ -19,7 +20,22 @@ class ToolError(RuntimeError):
 
 
 class LlmError(RuntimeError):
-    """An LLM call gave no reply."""
+    """An LLM call gave no reply.
+
+    If a server answered with an error, `status` is its HTTP status, and `details` has the `type`, `code` and
+    `param` that it gave.
+    """
+
+    status: int | None = None
+    details: Mapping[str, object] = MappingProxyType({})
+
+
+def describe(error: BaseException) -> str:
+    """Its type and message. A user's exception may fail to print."""
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return type(error).__name__
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

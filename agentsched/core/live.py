@@ -1,7 +1,7 @@
 """Statistics of a service that never ends, in memory that does not grow."""
 
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from itertools import accumulate
 from typing import Any
 
@@ -43,6 +43,7 @@ class Live:
 
     def __init__(self) -> None:
         self._classes: defaultdict[str, _Class] = defaultdict(_Class)
+        self._marks: Counter[str] = Counter()
         self._stages: defaultdict[str, dict[str, float]] = defaultdict(
             lambda: {"calls": 0, "queued_s": 0.0, "running_s": 0.0, "cpu_s": 0.0}
         )
@@ -50,6 +51,7 @@ class Live:
     def add_request(self, record: RequestRecord) -> None:
         entry = self._classes[bounded_name(record.name, self._classes)]
         entry.counts[record.status] += 1
+        self._marks.update(record.marks)
         if record.status == "completed" and record.admitted_s is not None:
             total_s = record.finished_s - record.arrival_s
             entry.buckets[bisect_left(BUCKETS_S, total_s)] += 1
@@ -68,5 +70,6 @@ class Live:
     def snapshot(self) -> dict[str, Any]:
         return {
             "classes": {name: entry.snapshot() for name, entry in dict(self._classes).items()},
+            "marks": dict(self._marks),
             "stages": {name: dict(stage) for name, stage in dict(self._stages).items()},
         }

@@ -13,6 +13,7 @@ import psutil
 from agentsched.host import cores
 from agentsched.runtime import oversight, processes, warden
 
+_RESTART_POLL_S = 0.05
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -85,13 +86,23 @@ class Actor:
         self.identity: tuple[int, float] | None = None
         """Its process id, and when that began."""
         self.process: psutil.Process | None = None
-        self.mark = oversight.new_mark()
+        self.mark = self._new_mark()
         self.ward: oversight.Ward | None = None
         self.outgrew_bytes: int | None = None
         """Once it is dead: by how much it had grown, if that is why it was killed."""
 
     async def settle(self, surroundings: Surroundings, threads: int) -> None:
-        pid, created_s, node = await self.handle.settle.remote(surroundings, threads, self.mark)
+        """Set up its process: the first, or after `kill(restart=True)` the one that Ray starts next."""
+        import ray
+
+        self.mark, self.identity, self.process, self.ward = self._new_mark(), None, None, None
+        self.outgrew_bytes = None
+        while True:
+            try:
+                pid, created_s, node = await self.handle.settle.remote(surroundings, threads, self.mark)
+                break
+            except ray.exceptions.ActorUnavailableError:
+                await asyncio.sleep(_RESTART_POLL_S)
         self.node, self.identity = node[:8], (pid, created_s)
         self.process = self._find()
         if self.process is not None:
@@ -115,10 +126,17 @@ class Actor:
             self.ward.idle_bytes = idle_bytes
         return idle_bytes
 
-    async def kill(self, *, idle: bool = False) -> None:
+    @property
+    def restartable(self) -> bool:
+        """Whether its process can be killed without Ray's help, which would end the actor for good."""
+        return self.process is not None
+
+    async def kill(self, *, idle: bool = False, restart: bool = False) -> None:
         """Return once the process and what it started have stopped.
 
         An `idle` one is first left to Ray, which reports any other death at length on a program's own driver.
+        With `restart`, an actor that has `max_restarts` gets a new process. Ray never frees what a driver
+        holds for an actor, about 10 KB, so a service that made a new one for each crash would grow.
         """
         import ray
 
@@ -129,8 +147,12 @@ class Actor:
             ray.kill(self.handle)
             await asyncio.to_thread(processes.await_exit, *self.identity)
         doomed = processes.doom(*self.identity) if self.process and self.identity else []
-        ray.kill(self.handle)
+        if not restart:
+            ray.kill(self.handle)
         await asyncio.to_thread(processes.finish_off, doomed, self.mark)
+
+    def _new_mark(self) -> int:
+        return oversight.new_mark()
 
     def _find(self) -> psutil.Process | None:
         """In another container, the same number names some other process, or none."""

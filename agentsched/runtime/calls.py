@@ -230,9 +230,12 @@ class Calls:
                 self._forget(call)
         if pending.last_span is not None:
             lineage.after(pending.last_span, pending.after)
-        if outcome.error is not None:
+        if outcome.error is None:
+            return outcome.value
+        try:
             raise outcome.error
-        return outcome.value
+        finally:
+            del outcome, pending, job  # The error's traceback holds this frame, and these hold the error.
 
     def _finish(self, batch: Sequence[_Pending], outcomes: Sequence[Outcome]) -> None:
         """A job has stopped. It was one call's, or that of several which ran as one."""
@@ -263,7 +266,7 @@ class Calls:
         if pending.answer.done():
             return "cancelled"
         pending.answer.set_result(outcome)
-        return "failed" if outcome.error else "completed"
+        return "completed" if outcome.error is None else "failed"
 
     def write_spans(
         self, call: Call, after: tuple[int, ...], stretches: Sequence[Stretch], status: Status, end_s: float

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from agentsched.core.errors import ToolError
+from agentsched.core.errors import ToolError, describe
 from agentsched.runtime.jobs import Job, Outcome
 from agentsched.runtime.pool import unpickle
 from agentsched.runtime.tool_job import ToolJob, WorkerLost
@@ -13,7 +13,7 @@ class BatchFailed(ToolError):
     """Nobody knows which call is to blame, so each has to run again singly."""
 
     def __init__(self, cause: BaseException) -> None:
-        super().__init__(f"{type(cause).__name__}: {cause}")
+        super().__init__(describe(cause))
         self.suspect = isinstance(cause, WorkerLost) and cause.suspect
 
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
-from agentsched.core.errors import InputError, Rejected
+from agentsched.core.errors import InputError, Rejected, describe
 from agentsched.core.history import History
 from agentsched.core.policy import Rules
 from agentsched.core.records import RequestRecord, Sink, Span
@@ -44,13 +44,23 @@ class Flight:
         self.order = order
         self.request = request
         self.landed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.record: RequestRecord | None = None
         self.output: Any = None
         self.error: BaseException | None = None
         self.task: asyncio.Task[Any] | None = None
         self.expired = False
-        self.listener: Callable[[Any], None] | None = None
         # The submitter's context, because admission happens in that of whichever request made room.
         self.context = contextvars.copy_context()
+        self.caller = _Caller(request, calls)
+
+
+class _Caller:
+    """A request as its agent sees it. It holds no input or output, since timers keep copies of a context."""
+
+    def __init__(self, request: Request, calls: Calls | Speculator) -> None:
+        self.request = request
+        self.loop = asyncio.get_running_loop()
+        self.listener: Callable[[Any], None] | None = None
         self._calls = calls
         self._lineage = Lineage()
 
@@ -58,20 +68,18 @@ class Flight:
     def ended(self) -> bool:
         return self.request.state != "admitted"
 
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        return self.landed.get_loop()
-
-    async def fly(self) -> Any:
+    async def run(self, order: Order) -> Any:
         context.caller.set(self)
         Lineage.begin()
         try:
-            running = self.order.agent(self.order.input)
+            running = order.agent(order.input)
             if not inspect.isawaitable(running):
-                raise InputError(f"an agent must be an async function, and {self.order.name} is not")
+                raise InputError(f"an agent must be an async function, and {order.name} is not")
             return await running
         except SystemExit as error:  # asyncio would let this end the loop, and every other request.
             raise RuntimeError(f"the agent called exit({error.code!r})") from error
+        finally:
+            self.listener = None
 
     def emit(self, piece: Any) -> None:
         if self.listener is not None:
@@ -204,7 +212,8 @@ class Driver:
     def _take_off(self, flight: Flight) -> None:
         if self.speculator is not None:
             self.speculator.admitted(flight.request, flight.order.input)
-        flight.task = asyncio.create_task(flight.fly(), name=context.AGENT_TASK, context=flight.context)
+        running = flight.caller.run(flight.order)
+        flight.task = asyncio.create_task(running, name=context.AGENT_TASK, context=flight.context)
         flight.task.add_done_callback(lambda task: self._agent_ended(flight, task))
 
     def _agent_ended(self, flight: Flight, task: asyncio.Task[Any]) -> None:
@@ -235,8 +244,8 @@ class Driver:
         del self._flights[request.id]
         if not self._flights:
             self.lag.stop()
-        flight.error = error
-        record = RequestRecord(
+        flight.error, flight.task = error, None
+        flight.record = record = RequestRecord(
             request.id,
             request.name,
             request.kind,
@@ -246,7 +255,7 @@ class Driver:
             self.clock.now_s(),
             flight.order.input,
             flight.output,
-            None if error is None else _described(error),
+            None if error is None else describe(error),
             request.marks,
         )
         self._store(lambda sink: sink.add_request(record))
@@ -280,10 +289,3 @@ class Driver:
             busy = None if self.roster else self._watch.busy_cores()  # Ours say nothing of a cluster's.
             self.scheduler.report(self.clock.now_s(), self._backend.pressure(), busy)
         self.act()
-
-
-def _described(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {error}".removesuffix(": ")
-    except Exception:  # An agent's exception may not even print.
-        return type(error).__name__

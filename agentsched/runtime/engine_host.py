@@ -91,7 +91,7 @@ class _Host(Resident):
             self._engine.abort(id)
         step = self._engine.step(briefing.now_s) if self._engine.busy else None
         size = self._engine.info.kv_tokens
-        load = LlmLoad(self._engine.waiting, self._engine.kv_used / size, size)
+        load = LlmLoad(self._engine.waiting, self._engine.kv_used / size, size, time.monotonic())
         wall_s, cpu_s = time.monotonic() - start_s, time.process_time() - cpu_s
         resident = self._engine.resident if tell_resident else {}
         return _Report(refused, step, wall_s, cpu_s, load, self._engine.room, lost, resident)

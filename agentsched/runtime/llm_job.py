@@ -22,6 +22,7 @@ class LlmJob:
         self._meter = meter
         self._stopped = False
         self._listener_error: Exception | None = None
+        self._task: asyncio.Task[Reply] | None = None
 
     def start(self, finished: Finished) -> None:
         if self._meter.handover is not None:
@@ -30,7 +31,7 @@ class LlmJob:
         self._task.add_done_callback(lambda task: finished(self._outcome(task)))
 
     def stop(self) -> None:
-        if not self._stopped:
+        if self._task is not None and not self._stopped:
             self._stopped = True
             self._task.cancel()
 
@@ -45,7 +46,8 @@ class LlmJob:
 
     def _outcome(self, task: asyncio.Task[Reply]) -> Outcome:
         error = self._listener_error or (asyncio.CancelledError() if task.cancelled() else task.exception())
-        if error:
+        self._task = self._listener_error = None  # They hold the error, whose traceback holds this job.
+        if error is not None:
             return Outcome(self._stretches(), None, error)
         reply = task.result()
         if self._prompt.was_cut(reply):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import ray
 from ray import cloudpickle
 
-from agentsched.core.errors import InputError, ToolError
+from agentsched.core.errors import InputError, ToolError, describe
 from agentsched.core.policy import N_MAX
 from agentsched.runtime.actors import Actor, Surroundings
 from agentsched.runtime.background import Background
@@ -143,11 +143,18 @@ class Pool:
                 ) from None
         return self._codes[tool]
 
-    def spawn(self, site: Site) -> asyncio.Task[None]:
-        """Start one more worker. The task raises `InputError` if the tools cannot be loaded."""
+    def spawn(
+        self, site: Site, replaced: tuple[Actor, asyncio.Task[None]] | None = None
+    ) -> asyncio.Task[None]:
+        """Start one more worker. The task raises `InputError` if the tools cannot be loaded.
+
+        `replaced` is an actor to use again, and the task that is killing its old process.
+        """
         self.sizes[site] += 1
-        task = asyncio.create_task(self._spawn(site))
+        task = asyncio.create_task(self._spawn(site, replaced))
         self._spawns[task] = site
+        if replaced is not None:
+            task.add_done_callback(lambda _: self._end_unless_member(*replaced))
         task.add_done_callback(self._spawned)
         return task
 
@@ -155,9 +162,11 @@ class Pool:
         """Kill a worker and replace it. Its calls end when it has stopped, and only then free their slots."""
         if member.retired:
             return
-        self._remove(member, culprit, reason)
-        if not (self._closed or member.site.gone):
-            self.spawn(member.site)
+        replace = not (self._closed or member.site.gone)
+        restart = replace and member.actor.restartable
+        burial = self._remove(member, culprit, reason, restart)
+        if replace:
+            self.spawn(member.site, (member.actor, burial) if restart else None)
 
     def trim(self, site: Site, workers: int, idle_s: float) -> None:
         """End those beyond so many on this machine that have begun no call for `idle_s`."""
@@ -186,17 +195,31 @@ class Pool:
         await asyncio.gather(*self._spawns, return_exceptions=True)
         await asyncio.gather(*self._burials)
 
-    def _remove(self, member: Member, culprit: "ToolJob | None", reason: str) -> None:
+    def _remove(
+        self, member: Member, culprit: "ToolJob | None", reason: str, restart: bool = False
+    ) -> asyncio.Task[None]:
         member.retired = True
         self.members.remove(member)
         self.sizes -= Counter([member.site])
-        self._burials.start(self._bury(member, culprit, reason))
+        return self._burials.start(self._bury(member, culprit, reason, restart))
 
-    async def _spawn(self, site: Site) -> None:
+    def _end_unless_member(self, actor: Actor, burial: asyncio.Task[None]) -> None:
+        async def end() -> None:
+            await burial
+            await actor.kill()
+
+        if not any(member.actor is actor for member in self.members):
+            self._burials.start(end())
+
+    async def _spawn(self, site: Site, replaced: tuple[Actor, asyncio.Task[None]] | None) -> None:
         tools = {self.tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
         codes = dict(map(self.code, tools))
         surroundings = await site.prepare(tools)
-        actor = site.actor(_RemoteWorker, max_concurrency=self.slots_each)
+        if replaced is None:
+            actor = site.actor(_RemoteWorker, max_concurrency=self.slots_each, max_restarts=-1)
+        else:
+            actor, burial = replaced
+            await asyncio.shield(burial)
         try:
             await self._load(actor, surroundings, codes)
         except BaseException as error:
@@ -219,7 +242,7 @@ class Pool:
             raise InputError(f"{failure}: its process died") from error
         if report is not None:
             cause = unpickle(report, self.tool.name)
-            raise InputError(f"{failure}: {type(cause).__name__}: {cause}") from cause
+            raise InputError(f"{failure}: {describe(cause)}") from cause
 
     def _spawned(self, task: asyncio.Task[None]) -> None:
         site = self._spawns.pop(task)
@@ -248,9 +271,9 @@ class Pool:
         self.refusals[site] = f"The node {site} could not run {self.tool.name}: {error}."
         self._owner.resized(self)
 
-    async def _bury(self, member: Member, culprit: "ToolJob | None", reason: str) -> None:
+    async def _bury(self, member: Member, culprit: "ToolJob | None", reason: str, restart: bool) -> None:
         self._owner.resized(self)
-        await member.actor.kill(idle=not member.jobs)
+        await member.actor.kill(idle=not (member.jobs or restart), restart=restart)
         if culprit is None and (grown := member.actor.outgrew_bytes):
             reason = f"was killed when memory ran out, having grown by {grown >> 20:,} MiB"
         if culprit is None and member.site.gone:

@@ -41,7 +41,6 @@ class ToolJob:
         self._member: Member | None = None
 
     def start(self, finished: Finished) -> None:
-        self._finished = finished
         self._loop = loop = asyncio.get_running_loop()
         pool = self.pool
         member = pool.free_member(self.node)  # The scheduler hears of a loss a moment after us.
@@ -51,7 +50,7 @@ class ToolJob:
             lost = WorkerLost(f"the worker for {self.tool.name} had died", began=False)
             loop.call_soon(finished, Outcome((), error=lost))
             return
-        self._member = member
+        self._member, self._finished = member, finished
         member.jobs.add(self)
         code = None if self._key in member.known else self._code
         # Ray passes one bytes argument through untouched, and serialises anything else slowly.
@@ -118,4 +117,7 @@ class ToolJob:
         stretch = Stretch(
             "tool", figures={"threads": self.tool.threads, "node": member.actor.node, **figures}
         )
-        self._finished(Outcome((stretch,), value, error, worked_s=worked_s))
+        # The callback refers to this job, and Ray holds the answer for as long as we hold its reference.
+        finished = self._finished
+        del self._finished, self._reference
+        finished(Outcome((stretch,), value, error, worked_s=worked_s))

@@ -7,7 +7,6 @@ import pickle
 import resource
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from ray import cloudpickle
 
 from agentsched.core.errors import ToolError
 from agentsched.runtime.actors import Resident
+from agentsched.runtime.exceptions import pickle_error
 from agentsched.runtime.tools import Tool
 
 KEPT_TOOLS = 256
@@ -25,7 +25,7 @@ class Worker(Resident):
     def __init__(self) -> None:
         self._tools: dict[int, Tool[..., Any]] = {}
         self._local = threading.local()
-        self._threaded = False
+        self._threaded = self._loaded = False
         self._state: Any = None
 
     def load(self, tools: Mapping[int, bytes], threaded: bool) -> bytes | None:
@@ -36,8 +36,9 @@ class Worker(Resident):
             # The tools of one pool have the same set-up.
             if setup := next(iter(self._tools.values())).setup:
                 self._state = self._run(setup, (), {})
-        except (Exception, SystemExit) as error:
-            return _pickle_error(error)
+        except BaseException as error:
+            return pickle_error(error)
+        self._loaded = True
         return None
 
     def call(self, message: bytes) -> bytes:
@@ -45,6 +46,8 @@ class Worker(Resident):
 
         The value of several calls that run as one is the list of their pickled values.
         """
+        if not self._loaded:
+            raise RuntimeError("Ray has restarted this worker, and the call was meant for its old process")
         key, code, arguments = pickle.loads(message)
         start_s = time.monotonic()
         (own_s, children_s), runqueue_s = self._cpu_s(), self._runqueue_s()
@@ -53,8 +56,8 @@ class Worker(Resident):
             if key < KEPT_TOOLS:
                 self._tools[key] = tool
             returned, value = True, _pickle_value(self._answer(tool, arguments), tool.name)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            returned, value = False, _pickle_error(error)
+        except BaseException as error:
+            returned, value = False, pickle_error(error)
         (own_end_s, children_end_s), runqueue_end_s = self._cpu_s(), self._runqueue_s()
         own_s, children_s = own_end_s - own_s, max(0.0, children_end_s - children_s)
         # The kernel forgets a child's run-queue time when it ends. Unknown is better than far too low.
@@ -105,20 +108,3 @@ def _pickle_value(value: object, tool: str) -> bytes:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise ToolError(f"{tool} returned a {type(value).__name__} that cannot be pickled: {error}") from None
-
-
-def _pickle_error(error: BaseException) -> bytes:
-    """The error itself where it survives the trip, with the worker's traceback as a note."""
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    # Raised in the driver, these would end the program or an enclosing iteration, not the request.
-    if isinstance(error, Exception) and not isinstance(error, StopIteration):
-        try:
-            copy = pickle.loads(cloudpickle.dumps(error))
-            if str(copy) == str(error):
-                copy.add_note(f"In the tool's worker:\n{trace}")
-                return bytes(cloudpickle.dumps(copy))
-        except Exception:
-            pass
-    stand_in = ToolError(f"{type(error).__name__}: {error}")
-    stand_in.add_note(f"In the tool's worker:\n{trace}")
-    return pickle.dumps(stand_in)
