@@ -8,6 +8,8 @@ from pathlib import Path
 
 from agentsched.cli import flags
 from agentsched.core.errors import InputError
+from agentsched.formats import private
+from agentsched.formats.plain import plain
 from agentsched.planning import plan, question
 from agentsched.sim import sources
 
@@ -20,12 +22,12 @@ def main(argv: Sequence[str]) -> int:
         _check_folder(out)
     found = plan(settings.pop("source"), progress=sys.stderr.isatty(), **settings)
 
-    document = json.dumps(found.summary, indent=2, allow_nan=False)
+    document = json.dumps(plain(found.summary), indent=2, allow_nan=False)
     print(document if as_json else found)
     if out is not None:
         try:
-            out.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (out / "plan.json").write_text(document + "\n")
+            private.make_folder(out)
+            private.write_text(out / "plan.json", document + "\n")
             found.figure().savefig(out / "plan.png", dpi=120)
         except OSError as error:
             raise InputError(f"cannot write the plan to {out}: {error.strerror}") from None

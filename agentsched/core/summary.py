@@ -60,12 +60,13 @@ class _Class:
 
 
 class _Stage:
-    __slots__ = ("calls", "cpu_s", "cpu_squares", "queued_s", "running_s")
+    __slots__ = ("calls", "cpu_s", "cpu_squares", "queued_s", "running_s", "runqueue_s")
 
     def __init__(self) -> None:
         self.calls = 0
         self.queued_s = self.running_s = self.cpu_squares = 0.0
         self.cpu_s: float | None = None
+        self.runqueue_s: float | None = None
 
     def figures(self) -> dict[str, Any]:
         cv = (
@@ -74,7 +75,7 @@ class _Stage:
             else None
         )
         times_s = {"queued_s": self.queued_s, "running_s": self.running_s, "cpu_s": self.cpu_s}
-        return {"calls": self.calls, **times_s, "cpu_cv": cv}
+        return {"calls": self.calls, **times_s, "cpu_cv": cv, "runqueue_s": self.runqueue_s}
 
 
 class Tally:
@@ -109,7 +110,7 @@ class Tally:
             tally.latency_s["service"].append(finished_s - admitted_s)
 
     def add_span(self, span: Span) -> None:
-        _, _, _, kind, name, status, ready_s, start_s, end_s, _, cpu_s = span[:11]
+        _, _, _, kind, name, status, ready_s, start_s, end_s, _, cpu_s, runqueue_s = span[:12]
         if self._endless and (kind, name) not in self._stages:
             name = bounded_name(name, self._stages)
         stage = self._stages[kind, name]
@@ -119,6 +120,8 @@ class Tally:
         if cpu_s is not None:
             stage.cpu_s = (stage.cpu_s or 0.0) + cpu_s
             stage.cpu_squares += cpu_s * cpu_s
+        if runqueue_s is not None:
+            stage.runqueue_s = (stage.runqueue_s or 0.0) + runqueue_s
         if kind == "tool" or status != "completed":
             return
         if span.cached_tokens is not None and span.input_tokens:

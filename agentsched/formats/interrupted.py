@@ -1,5 +1,6 @@
 """A result folder that is opened again, so that a run which was cut short can go on in it."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from agentsched.core.errors import InputError
 from agentsched.core.records import Memory
 from agentsched.formats.results import Log, ResultFolder, Taken, plain, replace
+from agentsched.formats.secrets import could_be
 from agentsched.formats.stored import read_folder
 
 SETTINGS = "begun_with"
@@ -81,7 +83,7 @@ class ReopenedFolder(ResultFolder):
         ]
         for record in kept.requests:
             name, input = requests[record.id] if record.id < len(requests) else (None, None)
-            if record.name != name:
+            if name is None or not could_be(record.name, name):
                 raise Mismatch(self.path, f"its request {record.id} was for {record.name}")
             if self.store_text and not _same(record.input, plain(input)):
                 raise Mismatch(self.path, f"its request {record.id} had another input")
@@ -159,7 +161,7 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 def _same(stored: Any, now: Any) -> bool:
     """An object may be stored as a `repr` with its address, which is another in each process."""
-    return bool(stored == now) or _ADDRESS.sub("", repr(stored)) == _ADDRESS.sub("", repr(now))
+    return stored == now or could_be(*(_ADDRESS.sub("", json.dumps(each)) for each in (stored, now)))
 
 
 def _remove(draft: Path) -> None:

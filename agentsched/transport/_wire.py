@@ -142,7 +142,7 @@ def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
     if isinstance(error, InputError):
         return 404 if isinstance(error, NoRoute) else 400, _error(str(error), "invalid_request_error")
     if isinstance(error, LlmError):
-        return 502, _error(str(error), "llm_error")
+        return error.status or 502, {"error": _error(str(error), "llm_error")["error"] | dict(error.details)}
     return 500, _error(f"{type(error).__name__}: {error}", "server_error")
 
 

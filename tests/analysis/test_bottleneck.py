@@ -18,6 +18,8 @@ steps = [{{ tool = "parse", cpu_s = {cpu_s} }}, {{ input_tokens = 50, output_tok
 @pytest.mark.parametrize(
     ("policy", "cores", "load", "cpu_s", "named"),
     [
+        ("fcfs", 2, "requests = 300, rate = 2", 0.5, "the cores ("),
+        ("fcfs", 2, "requests = 32", 0.2, "the cores ("),
         ("auto", 2, "requests = 32", 0.2, "the cores ("),
         ("per-core", 2, "requests = 32", 0.2, "the cores ("),
         ("comb", 2, "requests = 32", 0.1, "the policy's limit on requests ("),

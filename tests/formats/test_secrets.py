@@ -74,6 +74,9 @@ def test_a_run_its_report_and_its_resumption_hide_secrets(tmp_path, monkeypatch,
     assert main([*command, "--resume"]) == 1
     assert main(["report", str(out)]) == 0
 
+    monkeypatch.setenv("SEARCH_API_KEY", "sk-rotated-since-1")
+    assert main([*command, "--resume"]) == 1
+
     everything = written(out) + "".join(capsys.readouterr())
     assert [trace for trace in TRACES if trace in everything] == []
     last = json.loads((out / "fcfs/requests.jsonl").read_text().splitlines()[-1])

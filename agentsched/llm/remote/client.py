@@ -126,7 +126,11 @@ class HttpLlm:
             assembly = await self._exchange(replica, prompt, model, relay)
             relay.flush()
         except Fault as fault:
-            raise self._verdict(replica, fault, relay.streamed, meter) from None
+            error = self._verdict(replica, fault, relay.streamed, meter)
+            if isinstance(fault, BadStatus) and fault.status >= 400:
+                error.status = fault.status
+                error.details = json.loads(self._redactor.reply(json.dumps(fault.details)))
+            raise error from None
         finally:
             relay.end_trial()
             replica.outstanding -= 1

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agentsched.llm.remote.endpoint import Endpoint
-from agentsched.llm.remote.faults import OUTAGES, TRANSIENT, Fault, Stalled, explain, retry_after_s
+from agentsched.llm.remote.faults import (
+    OUTAGES,
+    TRANSIENT,
+    Fault,
+    Stalled,
+    details_in,
+    explain,
+    retry_after_s,
+)
 from agentsched.llm.remote.gauges import ServerLoad, read_load
 from agentsched.llm.remote.keys import Key
 from agentsched.llm.remote.stream import Assembly
@@ -33,7 +41,7 @@ _FRAMING = ("connection", "content-length", "host", "transfer-encoding")
 
 class BadStatus(Fault):
     def __init__(self, response: "aiohttp.ClientResponse", body: bytes) -> None:
-        headers, self.status = response.headers, response.status
+        headers, self.status, self.details = response.headers, response.status, details_in(body)
         detail = "a redirect, which is not followed" if 300 <= self.status < 400 else explain(body).strip()
         wait_s = retry_after_s(headers.get("Retry-After"), headers.get("Date"), time.time())
         super().__init__(

@@ -84,6 +84,16 @@ def explain(body: bytes) -> str:
         return body.decode(errors="replace")
 
 
+def details_in(body: bytes) -> dict[str, Any]:
+    """The fields by which a program tells one error from another, such as a context that is too long."""
+    try:
+        error = json.loads(body)
+        error = error.get("error", error)
+        return {name: error.get(name) for name in ("type", "code", "param") if error.get(name) is not None}
+    except (ValueError, RecursionError, AttributeError):
+        return {}
+
+
 def reason_in(error: Any) -> str:
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message")):
         error = error.get("message") or inner

@@ -66,6 +66,11 @@ async def test_the_fallback_serves_while_the_first_answers_500(bench, cluster, r
     bad, good = await bench.stub(usual=failing(500)), await bench.stub()
     answered = await replies(8, llm=bad.url, fallback_llm=good.url, llm_retries=retries)
     assert [(reply.text, reply.fallback) for reply in answered] == [("ok", True)] * 8
+    records = []
+    async with ags.Runtime(llm=bad.url, fallback_llm=good.url, llm_retries=retries) as runtime:
+        assert await runtime.submit(ags.generate, "Hi", on_end=records.append) == "ok"
+        assert runtime.stats()["marks"] == {"fallback": 1}
+    assert [record.marks for record in records] == [("fallback",)]
 
 
 async def test_a_request_that_fails_everywhere_fails_alone(bench, cluster):

@@ -5,6 +5,7 @@ import json
 
 import openai
 import pytest
+from aiohttp import web
 
 import agentsched as ags
 from agentsched import transport
@@ -172,6 +173,17 @@ async def test_the_key_is_hidden_in_reasoning(bench, monkeypatch):
     stub = await bench.stub(usual=[{"reasoning": key[:9]}, {"reasoning": f"{key[9:]} is"}, "four"])
     async with ags.Runtime(llm=stub.url, api_key_env="MY_KEY") as runtime:
         assert await runtime.submit(agent, None) == (False, False, "[hidden] is")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_servers_error_keeps_its_status_and_code(bench, stream):
+    error = {"message": "Too long", "code": "context_length_exceeded", "param": "messages"}
+    stub = await bench.stub(web.json_response({"error": error}, status=400))
+    with pytest.raises(openai.BadRequestError, match="Too long") as caught:
+        await inside_agent(
+            stub, lambda: CLIENT.chat.completions.create(model="tiny", messages=QUESTION, stream=stream)
+        )
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
 
 
 async def test_calls_without_ids_and_content_in_parts(bench):
