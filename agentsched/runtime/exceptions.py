@@ -71,7 +71,8 @@ def _portable(value: Any, parents: tuple[int, ...] = ()) -> Any:
 def _portable_error(error: BaseException, parents: tuple[int, ...]) -> Any:
     kind = type(error)
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    if kind.__reduce__ is not builtin.__reduce__ and _survives(error):
+    pickles_itself = any("__reduce__" in vars(base) for base in kind.__mro__[: kind.__mro__.index(builtin)])
+    if pickles_itself and _survives(error):
         return error
     members = {
         name: getattr(error, name, None)

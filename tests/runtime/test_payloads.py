@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import sys
 import time
 import tracemalloc
 
@@ -93,9 +94,7 @@ def test_memory_stays_flat(speculate):
 def crash(really):
     if really:
         os._exit(1)
-    import ray
-
-    return os.getpid(), ray.get_runtime_context().get_actor_id()
+    return os.getpid(), sys.modules["ray"].get_runtime_context().get_actor_id()
 
 
 @pytest.mark.usefixtures("cluster")
