@@ -14,7 +14,7 @@ from agentsched.api.result import Result
 from agentsched.api.service import Runtime
 from agentsched.api.simulation import simulate
 from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
-from agentsched.core.governors import Activity, Governor
+from agentsched.features.power.governors import Activity, Governor
 from agentsched.llm.messages import Reply, ToolCall
 from agentsched.planning import plan
 from agentsched.planning.result import Plan

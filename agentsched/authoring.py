@@ -10,7 +10,7 @@ from agentsched.core.work import Kind
 from agentsched.formats.text import read_text
 from agentsched.host.cores import usable_cores
 from agentsched.llm.hub import fetch_model
-from agentsched.runtime.plan import Agent
+from agentsched.runtime.orders import Agent
 from agentsched.runtime.tools import Tool
 
 __all__ = ["Workload", "cache_dir", "fetch_model", "read_text", "usable_cores"]

@@ -52,7 +52,7 @@ def terminal_signals():
 @pytest.fixture(scope="session")
 def cluster():
     """Keeps one private Ray up for the tests that ask, which saves each of them its start."""
-    from agentsched.runtime.cluster import keep_up
+    from agentsched.runtime.ray.ray_instance import keep_up
 
     with keep_up():
         yield

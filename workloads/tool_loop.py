@@ -39,19 +39,19 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Call:
+class LoopCall:
     """One call of a script."""
 
     name: str
     arguments: Mapping[str, str]
 
 
-Script = Sequence[Sequence[Call]]
+Script = Sequence[Sequence[LoopCall]]
 """The calls of each turn. One more turn follows them, for the answer."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LoopResult:
     """A call's result, or its error. `arguments` is the model's own text if that was not JSON."""
 
     name: str
@@ -69,7 +69,7 @@ class Transcript:
     """The closing answer, and the calls in the order in which they were asked for."""
 
     answer: str
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[LoopResult]
     scripted: bool
 
     def as_dict(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class ToolLoop:
         return await (self._drive(messages) if script is None else self._follow(messages, script))
 
     async def _drive(self, messages: list[dict[str, Any]]) -> Transcript:
-        outcomes: list[Outcome] = []
+        outcomes: list[LoopResult] = []
         for turn in range(1, self.max_turns + 1):
             reply = await self._ask(messages, self.turn_tokens)
             if not reply.tool_calls:
@@ -107,7 +107,7 @@ class ToolLoop:
         raise ags.LlmError(f"the model was still calling tools after {self.max_turns} turns")
 
     async def _follow(self, messages: list[dict[str, Any]], script: Script) -> Transcript:
-        outcomes: list[Outcome] = []
+        outcomes: list[LoopResult] = []
         for turn, planned in enumerate(script):
             calls = tuple(
                 ags.ToolCall(f"call_{turn}_{index}", call.name, _text(dict(call.arguments)))
@@ -124,7 +124,7 @@ class ToolLoop:
         tools = [action.schema for action in self.actions]
         return await ags.chat(messages, max_tokens=max_tokens, tools=tools, **params)
 
-    async def _call(self, call: ags.ToolCall) -> Outcome:
+    async def _call(self, call: ags.ToolCall) -> LoopResult:
         action = next((action for action in self.actions if action.name == call.name), None)
         if action is None:
             known = ", ".join(action.name for action in self.actions)
@@ -134,13 +134,13 @@ class ToolLoop:
             raise ValueError("the arguments are not a JSON object")
         if set(arguments) != set(action.parameters) or not all(type(v) is str for v in arguments.values()):
             raise ValueError(f"{action.name} takes exactly these strings: {', '.join(action.parameters)}")
-        return Outcome(call.name, arguments, await action.run(**arguments))
+        return LoopResult(call.name, arguments, await action.run(**arguments))
 
-    async def _try(self, call: ags.ToolCall) -> Outcome:
+    async def _try(self, call: ags.ToolCall) -> LoopResult:
         try:
             return await self._call(call)
         except Exception as error:  # Whatever a tool raises, the model may find another way.
-            return Outcome(call.name, _parse(call.arguments), error=str(error) or type(error).__name__)
+            return LoopResult(call.name, _parse(call.arguments), error=str(error) or type(error).__name__)
 
 
 def mode_notes(workload: str, scripted: bool) -> list[str]:
@@ -150,8 +150,8 @@ def mode_notes(workload: str, scripted: bool) -> list[str]:
 
 
 async def _take_turn(
-    messages: list[dict[str, Any]], reply: ags.Reply, run: Callable[[ags.ToolCall], Awaitable[Outcome]]
-) -> list[Outcome]:
+    messages: list[dict[str, Any]], reply: ags.Reply, run: Callable[[ags.ToolCall], Awaitable[LoopResult]]
+) -> list[LoopResult]:
     """Run the reply's calls, and add it and their results to the conversation."""
     tasks = [asyncio.ensure_future(run(call)) for call in reply.tool_calls]
     try:

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentsched.analysis.table import printable
-from agentsched.core.records import RequestRecord
-from agentsched.core.result import Result
-from agentsched.core.summary import TRUNCATED
+from agentsched.analysis.text_table import printable
+from agentsched.metrics.records import RequestRecord
+from agentsched.metrics.run_data import RunData
+from agentsched.metrics.summary import TRUNCATED
 
 _WIDTH = 200
 _SHOWN_ERRORS = 5
@@ -37,7 +37,7 @@ def _answer(output: Any) -> str:
     return "\n".join(lines)
 
 
-def failures(results: Sequence[Result]) -> str:
+def failures(results: Sequence[RunData]) -> str:
     lines = []
     for result in results:
         errors = Counter(request.error for request in result.requests if request.status != "completed")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentsched.analysis import energy, learned
-from agentsched.analysis.table import printable, table
-from agentsched.core.records import WASTED_GUESS
+from agentsched.analysis import energy_table, learned
+from agentsched.analysis.text_table import printable, table
+from agentsched.metrics.records import WASTED_GUESS
 
 Run = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
         _classes(runs),
         _stages(runs),
         _kv(runs, environment),
-        energy.render(runs),
+        energy_table.render(runs),
         "\n".join(filter(None, findings)),
     ]
     return "\n\n".join(filter(None, sections))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from agentsched.core.errors import unknown
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.result import Result
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.metrics.run_data import RunData
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _COUNTS = ("threads", "input_tokens", "output_tokens", "cached_tokens")
 
 
-def to_frame(result: Result, rows: str) -> "DataFrame":
+def to_frame(result: RunData, rows: str) -> "DataFrame":
     makers = {"requests": _requests, "spans": _spans, "classes": _classes, "summary": _summary}
     if rows not in makers:
         raise unknown("kind of row", str(rows), makers)
@@ -47,7 +47,7 @@ def _encodable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def _requests(pandas: Any, result: Result) -> "DataFrame":
+def _requests(pandas: Any, result: RunData) -> "DataFrame":
     frame = _records(pandas, result.requests, RequestRecord._fields).rename(columns={"name": "class"})
     # As in the summary, only a completed request has a latency.
     finished_s = frame["finished_s"].where(frame["status"] == "completed")
@@ -58,20 +58,20 @@ def _requests(pandas: Any, result: Result) -> "DataFrame":
     )
 
 
-def _spans(pandas: Any, result: Result) -> "DataFrame":
+def _spans(pandas: Any, result: RunData) -> "DataFrame":
     frame = _records(pandas, result.spans, Span._fields)
     return frame.assign(
         queued_s=frame["start_s"] - frame["ready_s"], running_s=frame["end_s"] - frame["start_s"]
     )
 
 
-def _classes(pandas: Any, result: Result) -> "DataFrame":
+def _classes(pandas: Any, result: RunData) -> "DataFrame":
     return pandas.DataFrame(
         [{"class": _encodable(name), **_outcome(part)} for name, part in result.summary["classes"].items()]
     )
 
 
-def _summary(pandas: Any, result: Result) -> "DataFrame":
+def _summary(pandas: Any, result: RunData) -> "DataFrame":
     run = result.summary
     each_j = (run.get("energy") or {}).get("per_request_j") or {}
     figures = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 
 _MOST_TOOLS = 6
 CAUSES = {

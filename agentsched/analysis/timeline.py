@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentsched.analysis.colors import ACTIVITIES
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.result import Result
 from agentsched.formats import private
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.metrics.run_data import RunData
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +24,7 @@ _ACTIVITY = {"tool": "tool running", "prefill": "LLM prefill", "decode": "LLM de
 _MAX_ROWS = 300
 
 
-def draw_timeline(results: Sequence[Result], path: Path) -> None:
+def draw_timeline(results: Sequence[RunData], path: Path) -> None:
     """A column for each policy, all on one time scale."""
     from matplotlib.figure import Figure
 

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from agentsched import policies
 from agentsched.api.discovery import discover
 from agentsched.api.result import Result
-from agentsched.core.arrivals import Load
+from agentsched.config.options import OptionNames, Options
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.core.work import Kind
@@ -16,9 +16,9 @@ from agentsched.formats.results import ResultFolder
 from agentsched.runtime import resuming
 from agentsched.runtime.interruption import Terminated, wait_for
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.options import OptionNames, Options
-from agentsched.runtime.plan import Agent, Order, Plan
+from agentsched.runtime.orders import Agent, Order, RunPlan
 from agentsched.runtime.tools import Tool
+from agentsched.scenario.arrivals import Load
 
 
 def run(
@@ -50,7 +50,7 @@ def run(
     needs = discover(agent)
     chosen, settings = policies.resolve(policy), Options.of(options)
     orders = [Order(agent, input, needs.name, needs.kind(kind), kind is not None) for input in inputs]
-    plan = Plan(orders, Load(rate, concurrency, seed), [*tools, *needs.tools], needs.uses_llm)
+    plan = RunPlan(orders, Load(rate, concurrency, seed), [*tools, *needs.tools], needs.uses_llm)
 
     async def main(folder: ResultFolder | None) -> Result:
         async with open_session(settings) as session:

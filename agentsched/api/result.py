@@ -3,17 +3,17 @@
 from typing import TYPE_CHECKING, Literal, Self
 
 from agentsched.analysis.comparison import figure
-from agentsched.core import result
+from agentsched.metrics import run_data
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class Result(result.Result):
+class Result(run_data.RunData):
     """One policy's run: its `summary`, `environment`, `requests` in input order, `spans` and `outputs`."""
 
     @classmethod
-    def _of(cls, plain: result.Result) -> Self:
+    def _of(cls, plain: run_data.RunData) -> Self:
         return cls(plain.summary, plain.environment, plain.requests, plain.spans)
 
     def to_frame(self, rows: Literal["requests", "spans", "classes", "summary"] = "requests") -> "DataFrame":

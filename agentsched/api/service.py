@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from agentsched import policies
 from agentsched.api.discovery import Needs, discover
+from agentsched.config.options import OptionNames, Options
 from agentsched.core.errors import InputError, check_amount, check_count
-from agentsched.core.live import Live
 from agentsched.core.policy import Policy, Setting
-from agentsched.core.records import RequestRecord, Sink
 from agentsched.core.scheduler import Scheduler
-from agentsched.core.summary import Tally
 from agentsched.core.work import STATUSES, Kind
 from agentsched.formats.results import ResultFolder
+from agentsched.metrics.live import Live
+from agentsched.metrics.records import RequestRecord, Sink
+from agentsched.metrics.summary import Tally
 from agentsched.runtime import context
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.options import OptionNames, Options
-from agentsched.runtime.plan import Agent, Order
+from agentsched.runtime.orders import Agent, Order
 from agentsched.runtime.sharing import Sharing
 from agentsched.runtime.tools import Tool
 

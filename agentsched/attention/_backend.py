@@ -20,7 +20,7 @@ _log = logging.getLogger("agentsched")
 
 
 @dataclass(frozen=True)
-class Backend:
+class KernelBackend:
     """The compiled extension with one of its instruction sets; without `extension`, SDPA."""
 
     name: str
@@ -31,13 +31,13 @@ class Backend:
 
 
 @functools.cache
-def backend() -> Backend:
+def backend() -> KernelBackend:
     """The widest instruction set that this CPU runs, unless AGENTSCHED_ISA names another."""
     # Torch first: the extension then binds to the OpenMP runtime that torch has loaded.
     importlib.import_module("torch")
     wanted = os.environ.get(ISA_VARIABLE, "").strip().lower()
     if wanted == "sdpa":
-        return Backend(f"sdpa ({ISA_VARIABLE}=sdpa)")
+        return KernelBackend(f"sdpa ({ISA_VARIABLE}=sdpa)")
     try:
         extension = importlib.import_module("agentsched.attention._kernel")
     except ModuleNotFoundError:
@@ -51,15 +51,15 @@ def backend() -> Backend:
         raise InputError(f"{ISA_VARIABLE}={wanted} cannot run on this CPU; choose from {choices}")
     flags = [] if wanted else processor.vector_flags(host_root()) or []
     units = next((flag for flag in _BFLOAT16_UNITS if flag in flags), None)
-    return Backend(f"agentsched-{isa}", extension, isa, _cache_bytes(), units)
+    return KernelBackend(f"agentsched-{isa}", extension, isa, _cache_bytes(), units)
 
 
-def _without_kernel(reason: str) -> Backend:
+def _without_kernel(reason: str) -> KernelBackend:
     _log.warning(
         "agentsched uses torch's SDPA, which is slower, because %s. Reinstall it with a C++ compiler.",
         reason,
     )
-    return Backend(f"sdpa ({reason})")
+    return KernelBackend(f"sdpa ({reason})")
 
 
 def _cache_bytes() -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from agentsched.attention._backend import Backend, backend
+from agentsched.attention._backend import KernelBackend, backend
 from agentsched.attention._checks import check_mask, check_scale, check_tensors, check_threads
 from agentsched.attention._forks import lead_team
 from agentsched.attention._ragged import find_pieces, piece_bounds
@@ -150,7 +150,7 @@ def compiled(
 
 
 @functools.cache
-def _sdpa_wins_bfloat16(chosen: Backend) -> bool:
+def _sdpa_wins_bfloat16(chosen: KernelBackend) -> bool:
     """A short race on one thread, if the CPU has bfloat16 units, which the kernel leaves idle."""
     import torch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agentsched.analysis.calibration import report, selection
 from agentsched.analysis.calibration.fitting import calibrate
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 from agentsched.cli import flags
 from agentsched.core.errors import InputError
 from agentsched.formats.measurements import read_measurements

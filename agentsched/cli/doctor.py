@@ -8,10 +8,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 from agentsched.cli import flags
 from agentsched.core.errors import InputError
-from agentsched.host import cores, counters, cpufreq, memory, processor, throttle
+from agentsched.features.power.runtime import cpufreq, throttle
+from agentsched.host import cores, energy_counters, memory, processor
 from agentsched.host.root import host_root
 
 Part = Mapping[str, Any]
@@ -43,7 +44,10 @@ def examine(root: Path) -> dict[str, Any]:
         "instruction_set": {"architecture": platform.machine(), "vector": processor.vector_flags(root)},
         "attention": _kernel(),
         "cpufreq": _cpufreq(root, cpus),
-        "energy": {"cpu": _counter(lambda: counters.Rapl(root)), "gpu": _counter(counters.Nvml)},
+        "energy": {
+            "cpu": _counter(lambda: energy_counters.Rapl(root)),
+            "gpu": _counter(energy_counters.Nvml),
+        },
     }
 
 
@@ -72,11 +76,11 @@ def _cpufreq(root: Path, cpus: Sequence[int]) -> dict[str, Any] | None:
     }
 
 
-def _counter(open_counter: Callable[[], counters.Counter]) -> dict[str, Any]:
+def _counter(open_counter: Callable[[], energy_counters.Counter]) -> dict[str, Any]:
     try:
         with closing(open_counter()) as counter:
             return {"readable": True, "counters": list(counter.names), "reason": None}
-    except counters.Unavailable as error:
+    except energy_counters.Unavailable as error:
         return {"readable": False, "counters": [], "reason": str(error)}
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from agentsched import policies
-from agentsched.core.arrivals import MAX_REQUESTS
 from agentsched.core.errors import InputError
-from agentsched.core.kv import KV_RULES
 from agentsched.core.policy import Policy
-from agentsched.core.prefill import MODES
+from agentsched.features.kv import KV_RULES
+from agentsched.features.prefill.routing import MODES
 from agentsched.policies.auto import MECHANISMS
+from agentsched.scenario.arrivals import MAX_REQUESTS
 
 
 class Parser(argparse.ArgumentParser):

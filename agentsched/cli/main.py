@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 from agentsched.core.errors import InputError, unknown
 from agentsched.formats.secrets import hide
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from agentsched.cli import agent_file, flags
 from agentsched.core.errors import InputError, unknown
-from agentsched.core.governors import MODES, Governor, Slack
-from agentsched.core.power import PowerModel
+from agentsched.features.power.governors import MODES, Governor
+from agentsched.features.power.governors import SlackGovernor as Slack
+from agentsched.features.power.power_model import PowerModel
 
 
 def add_flags(parser: argparse.ArgumentParser, *, real: bool) -> None:

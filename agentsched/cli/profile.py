@@ -8,10 +8,9 @@ from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from agentsched.analysis.comparison import figure
-from agentsched.analysis.table import printable, table
+from agentsched.analysis.text_table import printable, table
 from agentsched.cli import flags, real, workloads
 from agentsched.cli.progress import RequestBar
-from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.formats.scenario_writer import dump_scenario
 from agentsched.host import cores
@@ -19,6 +18,7 @@ from agentsched.profiling.fit import Profile, fit
 from agentsched.profiling.measure import Measurements, measure
 from agentsched.runtime.interruption import wait_for
 from agentsched.runtime.launch import open_session
+from agentsched.scenario.arrivals import Load
 
 _REQUESTS = 32
 

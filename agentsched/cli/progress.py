@@ -1,6 +1,6 @@
 """A progress bar for the requests of one run."""
 
-from agentsched.core.records import RequestRecord, Span
+from agentsched.metrics.records import RequestRecord, Span
 
 
 class RequestBar:

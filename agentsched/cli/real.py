@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentsched.cli import flags, workloads
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.host import cores
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
 from agentsched.llm.remote import client, fallback, keys
 from agentsched.runtime.backends import check_servers
-from agentsched.runtime.options import Options
 
 
 def parse(parser: flags.Parser, argv: Sequence[str]) -> tuple[list[workloads.Part], argparse.Namespace]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 from agentsched.cli import flags
 from agentsched.core.errors import InputError
 from agentsched.formats import private

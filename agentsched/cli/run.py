@@ -14,16 +14,16 @@ from agentsched.analysis import answers, comparison
 from agentsched.analysis.timeline import draw_timeline
 from agentsched.cli import flags, power, real, workloads
 from agentsched.cli.progress import RequestBar
-from agentsched.core.arrivals import Load
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.core.result import Result
 from agentsched.formats.interrupted import Mismatch, open_folder
 from agentsched.formats.results import ResultFolder, Taken, summary_json
+from agentsched.metrics.run_data import RunData
 from agentsched.runtime import resuming
 from agentsched.runtime.interruption import wait_for
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.options import Options
+from agentsched.scenario.arrivals import Load
 
 _REQUESTS = 16
 
@@ -92,7 +92,7 @@ def _default_policies(parts: Sequence[workloads.Part], resumed: str | None) -> s
 
 async def _compare(
     chosen: Sequence[Policy], mix: workloads.Mix, options: Options, folder: ResultFolder
-) -> list[Result]:
+) -> list[RunData]:
     results = []
     async with open_session(options) as session:
         if len(chosen) > 1:
@@ -120,7 +120,7 @@ def _telling_how_to_resume(folder: ResultFolder) -> Iterator[None]:
         raise
 
 
-def _draw(results: Sequence[Result], path: Path) -> bool:
+def _draw(results: Sequence[RunData], path: Path) -> bool:
     """A disk with no room for the picture must not cost the user the table."""
     try:
         draw_timeline(results, path)

@@ -8,10 +8,10 @@ from contextlib import nullcontext
 from agentsched.analysis import comparison
 from agentsched.analysis.timeline import draw_timeline
 from agentsched.cli import flags, power
-from agentsched.core.scenario import System
-from agentsched.core.trimming import Trim
+from agentsched.features.trimming.sim import Trim
 from agentsched.formats.results import ResultFolder, summary_json
 from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
+from agentsched.scenario.definition import System
 from agentsched.sim import runs, sources
 
 _MOST_DRAWN = 20_000

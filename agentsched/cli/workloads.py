@@ -17,12 +17,12 @@ from typing import Annotated, Any, Literal
 from agentsched.api.discovery import discover
 from agentsched.authoring import Workload
 from agentsched.cli import agent_file
-from agentsched.core import arrivals
 from agentsched.core.errors import InputError, unknown
-from agentsched.core.mixes import parse_mix
 from agentsched.formats.inputs import read_inputs
 from agentsched.llm.hub import DEFAULT_MODEL
-from agentsched.runtime.plan import Agent, Order, Plan
+from agentsched.runtime.orders import Agent, Order, RunPlan
+from agentsched.scenario import arrivals
+from agentsched.scenario.mixes import parse_mix
 
 GROUP = "agentsched.workloads"
 _AGENT_FILE = re.compile(r"(?P<path>.+\.py)(:(?P<agent>[^\W\d]\w*))?")
@@ -45,7 +45,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Mix:
-    plan: Plan
+    plan: RunPlan
     notes: Sequence[str]
     hints: Sequence[str]
     settings: dict[str, Any]
@@ -175,7 +175,7 @@ def prepare(
         for tool in (*workload.tools, *need.tools)
     ]
     return Mix(
-        Plan(
+        RunPlan(
             orders,
             load,
             tools,

@@ -32,11 +32,11 @@ class Expire:
 class Start:
     """Run the call now. If it needs a worker, one is free.
 
-    Any `riders` run as one with it. Report them all done at once, when that work has stopped.
+    Any `batched_calls` run as one with it. Report them all done at once, when that work has stopped.
     """
 
     call: Call
-    riders: Sequence[Call] = ()
+    batched_calls: Sequence[Call] = ()
 
 
 @dataclass(slots=True)

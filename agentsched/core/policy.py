@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
-from agentsched.core.feedback import Learner
+from agentsched.core.events import Learner
 from agentsched.core.work import Call, Request
 
 N_MAX = 256
@@ -84,7 +84,7 @@ class Dispatch(Protocol):
     def remove(self, call: Call) -> None:
         """A call that was added and not yet taken is no longer wanted."""
 
-    def riders(self, call: Call) -> Sequence[Call]:
+    def batched_calls(self, call: Call) -> Sequence[Call]:
         """Take the calls that are to run as one with this call, which is about to start."""
         return ()
 

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from agentsched.core.lines import CallLine
-from agentsched.core.nodes import Nodes
+from agentsched.core.placement import Nodes
 from agentsched.core.policy import Rules, Usage
-from agentsched.core.summary import bounded_name
 from agentsched.core.work import Call
+from agentsched.metrics.summary import bounded_name
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ from collections import OrderedDict
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
-from agentsched.core.feedback import Cost, LlmLoad, Watcher
+from agentsched.core.events import Cost, LlmLoad, Watcher
 from agentsched.core.policy import Rules
 from agentsched.core.resources import Resources
 from agentsched.core.work import STATUSES, Call, Request, Status
@@ -75,7 +75,7 @@ class Scheduler:
         for request in self._admitted.values():
             if wanted >= most:
                 break
-            calls = (call for call in request.calls.values() if call.kind == "tool" and not call.rides)
+            calls = (call for call in request.calls.values() if call.kind == "tool" and not call.batched)
             wanted += sum(map(self._dispatch.weight, calls))
         return min(most, math.ceil(wanted))
 
@@ -144,7 +144,7 @@ class Scheduler:
         """The call's work has stopped, with or without a result."""
         _expect(call, "running")
         call.state = "gone"
-        if not call.rides:
+        if not call.batched:
             self.usage.threads -= call.threads
             if call.pool is not None or call.node is not None:
                 self.resources.release(call)
@@ -239,15 +239,15 @@ class Scheduler:
         self.usage.threads += call.threads
         if self._learner is not None:
             self._learner.call_started(now_s, call)
-        riders = self._dispatch.riders(call) if call.most_together > 1 else ()
-        for rider in riders:
-            self._leave_queue(rider)
-            rider.state, rider.start_s, rider.rides = "running", now_s, True
-            rider.node = call.node
+        batched_calls = self._dispatch.batched_calls(call) if call.most_together > 1 else ()
+        for batched_call in batched_calls:
+            self._leave_queue(batched_call)
+            batched_call.state, batched_call.start_s, batched_call.batched = "running", now_s, True
+            batched_call.node = call.node
         if self.watcher is not None:
-            for started in (call, *riders):
+            for started in (call, *batched_calls):
                 self.watcher.call_started(now_s, started)
-        self._decisions.append(Start(call, riders))
+        self._decisions.append(Start(call, batched_calls))
 
     def _leave_queue(self, call: Call) -> None:
         if call.state == "recalled":

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from agentsched.core.kv.trail import Trail
+from agentsched.core.kv_history import KvHistory
 
 Kind = Literal["cpu", "gpu"]
 Status = Literal["completed", "failed", "rejected", "cancelled"]
@@ -18,7 +18,7 @@ class Request:
     """One run of an agent. `name` is its class in reports, and `kind` the resource that it leans on.
 
     `deadline_s` is a time on the driver's clock. `marks` are the driver's notes on how it was served,
-    and `trail` those on its KV cache. Only the scheduler writes the fields after them.
+    and `kv_history` those on its KV cache. Only the scheduler writes the fields after them.
     """
 
     id: int
@@ -27,7 +27,7 @@ class Request:
     arrival_s: float
     deadline_s: float | None = None
     marks: tuple[str, ...] = ()
-    trail: Trail | None = None
+    kv_history: KvHistory | None = None
 
     state: Literal["new", "waiting", "admitted", "leaving", "gone"] = "new"
     admitted_s: float | None = None
@@ -65,5 +65,5 @@ class Call:
     node: str | None = None
     """Where a tool call runs, if there are nodes."""
     waited_for_worker: bool = False
-    rides: bool = False
+    batched: bool = False
     """It runs as one with another call, on that call's threads and worker."""

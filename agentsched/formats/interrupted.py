@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.core.errors import InputError
-from agentsched.core.records import Memory
 from agentsched.formats.results import Log, ResultFolder, Taken, plain, replace
 from agentsched.formats.secrets import could_be
 from agentsched.formats.stored import read_folder
+from agentsched.metrics.records import Memory
 
 SETTINGS = "begun_with"
 """The key of a job that holds what its user had set: `fixed`, which a resumed run repeats, and `free`."""

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from agentsched.core.errors import InputError
-from agentsched.core.records import RequestRecord, Span
 from agentsched.formats import private, secrets
 from agentsched.formats.plain import plain as plain
+from agentsched.metrics.records import RequestRecord, Span
 
 FORMAT = 1
 """The version of the whole folder. summary.json carries it, and is written first."""

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agentsched.core import sampling
-from agentsched.core.demand import DEAREST_FURTHER, BatchCost
 from agentsched.core.errors import InputError
-from agentsched.core.sampling import MAX_STEPS, Amount, Step
 from agentsched.formats.fields import LARGEST, Fields, is_number
+from agentsched.scenario import sampling
+from agentsched.scenario.demand import DEAREST_FURTHER, BatchCost
+from agentsched.scenario.sampling import MAX_STEPS, Amount, Step
 
 MAX_DEPTH = 16
 _MAX_TOKENS = 100_000_000

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agentsched.core.errors import InputError
-from agentsched.core.records import RequestRecord, Span
 from agentsched.core.work import STATUSES
 from agentsched.formats.fields import LARGEST
 from agentsched.formats.json_values import read_object
@@ -21,6 +20,7 @@ from agentsched.formats.results import (
 )
 from agentsched.formats.secrets import in_environment
 from agentsched.formats.text import plain_or_packed, read_json_lines
+from agentsched.metrics.records import RequestRecord, Span
 
 T = TypeVar("T")
 _EARLY_S = 0.1

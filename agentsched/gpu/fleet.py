@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError, check_count
-from agentsched.core.feedback import LlmLoad
-from agentsched.core.kv import KvRule, check_rule
-from agentsched.core.kv.shelf import Advice, Shelf, shelf_for
-from agentsched.core.kv.trail import Trail, returns
+from agentsched.core.events import LlmLoad
+from agentsched.core.kv_history import KvHistory, returns
+from agentsched.features.kv import KvRule, check_rule
+from agentsched.features.kv.eviction import Advice, EvictionOrder, shelf_for
+from agentsched.gpu.advised_cache import Kept
+from agentsched.gpu.advised_replica import AdvisedReplica
 from agentsched.gpu.generation import Generation
-from agentsched.gpu.kept_cache import Kept
-from agentsched.gpu.kept_replica import KeptReplica
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.replica import Replica
+from agentsched.scenario.demand import LlmDemand
 
 __all__ = ["Fleet", "Generation"]
 
@@ -27,14 +27,18 @@ class Fleet:
     """`now_s` must never go back. After any call that takes it, ask `next_s` again."""
 
     def __init__(
-        self, profile: GpuProfile, replicas: int = 1, kv: KvRule | Callable[[], Shelf[Kept]] = "lru"
+        self, profile: GpuProfile, replicas: int = 1, kv: KvRule | Callable[[], EvictionOrder[Kept]] = "lru"
     ) -> None:
         check_count("replicas", replicas)
         if not callable(kv):
             check_rule(kv, profile.prefix_cache)
         self.profile = profile
-        shelves: Iterator[Shelf[Kept]] = (kv() if callable(kv) else shelf_for(kv) for _ in range(replicas))
-        self._kept = [] if kv == "lru" else [KeptReplica(profile, shelf) for shelf in shelves]
+        shelves: Iterator[EvictionOrder[Kept]] = (
+            kv() if callable(kv) else shelf_for(kv) for _ in range(replicas)
+        )
+        self._kept = (
+            [] if kv == "lru" else [AdvisedReplica(profile, eviction_order) for eviction_order in shelves]
+        )
         self._replicas: Sequence[Replica] = self._kept or [Replica(profile) for _ in range(replicas)]
         self._newcomers = [0] * replicas
         self._inputs: Counter[int] = Counter()
@@ -53,13 +57,13 @@ class Fleet:
         return len(self._replicas)
 
     def next_replica(
-        self, now_s: float, demand: LlmDemand | None = None, trail: Trail | None = None
+        self, now_s: float, demand: LlmDemand | None = None, kv_history: KvHistory | None = None
     ) -> Replica:
         """The one that `add` would choose now. All of them are brought up to date."""
         for replica in self._replicas:
             replica.run_to(now_s)
-        if demand is not None and trail is not None and trail.sticky:
-            return self._replicas[self._sticky_choice(demand, trail)]
+        if demand is not None and kv_history is not None and kv_history.sticky:
+            return self._replicas[self._sticky_choice(demand, kv_history)]
         return min(self._replicas, key=_LOAD)
 
     def advise(self, now_s: float, advice: Advice) -> None:
@@ -91,17 +95,17 @@ class Fleet:
             )
         self._inputs[generation.input_tokens] += 1
         self._contexts[context] += 1
-        replicas, index, trail = self._replicas, 0, generation.trail
-        if trail is not None:
+        replicas, index, kv_history = self._replicas, 0, generation.kv_history
+        if kv_history is not None:
             tokens, _, blocks, block_tokens = generation.demand
             if len(blocks) * block_tokens > tokens:
                 blocks = blocks[: tokens // block_tokens]
-            known = trail.add(blocks, tokens) * block_tokens
+            known = kv_history.add(blocks, tokens) * block_tokens
             generation.known_tokens = known if known < tokens else generation.input_tokens - 1
-        if trail is not None and trail.sticky and len(replicas) > 1:
-            index = replicas.index(self.next_replica(now_s, generation.demand, trail))
-            self._newcomers[index] += trail.replica is None
-            trail.replica = index
+        if kv_history is not None and kv_history.sticky and len(replicas) > 1:
+            index = replicas.index(self.next_replica(now_s, generation.demand, kv_history))
+            self._newcomers[index] += kv_history.replica is None
+            kv_history.replica = index
         elif len(replicas) > 1:
             for replica in replicas:
                 if replica.wake_s <= now_s:
@@ -170,11 +174,11 @@ class Fleet:
                 )
         return notes
 
-    def _sticky_choice(self, demand: LlmDemand, trail: Trail) -> int:
+    def _sticky_choice(self, demand: LlmDemand, kv_history: KvHistory) -> int:
         """Requests in their tools are no load, so ties go to the replica that has begun fewest."""
         replicas, (_, _, blocks, block_tokens) = self._replicas, demand
         other = min(range(len(replicas)), key=lambda index: (replicas[index].load, self._newcomers[index]))
-        if not isinstance(home := trail.replica, int) or home == other:
+        if not isinstance(home := kv_history.replica, int) or home == other:
             return other
         if replicas[home].cached(blocks, block_tokens) <= replicas[other].cached(blocks, block_tokens):
             return other

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from agentsched.core.demand import LlmDemand
-from agentsched.core.kv.trail import Trail
+from agentsched.core.kv_history import KvHistory
+from agentsched.scenario.demand import LlmDemand
 
 
 class Prefilled(LlmDemand):
@@ -14,7 +14,7 @@ class Prefilled(LlmDemand):
 
 class Generation:
     """A call, and what became of it. `owner` is the caller's own; the model does not look at it.
-    `trail` is that of its request, if it belongs to one.
+    `kv_history` is that of its request, if it belongs to one.
 
     The results are `began_s`, `first_token_s` and `end_s`, each None until it has happened,
     `cached_tokens` (of the prompt, when it was first admitted), `preemptions` and `replica`.
@@ -31,6 +31,7 @@ class Generation:
         "first_token_s",
         "input_tokens",
         "known_tokens",
+        "kv_history",
         "last_step",
         "output_tokens",
         "owner",
@@ -39,13 +40,12 @@ class Generation:
         "produced",
         "replica",
         "ticket",
-        "trail",
     )
 
-    def __init__(self, demand: LlmDemand, owner: object = None, trail: Trail | None = None) -> None:
+    def __init__(self, demand: LlmDemand, owner: object = None, kv_history: KvHistory | None = None) -> None:
         self.demand = demand
         self.owner = owner
-        self.trail = trail
+        self.kv_history = kv_history
         self.known_tokens = 0
         """The leading tokens that its request has sent before."""
         self.began_s: float | None = None
@@ -71,7 +71,7 @@ class Generation:
 
     @property
     def program(self) -> int | None:
-        return None if self.trail is None else self.trail.id
+        return None if self.kv_history is None else self.kv_history.id
 
     @property
     def recomputed_tokens(self) -> int:

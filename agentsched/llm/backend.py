@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from agentsched.core.errors import LlmError
-from agentsched.core.feedback import LlmLoad, Watcher
-from agentsched.core.kv.trail import Trail
-from agentsched.core.records import Basis
+from agentsched.core.events import LlmLoad, Watcher
+from agentsched.core.kv_history import KvHistory
 from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
+from agentsched.metrics.records import Basis
 
 OnText = Callable[[str], object]
 
@@ -23,12 +23,12 @@ class TryAgain(LlmError):
 
 
 @dataclass(slots=True)
-class Meter:
+class CallMeter:
     """What is known of one call so far, so that a call that fails is recorded too.
 
     Times are on `time.monotonic`. `began_s` is when the prefill began, which a remote server does not tell.
     `attempt` counts the `TryAgain`s before this try. `marks`, such as "fallback", go on the call's request.
-    The `trail` of its request is there from the start, and so is `handover` if a CPU job came first.
+    The `kv_history` of its request is there from the start, and so is `handover` if a CPU job came first.
     """
 
     attempt: int = 0
@@ -45,10 +45,10 @@ class Meter:
     threads: int | None = None
     node: str | None = None
     handover: Handover | None = None
-    trail: Trail | None = None
+    kv_history: KvHistory | None = None
 
 
-class Cores(Protocol):
+class CoreBudget(Protocol):
     """The core budget, as a back end that computes on the CPU sees it."""
 
     def hold(self, cores: int) -> None:
@@ -67,10 +67,10 @@ class Backend(Protocol):
     async def open(self) -> None:
         """Become ready, if not ready yet. Raises `InputError` if that is impossible."""
 
-    def begin(self, cores: Cores) -> None:
+    def begin(self, cores: CoreBudget) -> None:
         """A new run begins: forget what earlier ones left."""
 
-    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
         """Raises `LlmError`. When cancelled, it returns only once the work has stopped."""
 
     def pressure(self) -> LlmLoad:

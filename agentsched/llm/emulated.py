@@ -8,22 +8,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import LlmError
-from agentsched.core.feedback import LlmLoad, Watcher
-from agentsched.core.kv import KvRule
-from agentsched.core.kv.keeper import keeper_for
-from agentsched.core.kv.shelf import Advice
-from agentsched.core.kv.trail import Trail
-from agentsched.core.prefill import Outlook
-from agentsched.core.records import Basis
+from agentsched.core.events import LlmLoad, Watcher
+from agentsched.core.kv_history import KvHistory
+from agentsched.features.kv import KvRule
+from agentsched.features.kv.eviction import Advice
+from agentsched.features.kv.observers import observer_for
+from agentsched.features.prefill.routing import Outlook
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.generation import Prefilled
-from agentsched.gpu.handover import Forecast, size_of
+from agentsched.gpu.prefill_forecast import PrefillForecast, size_of
 from agentsched.gpu.profile import GpuProfile
-from agentsched.llm.backend import Cores, Meter, OnText
+from agentsched.llm.backend import CallMeter, CoreBudget, OnText
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt, Reply
+from agentsched.metrics.records import Basis
+from agentsched.scenario.demand import LlmDemand
 
 BYTES_PER_TOKEN = 4
 """About right for English prose. Code and numbers take more tokens."""
@@ -39,7 +39,7 @@ _FILLER = ("bla ", "bli ", "blu ")
 @dataclass(slots=True)
 class _Call:
     on_text: OnText
-    meter: Meter
+    meter: CallMeter
     ended: asyncio.Future[Exception | None]
     streamed: int = 0
 
@@ -60,30 +60,30 @@ class EmulatedLlm:
         self._calls: dict[Generation, _Call] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._piece_s = 0.0
-        self._forecast: Forecast | None = None
+        self._forecast: PrefillForecast | None = None
 
     async def open(self) -> None:
         """There is nothing to load."""
 
-    def begin(self, cores: Cores) -> None:
+    def begin(self, cores: CoreBudget) -> None:
         self._fail_all("a new run began")
         self._fleet, self._forecast = Fleet(self._profile, self._replicas, self._kv), None
 
     def keeper(self) -> Watcher | None:
-        return keeper_for(self._kv, self._core_wait, self._advise)
+        return observer_for(self._kv, self._core_wait, self._advise)
 
     async def recipe(self) -> Recipe:
         return Recipe(size_of(self._profile))
 
-    def outlook(self, prompt: Prompt, trail: Trail | None = None) -> Outlook:
-        self._forecast = self._forecast or Forecast(self._fleet)
-        outlook = self._forecast.outlook(time.monotonic(), demand_of(prompt), trail)
+    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> Outlook:
+        self._forecast = self._forecast or PrefillForecast(self._fleet)
+        outlook = self._forecast.outlook(time.monotonic(), demand_of(prompt), kv_history)
         for generation, call in self._calls.items():
             call.meter.first_token_s = generation.first_token_s
         self._set_timer()
         return outlook
 
-    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
         demand, fleet = demand_of(prompt), self._fleet
         meter.input_tokens = demand.input_tokens
         model = f"emulated:{self._profile.name}"
@@ -97,7 +97,7 @@ class EmulatedLlm:
         if meter.handover is not None and meter.handover.usable and self._forecast is not None:
             await asyncio.sleep(self._forecast.transfer_s(demand.input_tokens))
             demand = Prefilled(*demand)
-        generation, now_s = Generation(demand, None, meter.trail), time.monotonic()
+        generation, now_s = Generation(demand, None, meter.kv_history), time.monotonic()
         if not self._calls:
             self._piece_s = now_s + _PIECE_S
         call = self._calls[generation] = _Call(on_text, meter, asyncio.get_running_loop().create_future())

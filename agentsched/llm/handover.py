@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from agentsched.core.kv.trail import Trail
-from agentsched.core.prefill import Outlook
+from agentsched.core.kv_history import KvHistory
+from agentsched.features.prefill.routing import Outlook
 from agentsched.gpu.size import ModelSize
 from agentsched.llm.messages import Prompt
 
@@ -52,5 +52,5 @@ class Decoder(Protocol):
     async def recipe(self) -> Recipe:
         """Opens the back end if need be. Raises `InputError`."""
 
-    def outlook(self, prompt: Prompt, trail: Trail | None = None) -> Outlook:
+    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> Outlook:
         """Never waits. It also brings `first_token_s` up to date on the meters of the calls under way."""

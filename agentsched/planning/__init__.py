@@ -14,12 +14,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentsched.core.policy import Policy
-from agentsched.core.result import Result
+from agentsched.metrics.run_data import RunData
 from agentsched.planning.result import Plan
 
 
 def plan(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Result,
+    source: str | os.PathLike[str] | Mapping[str, Any] | RunData,
     *,
     p90: float | Mapping[str, float],
     policy: Policy | str | Sequence[Policy | str] | None = None,

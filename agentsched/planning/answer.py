@@ -6,7 +6,7 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
-from agentsched.core.summary import nearest_rank
+from agentsched.metrics.summary import nearest_rank
 from agentsched.planning import diagnosis
 from agentsched.planning.estimate import CONFIDENCE, groups
 from agentsched.planning.judge import FIRST_FRESH_SEED, Candidate, Judge

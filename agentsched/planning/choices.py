@@ -2,11 +2,11 @@
 
 from agentsched import policies
 from agentsched.core.policy import N_MAX, Policy
-from agentsched.planning.question import Point
+from agentsched.planning.question import SystemChoice
 from agentsched.planning.traffic import Traffic
 
 
-def settings(policy: Policy | str, point: Point, traffic: Traffic) -> list[Policy]:
+def settings(policy: Policy | str, point: SystemChoice, traffic: Traffic) -> list[Policy]:
     """The one nearest to the defaults comes first. A cap that the user gave stays as it is."""
     if not isinstance(policy, str):
         return [policy]
@@ -38,7 +38,7 @@ def _rungs(first: int, factor: int, least: float, most: int) -> list[int]:
     return rungs
 
 
-def _slots(point: Point, traffic: Traffic, kind: str | None = None) -> float:
+def _slots(point: SystemChoice, traffic: Traffic, kind: str | None = None) -> float:
     """By Little's law, fewer requests in service than this cannot keep up, even at their unloaded speed."""
     if point.rate is None or not traffic.lasts():
         return 0.0

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from agentsched.core.summary import nearest_rank
+from agentsched.metrics.summary import nearest_rank
 from agentsched.planning.question import ALL
-from agentsched.planning.trial import BLOCKS, Outcome
+from agentsched.planning.trial import BLOCKS, TrialResult
 
 CONFIDENCE = 0.95
 """Of each bound on its own."""
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
     high_s: float
 
 
-def groups(outcomes: Sequence[Outcome], name: str, by_block: bool) -> list[list[float]]:
+def groups(outcomes: Sequence[TrialResult], name: str, by_block: bool) -> list[list[float]]:
     """The latencies of a class in each run, or in each block of each run, in order of size."""
     found: list[list[float]] = []
     for outcome in outcomes:

@@ -14,9 +14,9 @@ from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.planning import choices
 from agentsched.planning.estimate import Estimate, estimate, groups
-from agentsched.planning.question import Point
+from agentsched.planning.question import SystemChoice
 from agentsched.planning.traffic import Traffic
-from agentsched.planning.trial import Outcome, Runner
+from agentsched.planning.trial import Runner, TrialResult
 
 Verdict = Literal["confirmed", "meets", "too close to call", "misses", "overloaded"]
 
@@ -32,11 +32,11 @@ _KEPT_UP = 0.97
 class Candidate:
     """`ratio` is its P90 over the target, for the class where that is highest."""
 
-    point: Point
+    point: SystemChoice
     family: Policy | str
     policy: Policy
-    outcomes: list[Outcome] = field(default_factory=list)
-    fresh: list[Outcome] = field(default_factory=list)
+    outcomes: list[TrialResult] = field(default_factory=list)
+    fresh: list[TrialResult] = field(default_factory=list)
     estimates: dict[str, Estimate] = field(default_factory=dict)
     ratio: float = math.inf
     verdict: Verdict = "misses"
@@ -50,13 +50,13 @@ class Judge:
         self.simulations = 1
         self._run = run
         self._targets_s = traffic.question.targets_s
-        self._known: dict[tuple[Point, str], Candidate] = {}
+        self._known: dict[tuple[SystemChoice, str], Candidate] = {}
 
     @property
     def tried(self) -> list[Candidate]:
         return [candidate for candidate in self._known.values() if candidate.outcomes]
 
-    def candidates(self, point: Point, families: Iterable[Policy | str]) -> list[Candidate]:
+    def candidates(self, point: SystemChoice, families: Iterable[Policy | str]) -> list[Candidate]:
         return [
             self._known.setdefault((point, repr(policy)), Candidate(point, family, policy))
             for family in families
@@ -72,7 +72,9 @@ class Judge:
         for each in dict(numbers):
             self._weigh(each, each.outcomes, by_block=self.traffic.steady and self.traffic.random)
 
-    def screen(self, points: Sequence[Point], families: Sequence[Policy | str]) -> list[Candidate | None]:
+    def screen(
+        self, points: Sequence[SystemChoice], families: Sequence[Policy | str]
+    ) -> list[Candidate | None]:
         """For each point, its best candidate of those that seem to meet the target."""
         fields = [self.candidates(point, families) for point in points]
         self.look([each for rivals in fields for each in rivals])
@@ -103,14 +105,14 @@ class Judge:
         candidate.decided = True
         return candidate.verdict == "confirmed"
 
-    def checks(self, point: Point) -> int:
+    def checks(self, point: SystemChoice) -> int:
         return sum(each.checked for each in self._known.values() if each.point == point)
 
     def first_ratio(self, candidate: Candidate) -> float:
         """Its ratio on the seeds that every candidate has had, for a comparison without their noise."""
         return self._ratio(self._estimates(candidate.outcomes[: self.traffic.seeds], by_block=False), 0)
 
-    def _simulate(self, numbers: Sequence[tuple[Candidate, int]]) -> list[Outcome]:
+    def _simulate(self, numbers: Sequence[tuple[Candidate, int]]) -> list[TrialResult]:
         self.simulations += len(numbers)
         return self._run([self.traffic.trial(each.point, each.policy, number) for each, number in numbers])
 
@@ -127,12 +129,12 @@ class Judge:
         kept_up = fmean(outcome.kept_up or 0.0 for outcome in outcomes)
         return kept_up >= _KEPT_UP or not any(self._slowed(outcome, 1.1) for outcome in outcomes)
 
-    def _slowed(self, outcome: Outcome, factor: float) -> bool:
+    def _slowed(self, outcome: TrialResult, factor: float) -> bool:
         """Requests also pile up when they are long or their rate rises, but are then no slower for it."""
         mean_s: float = outcome.summary["latency_s"]["total"]["mean"] or 0.0
         return mean_s > factor * self.traffic.unloaded_mean_s
 
-    def _weigh(self, candidate: Candidate, outcomes: Sequence[Outcome], by_block: bool) -> None:
+    def _weigh(self, candidate: Candidate, outcomes: Sequence[TrialResult], by_block: bool) -> None:
         candidate.estimates = found = self._estimates(outcomes, by_block)
         for name in self._targets_s.keys() - found.keys():
             raise InputError(
@@ -145,7 +147,7 @@ class Judge:
         candidate.verdict = "overloaded" if overloaded else "meets" if candidate.ratio <= 1 else "misses"
         candidate.decided = low > 1 or (high <= 1 and not overloaded)
 
-    def _estimates(self, outcomes: Sequence[Outcome], by_block: bool) -> dict[str, Estimate]:
+    def _estimates(self, outcomes: Sequence[TrialResult], by_block: bool) -> dict[str, Estimate]:
         found = {name: estimate(groups(outcomes, name, by_block)) for name in self.traffic.shares}
         return {name: each for name, each in found.items() if each}
 

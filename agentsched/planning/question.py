@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from agentsched import policies
 from agentsched.core.errors import InputError, check_amount, check_count, unknown
 from agentsched.core.policy import Policy
-from agentsched.core.scenario import Scenario
-from agentsched.formats.scenario import CAPS, check_system
+from agentsched.formats.scenario_file import CAPS, check_system
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.server import Server
+from agentsched.scenario.definition import Scenario
 from agentsched.sim import sources
 
 ALL = "*"
@@ -32,7 +32,7 @@ class Limits(NamedTuple):
     gpu_price: float | None
 
 
-class Point(NamedTuple):
+class SystemChoice(NamedTuple):
     """Hardware under a load. `cores` are each node's, and `rate` is None for a batch or a closed loop."""
 
     cores: int
@@ -62,10 +62,10 @@ class Question:
         """They are equal, and all stay."""
         return len(self.scenario.system.members) or 1
 
-    def cost(self, point: Point) -> float:
+    def cost(self, point: SystemChoice) -> float:
         return round(self.nodes * point.cores * self.core_price + point.gpus * self.gpu_price, 12)
 
-    def rank(self, point: Point) -> tuple[float, float, int]:
+    def rank(self, point: SystemChoice) -> tuple[float, float, int]:
         """The lower, the better an answer."""
         return -(point.rate or 0.0), self.cost(point), point.gpus
 

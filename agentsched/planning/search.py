@@ -14,7 +14,7 @@ from typing import overload
 
 from agentsched.core.policy import Policy
 from agentsched.planning.judge import Candidate, Judge
-from agentsched.planning.question import Point
+from agentsched.planning.question import SystemChoice
 from agentsched.planning.traffic import MOST_PRESENT
 
 RATE_STEP = 1.02
@@ -24,11 +24,11 @@ _SWEEP_CALLS = 200_000
 _START_CALLS = 200
 """What it costs to set a simulation up."""
 
-Line = Sequence[Point]
+Line = Sequence[SystemChoice]
 """Points from the best answer to the one most likely to meet the target."""
 
 
-class _Sizes(Sequence[Point]):
+class _Sizes(Sequence[SystemChoice]):
     """A line of core counts. It may be very long, and few of its points are ever looked at."""
 
     def __init__(self, cores: range, gpus: int, rate: float | None) -> None:
@@ -36,12 +36,12 @@ class _Sizes(Sequence[Point]):
         self._rest = gpus, rate
 
     @overload
-    def __getitem__(self, index: int) -> Point: ...
+    def __getitem__(self, index: int) -> SystemChoice: ...
     @overload
     def __getitem__(self, index: slice) -> Line: ...
-    def __getitem__(self, index: int | slice) -> Point | Line:
+    def __getitem__(self, index: int | slice) -> SystemChoice | Line:
         cores = self._cores[index]
-        return _Sizes(cores, *self._rest) if isinstance(cores, range) else Point(cores, *self._rest)
+        return _Sizes(cores, *self._rest) if isinstance(cores, range) else SystemChoice(cores, *self._rest)
 
     def __len__(self) -> int:
         return len(self._cores)
@@ -116,10 +116,12 @@ class Search:
             return
         cores, gpus, rate = best.point
         if self._question.seeks_rate and rate:
-            points = [Point(cores, gpus, float(f"{rate * share:.3g}")) for share in (0.5, 0.8)]
+            points = [SystemChoice(cores, gpus, float(f"{rate * share:.3g}")) for share in (0.5, 0.8)]
         else:
             counts = {math.ceil(cores * factor) for factor in (1.1, 1.3)}
-            points = [Point(count, gpus, rate) for count in sorted(counts) if count in self._question.cores]
+            points = [
+                SystemChoice(count, gpus, rate) for count in sorted(counts) if count in self._question.cores
+            ]
         self._judge.look([each for point in points for each in self._judge.candidates(point, [best.family])])
 
     def _sizes(self, gpus: int) -> Line:
@@ -141,7 +143,7 @@ class Search:
         powers = range(math.ceil(math.log(most, RATE_STEP)) - 1, -(10**6), -1)
         rates = (float(f"{RATE_STEP**power:.3g}") for power in powers)
         count = math.ceil(math.log(max(100, 1000 * most * mean_s), RATE_STEP))
-        return [Point(cores, gpus, rate) for rate in islice(rates, count) if rate < most]
+        return [SystemChoice(cores, gpus, rate) for rate in islice(rates, count) if rate < most]
 
     def _better(self, line: Line) -> Line:
         if self.best is None:
@@ -175,7 +177,7 @@ class Search:
         last = len(line) - 1
         return winner is not None and self._descend(line, winner.family, (last - 1, last - 3))
 
-    def _settle(self, point: Point, family: Policy | str) -> bool:
+    def _settle(self, point: SystemChoice, family: Policy | str) -> bool:
         for families in ([family], self._question.policies):
             (found,) = self._judge.screen([point], families)
             affordable = self._judge.checks(point) < _CHECKS_A_POINT
@@ -186,7 +188,7 @@ class Search:
 
     def _sweep(self, lines: Mapping[int, Line]) -> None:
         judge, traffic, families = self._judge, self._traffic, self._question.policies
-        points, calls = list[Point](), 0.0
+        points, calls = list[SystemChoice](), 0.0
         for point in heapq.merge(*map(self._better, lines.values()), key=self._question.rank):
             untried = (each for each in judge.candidates(point, families) if not each.outcomes)
             for requests in (traffic.trial(point, each.policy, 0).requests for each in untried):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentsched.analysis import comparison
-from agentsched.analysis.table import printable, table
+from agentsched.analysis.text_table import printable, table
 
 Row = Mapping[str, Any]
 _NEIGHBOURS = 4

@@ -7,15 +7,15 @@ from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Literal
 
-from agentsched.core.arrivals import MAX_REQUESTS
-from agentsched.core.demand import Pause, ToolDemand
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.core.scenario import Scenario
 from agentsched.planning.estimate import Estimate, estimate, groups
-from agentsched.planning.question import ALL, Point, Question
+from agentsched.planning.question import ALL, Question, SystemChoice
 from agentsched.planning.trial import Runner, Trial, blended, programs
 from agentsched.policies.fcfs import Fcfs
+from agentsched.scenario.arrivals import MAX_REQUESTS
+from agentsched.scenario.definition import Scenario
+from agentsched.scenario.demand import Pause, ToolDemand
 from agentsched.sim.cpu import Cpu
 from agentsched.sim.nodes import NodeCpus
 from agentsched.sim.offering import offer
@@ -54,7 +54,7 @@ class Traffic:
             self._counted = turn * math.ceil(self._counted / turn)
         self._fewest = math.ceil(min(_SURVEYED, _FEWEST_COUNTED / rarest))
         count = math.ceil(enough) if scenario.order is None else scenario.requests
-        largest = Point(question.cores[-1], question.gpus[0], None)
+        largest = SystemChoice(question.cores[-1], question.gpus[0], None)
         (self.alone,) = run([Trial(largest, Fcfs(), scenario.load.seed, "alone", count, range(count))])
         self.unloaded_s: dict[str, Estimate] = {}
         for name in self.shares:
@@ -87,7 +87,7 @@ class Traffic:
             return self._scenario.load.concurrency or self.requests
         return math.ceil(min(MOST_PRESENT, rate * self.stay_s))
 
-    def trial(self, point: Point, policy: Policy, number: int) -> Trial:
+    def trial(self, point: SystemChoice, policy: Policy, number: int) -> Trial:
         seed = self._scenario.load.seed + number
         if not self.steady:
             speed = point.rate / self.rate if point.rate and self.rate else 1.0
@@ -102,7 +102,7 @@ class Traffic:
             point, policy, seed, arrivals, warmup + counted + present, range(warmup, warmup + counted)
         )
 
-    def surge(self, point: Point, policy: Policy, number: int) -> Trial:
+    def surge(self, point: SystemChoice, policy: Policy, number: int) -> Trial:
         """A little more than the mean rate, evenly spaced, so that a backlog is no matter of chance."""
         assert point.rate is not None
         warmup = max(3 * self.present(point.rate), self._counted // 4)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from agentsched.core.arrivals import Load, mix
-from agentsched.core.demand import LlmDemand, Program, ToolDemand
 from agentsched.core.policy import Policy
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.scenario import Scenario
-from agentsched.planning.question import Point
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.planning.question import SystemChoice
+from agentsched.scenario.arrivals import Load, mix
+from agentsched.scenario.definition import Scenario
+from agentsched.scenario.demand import LlmDemand, Program, ToolDemand
 from agentsched.sim import runs, sources
 from agentsched.sim.offering import offer
 
@@ -39,7 +39,7 @@ class Trial:
     them keep it loaded.
     """
 
-    point: Point
+    point: SystemChoice
     policy: Policy
     seed: int
     arrivals: Literal["own", "poisson", "even", "alone"]
@@ -49,7 +49,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """`latencies_s` holds `BLOCKS` lists for each class, with infinity for a request that was rejected.
 
     `kept_up` is, for even arrivals, the work that ended while they lasted over the work that came.
@@ -60,7 +60,7 @@ class Outcome:
     kept_up: float | None
 
 
-Runner = Callable[[Sequence[Trial]], list[Outcome]]
+Runner = Callable[[Sequence[Trial]], list[TrialResult]]
 
 
 class _Endings:
@@ -72,7 +72,7 @@ class _Endings:
         pass
 
 
-def run_trial(subject: Subject, trial: Trial) -> Outcome:
+def run_trial(subject: Subject, trial: Trial) -> TrialResult:
     endings: Any = _Endings()
     scenario = sources.adjust(subject.scenario, cores=trial.point.cores, gpus=trial.point.gpus or None)
     scenario = _loaded(scenario, trial)
@@ -91,7 +91,7 @@ def run_trial(subject: Subject, trial: Trial) -> Outcome:
             took_s = record.finished_s - record.arrival_s if record.status == "completed" else math.inf
             latencies_s[record.name][(record.id - counted.start) * BLOCKS // len(counted)].append(took_s)
     kept_up = _kept_up(scenario, endings.records, counted.start) if trial.arrivals == "even" else None
-    return Outcome(dict(latencies_s), summary, kept_up)
+    return TrialResult(dict(latencies_s), summary, kept_up)
 
 
 def programs(scenario: Scenario) -> Iterator[Program]:

@@ -17,11 +17,11 @@ from agentsched.core.errors import check_count
 from agentsched.gpu.profile import dump_profile, load_profile, preset_names
 from agentsched.host.cores import usable_cores
 from agentsched.planning.question import Question
-from agentsched.planning.trial import Outcome, Runner, Subject, Trial, run_trial
+from agentsched.planning.trial import Runner, Subject, Trial, TrialResult, run_trial
 from agentsched.runtime import sweeps
-from agentsched.runtime.address import ray_is_up
+from agentsched.runtime.ray.address import ray_is_up
 
-_Mapper = Callable[[Sequence[Trial]], Iterator[Outcome]]
+_Mapper = Callable[[Sequence[Trial]], Iterator[TrialResult]]
 _WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -41,13 +41,13 @@ def runner(question: Question, jobs: int | None, address: str | None, progress: 
             each = stack.enter_context(_processes(subject, jobs))
         else:
 
-            def each(trials: Sequence[Trial]) -> Iterator[Outcome]:
+            def each(trials: Sequence[Trial]) -> Iterator[TrialResult]:
                 return (run_trial(subject, trial) for trial in trials)
 
         layout = "planning: {n} simulations in {elapsed}"
         bar = stack.enter_context(tqdm(bar_format=layout, leave=False, disable=not progress))
 
-        def run(trials: Sequence[Trial]) -> list[Outcome]:
+        def run(trials: Sequence[Trial]) -> list[TrialResult]:
             outcomes = []
             for outcome in each(trials):
                 outcomes.append(outcome)
@@ -68,7 +68,7 @@ def _processes(subject: Subject, jobs: int) -> Iterator[_Mapper]:
     started: list[subprocess.Popen[bytes]] = []
     idle = queue.SimpleQueue[subprocess.Popen[bytes]]()
 
-    def run(trial: Trial) -> Outcome:
+    def run(trial: Trial) -> TrialResult:
         messages: list[object] = [trial]
         try:
             worker = idle.get_nowait()
@@ -84,7 +84,7 @@ def _processes(subject: Subject, jobs: int) -> Iterator[_Mapper]:
         try:
             worker.stdin.writelines(map(pickle.dumps, messages))
             worker.stdin.flush()
-            outcome: Outcome | Exception = pickle.load(worker.stdout)
+            outcome: TrialResult | Exception = pickle.load(worker.stdout)
         except (EOFError, BrokenPipeError):
             raise RuntimeError(f"a process of the planner ended with status {worker.wait()}") from None
         idle.put(worker)

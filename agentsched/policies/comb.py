@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from agentsched.core.batches import Batches
 from agentsched.core.errors import check_amount, check_count, unknown
 from agentsched.core.lines import AtOnce, Capped
 from agentsched.core.policy import Rules, Setting, default_b_cap
+from agentsched.policies.batch_admission import Batches
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agentsched.core.batches import Batches
 from agentsched.core.errors import check_count
 from agentsched.core.lines import AtOnce
 from agentsched.core.policy import Rules, Setting, default_b_cap
+from agentsched.policies.batch_admission import Batches
 
 
 @dataclass(frozen=True, kw_only=True)

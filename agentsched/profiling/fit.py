@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentsched.core import replay
-from agentsched.core.demand import Program, ToolDemand
-from agentsched.core.lone_costs import batch_costs
 from agentsched.core.policy import Setting
-from agentsched.core.result import Result
-from agentsched.formats.scenario import FORMAT
+from agentsched.formats.scenario_file import FORMAT
+from agentsched.metrics.run_data import RunData
 from agentsched.policies.mas import Mas
 from agentsched.profiling.measure import Measurements
 from agentsched.profiling.slowdowns import NOISE, Slowdowns, fit_contention, programs_of, tools_of
 from agentsched.profiling.steps import steps_of
+from agentsched.scenario import replay
+from agentsched.scenario.demand import Program, ToolDemand
+from agentsched.scenario.unbatched_costs import batch_costs
 from agentsched.sim.sources import recorded_system
 
 _GAIN_RATIO = 1.1
@@ -165,7 +165,7 @@ def _idle(idle_cores: Mapping[int, float]) -> dict[str, float]:
     }
 
 
-def _gain_ratios(batches: Mapping[int, Result]) -> list[dict[str, Any]]:
+def _gain_ratios(batches: Mapping[int, RunData]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for size, run in sorted(batches.items()):
         throughput = len(run.requests) / run.summary["makespan_s"]

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import psutil
 
-from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.lines import Capped
 from agentsched.core.policy import N_MAX, Policy, Rules, Setting, Usage
-from agentsched.core.records import RequestRecord, Sink, Span
-from agentsched.core.result import Result
 from agentsched.core.work import Call
+from agentsched.metrics.records import RequestRecord, Sink, Span
+from agentsched.metrics.run_data import RunData
 from agentsched.policies.microbatch import Microbatch
 from agentsched.policies.per_core import OnePerCore
-from agentsched.profiling.recording import Recording
-from agentsched.runtime.plan import Order, Plan
+from agentsched.profiling.call_recording import CallRecording
+from agentsched.runtime.orders import Order, RunPlan
+from agentsched.scenario.arrivals import Load
 
 if TYPE_CHECKING:
     from agentsched.runtime.session import Session
@@ -31,7 +31,7 @@ _FEWEST_REQUESTS = 8
 _IDLE_S = 2.0
 
 
-class Progress(Sink, Protocol):
+class ProgressSink(Sink, Protocol):
     def begin(self) -> None: ...
 
 
@@ -45,12 +45,12 @@ class Measurements:
     If the agent called `unrepeatable` tools, there is only the first run.
     """
 
-    alone: Sequence[Result]
-    batches: Mapping[int, Result]
+    alone: Sequence[RunData]
+    batches: Mapping[int, RunData]
     idle_cores: Mapping[int, float]
     threaded: frozenset[str]
     driver_cpu_s: float = 0.0
-    together: Result | None = None
+    together: RunData | None = None
     max_batches: Mapping[str, int] = field(default_factory=dict)
     idempotent: frozenset[str] = frozenset()
     unrepeatable: Sequence[str] = ()
@@ -100,11 +100,11 @@ class _WithRiders(_OneAtATime):
         super().remove(call)
         del self._alike[call.batch_key][call.id]
 
-    def riders(self, call: Call) -> Sequence[Call]:
-        riders = list(itertools.islice(self._alike[call.batch_key].values(), call.most_together - 1))
-        for rider in riders:
-            self.remove(rider)
-        return riders
+    def batched_calls(self, call: Call) -> Sequence[Call]:
+        batched_calls = list(itertools.islice(self._alike[call.batch_key].values(), call.most_together - 1))
+        for batched_call in batched_calls:
+            self.remove(batched_call)
+        return batched_calls
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,9 @@ class Together:
 
 async def measure(
     session: "Session",
-    plan: Plan,
+    plan: RunPlan,
     max_batch: int,
-    progress: Callable[[str, int], AbstractContextManager[Progress]],
+    progress: Callable[[str, int], AbstractContextManager[ProgressSink]],
     repeat: bool,
 ) -> Measurements:
     """Without `repeat` the agent runs once on each input, and the later passes replay its calls.
@@ -131,7 +131,7 @@ async def measure(
     sizes = [1 << power for power in range(max_batch.bit_length())]
     idle_cores, driver = {}, _DriverTime()
 
-    async def run(label: str, policy: Policy, orders: Sequence[Order], workers: int | None = None) -> Result:
+    async def run(label: str, policy: Policy, orders: Sequence[Order], workers: int | None = None) -> RunData:
         with progress(label, len(orders)) as bar:
 
             def warmed() -> None:
@@ -144,7 +144,7 @@ async def measure(
                 policy, dataclasses.replace(plan, orders=orders, load=Load()), [bar, driver], warmed
             )
 
-    recordings = [] if repeat else [Recording(order.agent) for order in plan.orders]
+    recordings = [] if repeat else [CallRecording(order.agent) for order in plan.orders]
     once = again = plan.orders
     if recordings:
         pairs = list(zip(plan.orders, recordings, strict=True))

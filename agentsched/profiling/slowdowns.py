@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentsched.core import replay
-from agentsched.core.demand import Pause, Program, ToolDemand
-from agentsched.core.result import Result
-from agentsched.formats.scenario import parse_scenario
+from agentsched.formats.scenario_file import parse_scenario
+from agentsched.metrics.run_data import RunData
 from agentsched.policies.microbatch import Microbatch
 from agentsched.profiling.measure import Measurements
+from agentsched.scenario import replay
+from agentsched.scenario.demand import Pause, Program, ToolDemand
 from agentsched.sim.runs import simulate
 
 NOISE = 1.1
@@ -22,7 +22,7 @@ _LEAST_CPU_S = 0.2
 _MOST_CONTENTION = 2.0
 
 
-def programs_of(result: Result) -> list[Program]:
+def programs_of(result: RunData) -> list[Program]:
     completed = [request for request in result.requests if request.status == "completed"]
     programs = replay.programs(completed, result.spans, result.environment["cores"])
     # In one batch, each agent's first step waits for all the others to start, which is no cost of its own.
@@ -113,7 +113,9 @@ class Slowdowns:
         ]
 
 
-def fit_contention(document: Mapping[str, Any], order: Sequence[int], batches: Mapping[int, Result]) -> float:
+def fit_contention(
+    document: Mapping[str, Any], order: Sequence[int], batches: Mapping[int, RunData]
+) -> float:
     """The value at which simulated tool calls take as long as the real ones did in an oversubscribed batch.
 
     Each batch gives one, and the median keeps a slow spell in one of them from deciding.
@@ -122,7 +124,7 @@ def fit_contention(document: Mapping[str, Any], order: Sequence[int], batches: M
 
     scenario = dataclasses.replace(parse_scenario(document, "the profile", Path()), order=order)
 
-    def tool_s(result: Result) -> float:
+    def tool_s(result: RunData) -> float:
         return float(sum(stage["running_s"] for stage in result.summary["stages"] if stage["kind"] == "tool"))
 
     def excess(contention: float, size: int) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentsched.core.demand import Demand, LlmDemand, Pause, Program
+from agentsched.scenario.demand import Demand, LlmDemand, Pause, Program
 
 Step = dict[str, Any]
 

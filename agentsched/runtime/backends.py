@@ -4,15 +4,15 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.llm.backend import Backend
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.hub import DEFAULT_MODEL
 from agentsched.llm.remote import client, endpoint, fallback
-from agentsched.runtime.options import Options
 
 if TYPE_CHECKING:
-    from agentsched.runtime.actors import Surroundings
+    from agentsched.runtime.ray.actors import Surroundings
 
 
 def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
@@ -42,7 +42,7 @@ async def check_servers(options: Options, needs_model: bool = False) -> None:
 
 
 def _local(options: Options, model: str | None, surroundings: "Surroundings") -> Backend:
-    from agentsched.runtime.local_llm import LocalLlm
+    from agentsched.runtime.embedded_backend import LocalLlm
 
     names = ("attention", "kv_tokens", "max_seqs", "prefix_cache", "kv")
     engine = {name: value for name in names if (value := getattr(options, name)) is not None}

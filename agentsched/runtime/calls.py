@@ -10,21 +10,21 @@ from typing import Any
 from ray import cloudpickle
 
 from agentsched.core.errors import ToolError
-from agentsched.core.kv.trail import Trail
-from agentsched.core.records import Span
+from agentsched.core.kv_history import KvHistory
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request, Status
 from agentsched.host.cores import usable_cores
-from agentsched.llm.backend import Keeping, Meter, OnText, TryAgain
+from agentsched.llm.backend import CallMeter, Keeping, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
-from agentsched.runtime.coalescing import BatchFailed, joined, shares
+from agentsched.metrics.records import Span
 from agentsched.runtime.jobs import Job, Outcome, Stretch
 from agentsched.runtime.lineage import Lineage
 from agentsched.runtime.llm_job import LlmJob
-from agentsched.runtime.machine import Clock, Machine
-from agentsched.runtime.pool import Pool
-from agentsched.runtime.pools import Pools
-from agentsched.runtime.tool_job import ToolJob, WorkerLost
+from agentsched.runtime.machine import Machine, RunClock
+from agentsched.runtime.pools.batch_job import BatchFailed, joined, shares
+from agentsched.runtime.pools.pool_set import Pools
+from agentsched.runtime.pools.tool_job import ToolJob, WorkerLost
+from agentsched.runtime.pools.worker_pool import Pool
 from agentsched.runtime.tools import Tool
 
 _ATTEMPTS = 2
@@ -51,7 +51,7 @@ class Calls:
         self,
         machine: Machine,
         scheduler: Scheduler,
-        clock: Clock,
+        clock: RunClock,
         act: Callable[[], None],
         record: Callable[[Span], None],
     ) -> None:
@@ -115,16 +115,16 @@ class Calls:
 
     async def llm(self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None) -> Reply:
         if self._machine.prefills is None:
-            return await self._ask(request, lineage, prompt, on_text, Meter())
+            return await self._ask(request, lineage, prompt, on_text, CallMeter())
         async with self._machine.prefills.place(request, lineage, prompt) as meter:
             return await self._ask(request, lineage, prompt, on_text, meter)
 
     async def _ask(
-        self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: Meter
+        self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: CallMeter
     ) -> Reply:
-        request.trail = request.trail or Trail(request.id, self._scheduler.sticky)
+        request.kv_history = request.kv_history or KvHistory(request.id, self._scheduler.sticky)
         while True:
-            meter.trail = request.trail
+            meter.kv_history = request.kv_history
             call = Call(self.call_id(), request, "llm", "llm", tokens=prompt.rough_tokens())
             try:
                 reply: Reply = await self.perform(
@@ -135,16 +135,16 @@ class Calls:
                 await asyncio.sleep(again.after_s)
             finally:
                 request.marks += tuple(mark for mark in meter.marks if mark not in request.marks)
-            meter = Meter(meter.attempt + 1)
+            meter = CallMeter(meter.attempt + 1)
 
-    def start(self, call: Call, riders: Sequence[Call] = ()) -> None:
+    def start(self, call: Call, batched_calls: Sequence[Call] = ()) -> None:
         pending = self._pending[call.id]
-        if not riders:
+        if not batched_calls:
             if isinstance(pending.job, ToolJob):
                 pending.job.node = call.node
             pending.job.start(lambda outcome: self._finish([pending], [outcome]))
             return
-        batch = [pending, *(self._pending[rider.id] for rider in riders)]
+        batch = [pending, *(self._pending[batched_call.id] for batched_call in batched_calls)]
         job, answers = joined([each.job for each in batch]), [each.answer for each in batch]
         job.node = call.node
         for each in batch:
@@ -207,7 +207,7 @@ class Calls:
         if (home := next((site for site in self._machine.sites if site.home), None)) is None:
             return usable_cores()
         calls = (pending.call for pending in self._pending.values())
-        return max(0, home.cores - sum(c.threads for c in calls if c.node == home.name and not c.rides))
+        return max(0, home.cores - sum(c.threads for c in calls if c.node == home.name and not c.batched))
 
     async def perform(self, call: Call, job: Job, lineage: Lineage) -> Any:
         if call.request.state != "admitted":

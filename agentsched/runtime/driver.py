@@ -9,25 +9,25 @@ from typing import Any, TypeVar
 
 from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
 from agentsched.core.errors import InputError, Rejected, describe
-from agentsched.core.history import History
 from agentsched.core.policy import Rules
-from agentsched.core.records import RequestRecord, Sink, Span
-from agentsched.core.speculation.patterns import Patterns
 from agentsched.core.work import Request, Status
+from agentsched.features.power.runtime.power_hook import Power
+from agentsched.features.speculation.patterns import Patterns
+from agentsched.features.speculation.runtime.idle_cores import IdleCores
+from agentsched.features.speculation.runtime.speculator import Speculator
 from agentsched.host.load import CoreWatch
 from agentsched.llm.backend import OnText
 from agentsched.llm.messages import Prompt, Reply
+from agentsched.metrics.kinds import KindLearner
+from agentsched.metrics.records import RequestRecord, Sink, Span
 from agentsched.runtime import context
 from agentsched.runtime.calls import Calls
 from agentsched.runtime.interruption import uninterrupted
 from agentsched.runtime.lag import Lag
 from agentsched.runtime.lineage import Lineage
-from agentsched.runtime.machine import Clock, Machine
+from agentsched.runtime.machine import Machine, RunClock
 from agentsched.runtime.nodes.roster import Roster
-from agentsched.runtime.plan import Order
-from agentsched.runtime.power import Power
-from agentsched.runtime.speculation.idle import IdleCores
-from agentsched.runtime.speculation.speculator import Speculator
+from agentsched.runtime.orders import Order
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class Driver:
         max_queue: int | None = None,
         patterns: Patterns | None = None,
     ) -> None:
-        self.clock = Clock()
+        self.clock = RunClock()
         self.power = power
         self.scheduler = power.scheduler(rules, max_queue)
         self.calls = Calls(machine, self.scheduler, self.clock, self.act, self._record_span)
@@ -121,7 +121,7 @@ class Driver:
             self.speculator = Speculator(patterns, self.calls, self.scheduler, self.clock, idle)
         self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
-        self._history = History()
+        self._history = KindLearner()
         self._sinks = [self._history, *sinks]
         self._flights: dict[int, Flight] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -155,8 +155,8 @@ class Driver:
             return
         for decision in self.scheduler.decide(self.clock.now_s()):
             match decision:
-                case Start(call, riders):
-                    self.calls.start(call, riders)
+                case Start(call, batched_calls):
+                    self.calls.start(call, batched_calls)
                 case Stop(call):
                     self.calls.stop(call)
                 case Admit(request):

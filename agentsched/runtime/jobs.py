@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from agentsched.core.feedback import Cost
+from agentsched.core.events import Cost
 
 
 @dataclass(slots=True)

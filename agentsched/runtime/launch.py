@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
-from agentsched.runtime import power
-from agentsched.runtime.options import Options
+from agentsched.features.power.runtime import power_hook
 
 if TYPE_CHECKING:
     from agentsched.runtime.session import Session
@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 
 @asynccontextmanager
 async def open_session(options: Options) -> AsyncIterator["Session"]:
-    from agentsched.runtime.actors import Resident
-    from agentsched.runtime.cluster import connect
+    from agentsched.runtime.ray.actors import ActorProcess
+    from agentsched.runtime.ray.ray_instance import connect
 
-    if Resident.present:
+    if ActorProcess.present:
         raise InputError(
             'a worker has imported a module that starts a run: put that under if __name__ == "__main__"'
         )
 
-    power.prepare(options)
+    power_hook.prepare(options)
     async with connect(options.address) as cluster, AsyncExitStack() as stack:
         from agentsched.runtime.nodes.membership import Membership, several_nodes
         from agentsched.runtime.session import Session

@@ -5,16 +5,16 @@ import contextvars
 import hashlib
 import json
 
-from agentsched.core.prefill import CPU_PREFILL
-from agentsched.core.summary import TRUNCATED
-from agentsched.llm.backend import Backend, Meter, OnText
+from agentsched.features.prefill.routing import CPU_PREFILL
+from agentsched.llm.backend import Backend, CallMeter, OnText
 from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
+from agentsched.metrics.summary import TRUNCATED
 from agentsched.runtime.jobs import Finished, Outcome, Stretch
 
 
 class LlmJob:
-    def __init__(self, backend: Backend, prompt: Prompt, on_text: OnText | None, meter: Meter) -> None:
+    def __init__(self, backend: Backend, prompt: Prompt, on_text: OnText | None, meter: CallMeter) -> None:
         self._backend = backend
         self._prompt = prompt
         self._on_text = on_text

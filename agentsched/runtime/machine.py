@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from agentsched.features.prefill.runtime.prefill_hook import Prefills
 from agentsched.llm.backend import Backend
-from agentsched.runtime.actors import Surroundings
 from agentsched.runtime.nodes.membership import Membership
-from agentsched.runtime.prefill import Prefills
+from agentsched.runtime.ray.actors import Surroundings
 from agentsched.runtime.sites import Site
 
 
-class Clock:
+class RunClock:
     """Seconds since the run began."""
 
     def __init__(self) -> None:

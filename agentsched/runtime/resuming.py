@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.core.records import Memory, RequestRecord, Sink, Span
-from agentsched.core.result import Result
-from agentsched.core.summary import Tally
 from agentsched.formats.interrupted import SETTINGS, ReopenedFolder, record_models
 from agentsched.formats.results import Log, ResultFolder, plain
-from agentsched.runtime.options import Options
-from agentsched.runtime.plan import Plan
+from agentsched.metrics.records import Memory, RequestRecord, Sink, Span
+from agentsched.metrics.run_data import RunData
+from agentsched.metrics.summary import Tally
+from agentsched.runtime.orders import RunPlan
 
 if TYPE_CHECKING:
     from agentsched.runtime.session import Session
@@ -82,7 +82,7 @@ class _ServedModels:
 
 
 def job(
-    plan: Plan,
+    plan: RunPlan,
     options: Options,
     store_text: bool,
     workload: Mapping[str, Any] | None = None,
@@ -107,17 +107,17 @@ async def run_into(
     folder: ResultFolder,
     session: "Session",
     policy: Policy,
-    plan: Plan,
+    plan: RunPlan,
     sinks: Sequence[Sink] = (),
     warmed: Callable[[], None] | None = None,
-) -> Result:
+) -> RunData:
     """`sinks` get the kept requests too, once the workers are warm."""
     whole, models = Memory(), _ServedModels(folder, session)
     sinks = [models, *sinks]
     if isinstance(folder, ReopenedFolder):
         whole = folder.kept(policy.name, [(order.name, order.input) for order in plan.orders])
         if finished := folder.stored.runs.get(policy.name):
-            return Result(dict(finished), dict(folder.stored.environment), whole.requests, whole.spans)
+            return RunData(dict(finished), dict(folder.stored.environment), whole.requests, whole.spans)
     await models.check()
     log = folder.go_on(policy.name, whole) if isinstance(folder, ReopenedFolder) else folder.log(policy.name)
     if log.store_text:
@@ -161,10 +161,10 @@ async def _go_on(
     log: Log,
     session: "Session",
     policy: Policy,
-    plan: Plan,
+    plan: RunPlan,
     sinks: Sequence[Sink],
     warmed: Callable[[], None] | None,
-) -> Result:
+) -> RunData:
     def begin() -> None:
         if warmed is not None:
             warmed()
@@ -190,4 +190,4 @@ async def _go_on(
         "interruption, so its timings are not those of one run."
     )
     requests = sorted(whole.requests, key=lambda record: record.id)
-    return Result(summary, result.environment, requests, whole.spans)
+    return RunData(summary, result.environment, requests, whole.spans)

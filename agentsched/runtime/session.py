@@ -11,26 +11,27 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from agentsched.core.arrivals import Load
+from agentsched.config.options import Options
 from agentsched.core.policy import Policy, Rules, Setting
-from agentsched.core.prefill import CPU_PREFILL
-from agentsched.core.records import Memory, Sink
-from agentsched.core.result import Result
-from agentsched.core.summary import Tally
+from agentsched.features.power.runtime import power_hook
+from agentsched.features.prefill.routing import CPU_PREFILL
+from agentsched.features.prefill.runtime.prefill_hook import Prefills
 from agentsched.formats.results import Log
 from agentsched.host import cores
 from agentsched.llm.backend import Isolating
-from agentsched.runtime import daemons, power
-from agentsched.runtime.actors import Surroundings
+from agentsched.metrics.records import Memory, Sink
+from agentsched.metrics.run_data import RunData
+from agentsched.metrics.summary import Tally
 from agentsched.runtime.backends import make_backend
 from agentsched.runtime.driver import Driver
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.nodes.membership import Membership
-from agentsched.runtime.options import Options
-from agentsched.runtime.plan import Order, Plan
-from agentsched.runtime.prefill import Prefills
+from agentsched.runtime.orders import Order, RunPlan
+from agentsched.runtime.ray import daemons
+from agentsched.runtime.ray.actors import Surroundings
 from agentsched.runtime.sites import Site
 from agentsched.runtime.tools import Tool
+from agentsched.scenario.arrivals import Load
 
 
 class Session:
@@ -77,7 +78,7 @@ class Session:
             **(self.machine.prefills.settings() if self.machine.prefills else {}),
             "speculate": self.patterns is not None,
             "speculate_from": self.options.speculate_from and os.path.abspath(self.options.speculate_from),
-            **power.describe(self.options),
+            **power_hook.describe(self.options),
             **self.machine.backend.settings(),
             # A profile's own name does not lead back to its file.
             **(
@@ -92,7 +93,7 @@ class Session:
         self, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
     ) -> AsyncIterator[Driver]:
         """Each driver has new workers, so that no policy gains from what another left in their caches."""
-        with power.open_power(self.options, self.machine.backend, metered=not self.on_cluster) as opened:
+        with power_hook.open_power(self.options, self.machine.backend, metered=not self.on_cluster) as opened:
             driver = Driver(self.machine, rules, sinks, opened, max_queue, copy.deepcopy(self.patterns))
             try:
                 yield driver
@@ -119,8 +120,12 @@ class Session:
             await self.machine.prefills.open()  # Last, because it times the engine.
 
     async def run(
-        self, policy: Policy, plan: Plan, sinks: Sequence[Sink] = (), warmed: Callable[[], None] | None = None
-    ) -> Result:
+        self,
+        policy: Policy,
+        plan: RunPlan,
+        sinks: Sequence[Sink] = (),
+        warmed: Callable[[], None] | None = None,
+    ) -> RunData:
         rules = policy.build(Setting(self.machine.cores, plan.load.batch))
         tally, memory = Tally(), Memory()
         async with self.driver(rules, [tally, memory, *sinks]) as driver:
@@ -140,7 +145,7 @@ class Session:
             )
         requests = sorted(memory.requests, key=lambda record: record.id)
         environment = self.environment() | {"requests": len(requests), **dataclasses.asdict(plan.load)}
-        return Result(summary, environment, requests, memory.spans)
+        return RunData(summary, environment, requests, memory.spans)
 
     def summary(self, driver: Driver, policy: Policy, rules: Rules, tally: Tally) -> dict[str, Any]:
         backend, pools, prefills = self.machine.backend, driver.calls.pools, self.machine.prefills

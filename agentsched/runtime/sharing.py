@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 from typing import TYPE_CHECKING
 
+from agentsched.config.options import Options
 from agentsched.host.tenancy import Tenancy
-from agentsched.runtime.options import Options
 
 if TYPE_CHECKING:
     from agentsched.runtime.driver import Driver

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from agentsched.host import memory
-from agentsched.runtime import daemons
-from agentsched.runtime.actors import Actor, Surroundings
 from agentsched.runtime.nodes.manifest import declared_files
+from agentsched.runtime.ray import daemons
+from agentsched.runtime.ray.actors import Actor, Surroundings
 from agentsched.runtime.tools import Tool
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from agentsched.core.errors import InputError
 from agentsched.host.cores import usable_cores
-from agentsched.runtime.address import ray_is_up
+from agentsched.runtime.ray.address import ray_is_up
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -18,11 +18,11 @@ def on_ray(
     function: Callable[[S, T], R], shared: S, address: str | None, jobs: int | None
 ) -> Iterator[Callable[[Sequence[T]], Iterator[R]]]:
     """Yields a `map` of `function(shared, item)`, on the cluster at `address` or this process's own."""
-    from agentsched.runtime import cluster
+    from agentsched.runtime.ray import ray_instance
 
     if address is None and not ray_is_up():
         raise InputError("this process uses no Ray cluster: give its address")
-    with nullcontext() if address is None else cluster.join(address):
+    with nullcontext() if address is None else ray_instance.join(address):
         import ray
 
         # A cluster of ours declares no CPUs, and a task that asked for one would wait for ever.

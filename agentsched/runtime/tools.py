@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from agentsched.core.errors import InputError, check_amount, check_count, check_keywords
-from agentsched.core.speculation.trail import EFFECTS, Effects
+from agentsched.features.speculation.call_history import EFFECTS, Effects
 from agentsched.runtime import context
 from agentsched.runtime.batch_form import MAX_BATCH, BatchForm, BatchFunction
 

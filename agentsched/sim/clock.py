@@ -22,7 +22,7 @@ class _Appointment(simpy.Event):
         self.argument = argument
 
 
-class Clock:
+class SimClock:
     """SimPy's event queue, used through callbacks: a process for each request would cost far more."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Clock:
 class Alarm:
     """One timer that can be moved. SimPy cannot cancel an event, so one that rings early is set again."""
 
-    def __init__(self, clock: Clock, callback: Callable[[], None]) -> None:
+    def __init__(self, clock: SimClock, callback: Callable[[], None]) -> None:
         self._clock = clock
         self._callback = callback
         self._at_s: float | None = None

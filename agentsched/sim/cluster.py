@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from agentsched.core.demand import ToolDemand
 from agentsched.core.policy import Rules
-from agentsched.core.records import RequestRecord, Sink, Span
-from agentsched.core.scenario import Node, Scenario
 from agentsched.core.work import Status
+from agentsched.features.power import sim as power
 from agentsched.gpu.server import Server
-from agentsched.sim import power
+from agentsched.metrics.records import RequestRecord, Sink, Span
+from agentsched.scenario.definition import NodeSpec, Scenario
+from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.driver import Simulation
 from agentsched.sim.nodes import NodeCpus
 from agentsched.sim.offering import Offering
-from agentsched.sim.progress import Flight, Work
+from agentsched.sim.progress import SimRequest, Work
 
 _NOTED = 10
 """So many joins and deaths get a note each."""
@@ -53,16 +53,16 @@ class ClusterSimulation(Simulation):
         replicas, host_cores = (server.replicas, server.profile.host_cores) if server else (0, 0.0)
         self.cpu = self._cpus = NodeCpus(scenario.system, replicas, host_cores, self._workers)
         self._members = scenario.system.members
-        self._changes: defaultdict[float, list[Node]] = defaultdict(list)
+        self._changes: defaultdict[float, list[NodeSpec]] = defaultdict(list)
         for node in self._members:
             for at_s in (node.joined_s, node.left_s):
                 if at_s is not None:
                     self._changes[at_s].append(node)
         self._due_s = sorted(self._changes, reverse=True)
         self._running: dict[int, Work] = {}
-        """By the id of its call. The riders of a batch are found through its first call."""
+        """By the id of its call. The batched_calls of a batch are found through its first call."""
         self._rerun: set[tuple[int, int]] = set()
-        self._lost = Counter[Node]()
+        self._lost = Counter[NodeSpec]()
         self._changed_s = self._ended_s = 0.0
         self._deserted = False
         self._stranded = 0
@@ -111,10 +111,10 @@ class ClusterSimulation(Simulation):
         size = self.mean_cores(), sum(map(self._share, self._members))
         return power.figures(self._scenario, server, self._scheduler, summary, size)
 
-    def _left_s(self, node: Node) -> float | None:
+    def _left_s(self, node: NodeSpec) -> float | None:
         return None if node.is_there(self._changed_s) else node.left_s
 
-    def _share(self, node: Node) -> float:
+    def _share(self, node: NodeSpec) -> float:
         from_s, until_s = self._window_s, self._ended_s
         if until_s <= from_s:
             return float(node.is_there(until_s))
@@ -145,7 +145,7 @@ class ClusterSimulation(Simulation):
             self._change()
             self._act()
 
-    def _lose(self, node: Node) -> list[tuple[Work, int]]:
+    def _lose(self, node: NodeSpec) -> list[tuple[Work, int]]:
         self._scheduler.resources.set_node(node.name, 0)
         there = [work for work in self._running.values() if work.call.node == node.name]
         lost = [each for work in there for each in self._cut_tool(work, "failed")]
@@ -165,25 +165,25 @@ class ClusterSimulation(Simulation):
             self._rerun.add((call.request.id, work.index))
             self._ready(flight, work.index, (span,))
 
-    def _strand(self, flight: Flight, tool: str) -> None:
+    def _strand(self, flight: SimRequest, tool: str) -> None:
         self._stranded += flight.measured
         self._fail(flight, f"no node is left to run {tool}")
 
-    def _fail(self, flight: Flight, cause: str) -> None:
+    def _fail(self, flight: SimRequest, cause: str) -> None:
         """Its other calls stop too, except in a batch, which others may want."""
         for call in list(flight.request.calls.values()):
             if call.state != "running":
                 del self._queued[call.id]
             elif call.kind == "llm":
                 self._cut_llm(self._running.pop(call.id))
-            elif not call.rides and not self._running[call.id].riders:
+            elif not call.batched and not self._running[call.id].batched_calls:
                 self._cut_tool(self._running[call.id], "cancelled")
         self._leave(flight, "failed", f"ToolError: {cause}")
 
     def _cut_tool(self, work: Work, status: Status) -> list[tuple[Work, int]]:
         """Returns each call of its batch, with its span."""
         del self._running[work.call.id]
-        batch, work.riders = [work, *work.riders], ()
+        batch, work.batched_calls = [work, *work.batched_calls], ()
         cpu_s, runqueue_s = self._cpus.remove(self._clock.now_s, work)
         costs = {"cpu_s": cpu_s / len(batch), "runqueue_s": runqueue_s, "together": len(batch)}
         return [(each, self._cut(each, status, kind="tool", **costs)) for each in batch]
@@ -223,7 +223,7 @@ class ClusterSimulation(Simulation):
             self._stamping.add_span(Span(self._spans, call.request.id, name=call.name, status=status, **own))
         return self._spans
 
-    def _ready(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
+    def _ready(self, flight: SimRequest, index: int, after: tuple[int, ...]) -> None:
         if flight.request.state != "admitted":
             return
         if self._deserted and type(step := flight.steps[index]) is ToolDemand:
@@ -254,7 +254,7 @@ class ClusterSimulation(Simulation):
         if work.flight.request.state == "admitted":
             super()._follow(work, spans)
 
-    def _leave(self, flight: Flight, status: Status, error: str | None = None) -> None:
+    def _leave(self, flight: SimRequest, status: Status, error: str | None = None) -> None:
         if flight.measured:
             self._ended_s = self._clock.now_s
         super()._leave(flight, status, error)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from agentsched.core.demand import ToolDemand
 from agentsched.core.work import Call, Request
+from agentsched.scenario.demand import ToolDemand
 
 
 def batchable_call(id: int, request: Request, demand: ToolDemand) -> Call:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Generic, Protocol, TypeVar
 
-from agentsched.core.demand import ToolDemand
-from agentsched.core.scenario import System
+from agentsched.scenario.definition import System
+from agentsched.scenario.demand import ToolDemand
 
 T = TypeVar("T")
 

@@ -7,22 +7,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentsched.core.decisions import Admit, Start, Stop, Wake
-from agentsched.core.demand import LlmDemand, Pause, ToolDemand
-from agentsched.core.feedback import Cost, LlmLoad
-from agentsched.core.kv.trail import Trail
+from agentsched.core.events import Cost, LlmLoad
+from agentsched.core.kv_history import KvHistory
 from agentsched.core.policy import Rules
-from agentsched.core.records import RequestRecord, Sink, Span
-from agentsched.core.scenario import Scenario
 from agentsched.core.scheduler import ProtocolError
 from agentsched.core.work import Call, Request, Status
+from agentsched.features.kv import sim as kv
+from agentsched.features.power import sim as power
 from agentsched.gpu.fleet import Generation
 from agentsched.gpu.server import Server
-from agentsched.sim import kv, power
-from agentsched.sim.clock import Alarm, Clock
+from agentsched.metrics.records import RequestRecord, Sink, Span
+from agentsched.scenario.definition import Scenario
+from agentsched.scenario.demand import LlmDemand, Pause, ToolDemand
+from agentsched.sim.clock import Alarm, SimClock
 from agentsched.sim.coalescing import as_one, batchable_call
 from agentsched.sim.cpu import Processors
 from agentsched.sim.offering import Offering, Supply
-from agentsched.sim.progress import Flight, Work
+from agentsched.sim.progress import SimRequest, Work
 
 _MOST_AWAITED = 256
 _SHORTEST_JOB_S = 0.001
@@ -62,7 +63,7 @@ class Simulation:
         if self.fleet is not None:
             self._scheduler.report(0.0, self.fleet.pressure())
         self._supplies = [Supply(entry, scenario.load.seed) for entry in scenario.classes]
-        self._clock = clock = Clock()
+        self._clock = clock = SimClock()
         self._cpu_alarm = Alarm(clock, self._cpu_finished)
         self._gpu_alarm = Alarm(clock, self._gpu_finished)
         self._policy_alarm = Alarm(clock, self._woken)
@@ -133,9 +134,11 @@ class Simulation:
             for decision in self._scheduler.decide(self._clock.now_s):
                 if type(decision) is Start:
                     work = self._queued.pop(decision.call.id)
-                    if decision.riders:
-                        work.riders = [self._queued.pop(rider.id) for rider in decision.riders]
-                        work.demand = as_one([each.demand for each in (work, *work.riders)])
+                    if decision.batched_calls:
+                        work.batched_calls = [
+                            self._queued.pop(batched_call.id) for batched_call in decision.batched_calls
+                        ]
+                        work.demand = as_one([each.demand for each in (work, *work.batched_calls)])
                     self._start(work)
                 elif type(decision) is Admit:
                     self._admit(decision.request)
@@ -148,7 +151,7 @@ class Simulation:
 
     def _admit(self, request: Request) -> None:
         program = self._supplies[self._offering.classes[request.id]].take(request.id)
-        flight = Flight(request, program, request.id >= self.warmup_requests)
+        flight = SimRequest(request, program, request.id >= self.warmup_requests)
         if self.fleet is not None:
             for step in program.steps:
                 if type(step) is LlmDemand and not self.fleet.fits(step):
@@ -165,7 +168,7 @@ class Simulation:
                 if not earlier:
                     self._ready(flight, index, ())
 
-    def _ready(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
+    def _ready(self, flight: SimRequest, index: int, after: tuple[int, ...]) -> None:
         work = Work(flight, index, after)
         demand = work.demand
         if type(demand) is Pause:
@@ -226,8 +229,8 @@ class Simulation:
             self._act()
 
     def _tool_done(self, work: Work, cpu_s: float, runqueue_s: float, together: int = 1) -> None:
-        if work.riders:
-            batch, work.riders = [work, *work.riders], ()
+        if work.batched_calls:
+            batch, work.batched_calls = [work, *work.batched_calls], ()
             for each in batch:
                 self._tool_done(each, cpu_s / len(batch), runqueue_s, len(batch))
             return
@@ -262,9 +265,9 @@ class Simulation:
         """The host turns tokens into text while the GPU makes them, and the call ends when both are done."""
         assert self.fleet is not None
         request = work.call.request
-        if request.trail is None and (work.demand.blocks or self._scheduler.watcher):
-            request.trail = Trail(request.id, self._scheduler.sticky)
-        work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work, request.trail)
+        if request.kv_history is None and (work.demand.blocks or self._scheduler.watcher):
+            request.kv_history = KvHistory(request.id, self._scheduler.sticky)
+        work.cpu_s, work.parts, work.generation = cpu_s, 1, Generation(work.demand, work, request.kv_history)
         self.fleet.add(self._clock.now_s, work.generation)
         self._gpu_alarm.set(self.fleet.next_s())
         if work.text_s:
@@ -328,7 +331,7 @@ class Simulation:
         if not flight.left:
             self._leave(flight, "completed")
 
-    def _leave(self, flight: Flight, status: Status, error: str | None = None) -> None:
+    def _leave(self, flight: SimRequest, status: Status, error: str | None = None) -> None:
         request = flight.request
         self._scheduler.leave(request, status)
         self._left += 1

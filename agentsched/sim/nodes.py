@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterable
 from heapq import heapify
 
-from agentsched.core.demand import ToolDemand
-from agentsched.core.scenario import Node, System
+from agentsched.scenario.definition import NodeSpec, System
+from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.cpu import Cpu
 from agentsched.sim.progress import Work
 
 
-def hosts(system: System, replicas: int) -> Counter[Node]:
+def hosts(system: System, replicas: int) -> Counter[NodeSpec]:
     """How many LLM servers each node runs. They are dealt in turn over the nodes that stay throughout."""
     lasting = [node for node in system.members if node.lasts]
     return Counter(lasting[number % len(lasting)] for number in range(replicas if lasting else 0))
@@ -45,10 +45,10 @@ class NodeCpus:
         self._hosts = [node.name for node in self.held]
         self._cpus: dict[str, _NodeCpu] = {}
 
-    def join(self, node: Node) -> None:
+    def join(self, node: NodeSpec) -> None:
         self._cpus[node.name] = self._cpu(node)
 
-    def leave(self, node: Node) -> None:
+    def leave(self, node: NodeSpec) -> None:
         """Remove its calls first."""
         del self._cpus[node.name]
 
@@ -72,13 +72,13 @@ class NodeCpus:
     def busy_cores(self) -> float:
         return sum(cpu.busy_cores() for cpu in self._cpus.values())
 
-    def peak_rate(self, nodes: Iterable[Node] | None = None) -> float:
+    def peak_rate(self, nodes: Iterable[NodeSpec] | None = None) -> float:
         """That of these nodes together, by default of those at the start."""
         if nodes is None:
             nodes = (node for node in self._system.members if node.is_there(0.0))
         return sum(self._cpu(node).peak_rate() for node in nodes)
 
-    def _cpu(self, node: Node) -> _NodeCpu:
+    def _cpu(self, node: NodeSpec) -> _NodeCpu:
         system = self._system
         own = dataclasses.replace(
             system,

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from agentsched.core import arrivals
-from agentsched.core.demand import Program
-from agentsched.core.scenario import Phase, RequestClass, Scenario
+from agentsched.scenario import arrivals
+from agentsched.scenario.definition import Phase, RequestClass, Scenario
+from agentsched.scenario.demand import Program
 
 
 @dataclass(frozen=True)

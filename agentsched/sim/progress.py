@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agentsched.core.demand import Program
 from agentsched.core.work import Call, Request
 from agentsched.gpu.fleet import Generation
+from agentsched.scenario.demand import Program
 
 
-class Flight:
+class SimRequest:
     """An admitted request. A chain needs no more than its steps; a graph also tracks what each awaits."""
 
     __slots__ = ("after", "awaited", "followers", "left", "measured", "request", "spans", "steps")
@@ -33,6 +33,7 @@ class Work:
 
     __slots__ = (
         "after",
+        "batched_calls",
         "call",
         "cpu_s",
         "demand",
@@ -40,7 +41,6 @@ class Work:
         "generation",
         "index",
         "parts",
-        "riders",
         "text_s",
         "then",
     )
@@ -52,10 +52,10 @@ class Work:
     text_s: float
     then: Callable[["Work", float, float], None]
 
-    def __init__(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
+    def __init__(self, flight: SimRequest, index: int, after: tuple[int, ...]) -> None:
         self.flight = flight
         self.index = index
         self.demand: Any = flight.steps[index]
         self.after = after
-        self.riders: Sequence[Work] = ()
+        self.batched_calls: Sequence[Work] = ()
         """The steps that run as one with it. Its demand is then that of them all."""

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from agentsched.core.errors import InputError
-from agentsched.core.lone_costs import without_first_tries
-from agentsched.core.records import Span
-from agentsched.core.scenario import Node
 from agentsched.formats.scenario_nodes import listed_nodes
+from agentsched.metrics.records import Span
+from agentsched.scenario.definition import NodeSpec
+from agentsched.scenario.unbatched_costs import without_first_tries
 
 _KEYS = ("name", "cores", "joined_s", "left_s")
 
 
-def recorded_nodes(entries: object, source: str) -> tuple[Node, ...]:
+def recorded_nodes(entries: object, source: str) -> tuple[NodeSpec, ...]:
     """From a summary's `nodes`, of which there are none on one machine."""
     if entries is None:
         return ()
@@ -22,7 +22,7 @@ def recorded_nodes(entries: object, source: str) -> tuple[Node, ...]:
     return listed_nodes([{key: entry.get(key) for key in _KEYS} for entry in entries], source)
 
 
-def from_time(nodes: Sequence[Node], first_s: float) -> tuple[Node, ...]:
+def from_time(nodes: Sequence[NodeSpec], first_s: float) -> tuple[NodeSpec, ...]:
     """On a clock that starts at `first_s`. Where no node is there by then, the next to come is."""
     later = [node for node in nodes if node.left_s is None or node.left_s > first_s]
     start_s = max(first_s, min((node.joined_s for node in later), default=0.0))
@@ -35,7 +35,7 @@ def from_time(nodes: Sequence[Node], first_s: float) -> tuple[Node, ...]:
     )
 
 
-def without_lost_calls(spans: Sequence[Span], nodes: Sequence[Node]) -> Sequence[Span]:
+def without_lost_calls(spans: Sequence[Span], nodes: Sequence[NodeSpec]) -> Sequence[Span]:
     """Those that a node took with it, and that ran again. A replay loses its own."""
     gone = {node.name for node in nodes if node.left_s is not None}
     failed = {span.id: span for span in spans if span.status == "failed" and str(span.node) in gone}

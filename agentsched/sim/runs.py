@@ -9,23 +9,23 @@ from typing import Any, TypeVar, overload
 
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy, Rules, Setting
-from agentsched.core.records import Memory, Sink
-from agentsched.core.result import Result
-from agentsched.core.scenario import Scenario
-from agentsched.core.summary import Tally
+from agentsched.features.power import sim as power
+from agentsched.features.prefill.sim import PrefillSimulation
 from agentsched.gpu.server import Server
-from agentsched.sim import power
+from agentsched.metrics.records import Memory, Sink
+from agentsched.metrics.run_data import RunData
+from agentsched.metrics.summary import Tally
+from agentsched.scenario.definition import Scenario
 from agentsched.sim.cluster import ClusterSimulation
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import Offering, offer
 from agentsched.sim.overload import in_doubt, sign_of_overload
-from agentsched.sim.prefill import PrefillSimulation
 
 T = TypeVar("T")
 _PROBE_REQUESTS = 4000
 
 
-def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> Result:
+def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> RunData:
     """The run with the scenario's seed. With more `seeds`, its summary also has confidence intervals."""
     server = _server(scenario)
     # A user's governor may not choose the same a second time, so its records cannot be made later.
@@ -57,7 +57,7 @@ def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence
         memory.requests.sort(key=lambda record: record.id)
         return memory
 
-    return Result(
+    return RunData(
         summary,
         _environment(scenario, server),
         _Later(lambda: records().requests),

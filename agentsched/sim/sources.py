@@ -8,26 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from agentsched import policies
-from agentsched.core import replay
-from agentsched.core.arrivals import MAX_REQUESTS, Load
-from agentsched.core.demand import Program
 from agentsched.core.errors import InputError, check_amount, check_count, unknown
-from agentsched.core.governors import Governor, governor_for
-from agentsched.core.mixes import parse_mix
 from agentsched.core.policy import Policy, Setting
-from agentsched.core.power import PowerModel
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.result import Result
-from agentsched.core.sampling import RecordedClass, SampledClass
-from agentsched.core.scenario import Scenario, System
-from agentsched.core.trimming import Trim, TrimmedClass
+from agentsched.features.power.governors import Governor, governor_for
+from agentsched.features.power.power_model import PowerModel
+from agentsched.features.trimming.sim import Trim, TrimmedClass
 from agentsched.formats.limits import MAX_ROWS
-from agentsched.formats.scenario import CAPS, check_caps, check_system, parse_scenario, read_scenario
+from agentsched.formats.scenario_file import CAPS, check_caps, check_system, parse_scenario, read_scenario
 from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.text import read_text
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.metrics.run_data import RunData
+from agentsched.scenario import replay
+from agentsched.scenario.arrivals import MAX_REQUESTS, Load
+from agentsched.scenario.definition import Scenario, System
+from agentsched.scenario.demand import Program
+from agentsched.scenario.mixes import parse_mix
+from agentsched.scenario.sampling import RecordedClass, SampledClass
 from agentsched.sim.recorded_nodes import from_time, recorded_nodes, without_lost_calls
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | Result
+Source = str | os.PathLike[str] | Mapping[str, Any] | RunData
 
 TRACE_CORES = 16
 _PRESETS = Path(__file__).with_name("presets")
@@ -57,7 +57,7 @@ def read_source(
 
 def _read_own(source: Source) -> Scenario | None:
     """A source in one of our own formats, or None."""
-    if isinstance(source, Result):
+    if isinstance(source, RunData):
         return _replay("a result", source.environment, source.summary, source.requests, source.spans, [])
     if isinstance(source, Mapping):
         return parse_scenario(source, "a scenario", Path())

@@ -10,7 +10,7 @@ from contextlib import suppress
 from agentsched.core.errors import InputError, LlmError
 from agentsched.llm.messages import Reply
 from agentsched.runtime import context
-from agentsched.transport._wire import Completion
+from agentsched.transport._wire import CompletionResponse
 
 Event = dict[str, str] | Reply | BaseException
 """Deltas of the message come first, if the call streams. The last event is the reply or an error."""
@@ -21,7 +21,7 @@ _CHECK_S = 1.0
 class LoopCall:
     """Made and read on the request's event loop."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: CompletionResponse) -> None:
         if _caller().loop is not asyncio.get_running_loop():
             raise InputError(
                 "the async OpenAI client was called on another event loop than its agent's: "
@@ -44,7 +44,7 @@ class LoopCall:
 class ThreadCall:
     """Made and read on a thread that has its agent's context, as one from `asyncio.to_thread` does."""
 
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: CompletionResponse) -> None:
         self._loop = _caller().loop
         if self._loop is _running_loop():
             raise InputError(
@@ -66,13 +66,13 @@ class ThreadCall:
         with suppress(RuntimeError):  # A closed loop runs nothing any more.
             self._loop.call_soon_threadsafe(lambda: self._task.cancel())
 
-    def _begin(self, completion: Completion) -> None:
+    def _begin(self, completion: CompletionResponse) -> None:
         self._task = _start(completion, self._events.put)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Listener:
-    completion: Completion
+    completion: CompletionResponse
     put: Callable[[Event], None]
 
     def model(self, name: str) -> None:
@@ -98,7 +98,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def _start(completion: Completion, put: Callable[[Event], None]) -> asyncio.Task[Reply]:
+def _start(completion: CompletionResponse, put: Callable[[Event], None]) -> asyncio.Task[Reply]:
     async def call() -> Reply:
         # Not through `chat`, which raises at an empty reply: an OpenAI client reads the finish reason.
         caller = context.current("an LLM call")

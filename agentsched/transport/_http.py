@@ -57,7 +57,7 @@ def client(max_tokens: int | None = None) -> httpx2.Client:
 class _Events:
     """The body of a streamed response. Closing it cancels the call."""
 
-    def __init__(self, completion: _wire.Completion, call: Any, first: Event) -> None:
+    def __init__(self, completion: _wire.CompletionResponse, call: Any, first: Event) -> None:
         self._completion = completion
         self._call = call
         self._first = first
@@ -92,7 +92,9 @@ class _Events:
         return _wire.event(_wire.describe(event)[1])
 
 
-def _response(request: Any, completion: _wire.Completion, call: LoopCall | ThreadCall, first: Event) -> Any:
+def _response(
+    request: Any, completion: _wire.CompletionResponse, call: LoopCall | ThreadCall, first: Event
+) -> Any:
     """It is made only after the first event, so that a call that fails at once gets an error status."""
     library = _library(request)
     if isinstance(first, BaseException):

@@ -31,7 +31,7 @@ class NoRoute(InputError):
 
 
 @dataclass
-class Completion:
+class CompletionResponse:
     """One request. `model` is the one that was asked for, until the back end names the one that answers."""
 
     prompt: Prompt
@@ -101,7 +101,7 @@ def check_route(method: str, path: str) -> None:
     raise NoRoute(f"agentsched's transport serves only POST /chat/completions, not {method} {path}. {advice}")
 
 
-def parse(content: bytes, headers: Mapping[str, str], default_max_tokens: int | None) -> Completion:
+def parse(content: bytes, headers: Mapping[str, str], default_max_tokens: int | None) -> CompletionResponse:
     try:
         body = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -124,7 +124,7 @@ def parse(content: bytes, headers: Mapping[str, str], default_max_tokens: int | 
     model = given.pop("model", None) or _RUNS_MODEL
     asked = None if model == _RUNS_MODEL else model
     prompt = checked_prompt(messages, max_tokens, tools, given, asked, _forwarded(headers))
-    return Completion(prompt, model, stream, bool(options.get("include_usage")))
+    return CompletionResponse(prompt, model, stream, bool(options.get("include_usage")))
 
 
 def _forwarded(headers: Mapping[str, str]) -> dict[str, str]:

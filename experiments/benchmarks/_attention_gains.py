@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.attention._dispatch import compiled
 
 from ._attention_timing import (

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from agentsched.analysis.table import printable, table
+from agentsched.analysis.text_table import printable, table
 from agentsched.attention import attention
 
 from ._attention_timing import (

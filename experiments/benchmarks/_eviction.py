@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from agentsched.analysis.comparison import figure, percent
-from agentsched.analysis.table import table
-from agentsched.core.kv import KV_RULES
+from agentsched.analysis.text_table import table
 from agentsched.core.policy import Policy, Rules, Setting
-from agentsched.core.scenario import Scenario
+from agentsched.features.kv import KV_RULES
 from agentsched.policies.auto import Auto
 from agentsched.policies.per_core import PerCore
+from agentsched.scenario.definition import Scenario
 from agentsched.sim import runs, sources
 
 from . import _foresight, _weka

@@ -4,24 +4,25 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from agentsched.core.demand import LlmDemand, Pause
-from agentsched.core.kv.shelf import WorkflowShelf
-from agentsched.core.kv.trail import shared
+from agentsched.core.kv_history import shared
 from agentsched.core.policy import Policy, Setting
-from agentsched.core.scenario import Scenario
-from agentsched.core.summary import Tally
+from agentsched.features.kv import sim as kv
+from agentsched.features.kv.eviction import WorkflowShelf
+from agentsched.gpu.advised_cache import Kept
 from agentsched.gpu.fleet import Fleet
-from agentsched.gpu.kept_cache import Kept
 from agentsched.gpu.server import Server
-from agentsched.sim import kv, sources
+from agentsched.metrics.summary import Tally
+from agentsched.scenario.definition import Scenario
+from agentsched.scenario.demand import LlmDemand, Pause
+from agentsched.sim import sources
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import offer
-from agentsched.sim.progress import Flight
+from agentsched.sim.progress import SimRequest
 
 _A_TURN_S = 1e9
 """A cache that is needed only after another call of its program is needed after all that are not."""
 
-_Places = dict[int, tuple[Flight, int, float]]
+_Places = dict[int, tuple[SimRequest, int, float]]
 """For each program, the step that it has got to and when."""
 
 
@@ -44,7 +45,7 @@ class _Foreseen(Simulation):
         self.fleet = Fleet(server.profile, server.replicas, lambda: _FurthestFirst(self._places))
         self._scheduler.watcher = kv.keeper(system, self.fleet, self._clock, self._gpu_alarm)
 
-    def _ready(self, flight: Flight, index: int, after: tuple[int, ...]) -> None:
+    def _ready(self, flight: SimRequest, index: int, after: tuple[int, ...]) -> None:
         self._places[flight.request.id] = flight, index, self._clock.now_s
         super()._ready(flight, index, after)
 

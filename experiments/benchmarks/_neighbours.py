@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import psutil
 
-from agentsched.core.records import RequestRecord, Span
 from agentsched.host.cores import allowed_cpus
 from agentsched.host.load import CoreWatch
+from agentsched.metrics.records import RequestRecord, Span
 
 
 class Neighbours:

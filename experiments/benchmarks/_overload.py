@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import agentsched as ags
-from agentsched.core.summary import stats
+from agentsched.metrics.summary import stats
 
 from ._faults import burn
 

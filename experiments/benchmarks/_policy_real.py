@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import whole
-from agentsched.core.arrivals import Load
 from agentsched.core.policy import Policy
 from agentsched.policies.auto import MECHANISMS, Auto
 from agentsched.policies.per_core import PerCore
+from agentsched.scenario.arrivals import Load
 
 from . import _commands as commands
 from ._commands import Run

@@ -8,15 +8,15 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from agentsched.core.demand import LlmDemand, ToolDemand
 from agentsched.core.policy import Policy
-from agentsched.core.scenario import Scenario
 from agentsched.core.work import Call, Request
 from agentsched.policies.auto import Auto
-from agentsched.policies.auto.forecast import PROMPT_TOKEN, Forecast
+from agentsched.policies.auto.forecast import PROMPT_TOKEN, WorkForecast
 from agentsched.policies.comb import Comb
 from agentsched.policies.mas import Mas
 from agentsched.policies.per_core import PerCore
+from agentsched.scenario.definition import Scenario
+from agentsched.scenario.demand import LlmDemand, ToolDemand
 from agentsched.sim import runs, sources
 from agentsched.sim.offering import Supply, offer
 
@@ -82,7 +82,7 @@ def _label(policy: Any) -> str:
     return " ".join([policy.name, *options])
 
 
-class _TrueCosts(Forecast):
+class _TrueCosts(WorkForecast):
     """Reads each request's program, which must be a chain. Work within 10% counts as the same place."""
 
     def __init__(self, scenario: Scenario) -> None:
@@ -126,5 +126,5 @@ class _Oracle(Auto):
     name: ClassVar[str] = "oracle"
     scenario: Scenario = dataclasses.field(repr=False)
 
-    def _forecast(self) -> Forecast:
+    def _forecast(self) -> WorkForecast:
         return _TrueCosts(self.scenario)

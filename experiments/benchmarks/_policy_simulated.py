@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.analysis.comparison import figure
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.host.cores import usable_cores
 from agentsched.policies.auto import Auto
 

@@ -11,7 +11,7 @@ import torch
 
 import agentsched as ags
 from agentsched.core.errors import InputError
-from agentsched.core.prefill import CPU_PREFILL
+from agentsched.features.prefill.routing import CPU_PREFILL
 from agentsched.host.cores import usable_cores
 from agentsched.llm.engine.kv import Extent, KvPool
 from agentsched.llm.engine.model import Model
@@ -19,8 +19,8 @@ from agentsched.llm.engine.prefilling import Prefiller
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt
 from agentsched.runtime import context
-from agentsched.runtime.baseline import through_the_store
-from agentsched.runtime.cluster import keep_up
+from agentsched.runtime.ray.bare_actor import through_the_store
+from agentsched.runtime.ray.ray_instance import keep_up
 
 from ._prefill_prompts import Prompts
 

@@ -3,12 +3,12 @@
 import argparse
 from typing import Any
 
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.core.policy import Policy
-from agentsched.core.records import Memory
-from agentsched.core.scenario import Scenario
+from agentsched.metrics.records import Memory
 from agentsched.policies.auto import Auto
 from agentsched.policies.per_core import PerCore
+from agentsched.scenario.definition import Scenario
 from agentsched.sim import runs, sources
 
 from . import _weka

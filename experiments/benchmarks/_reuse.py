@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import agentsched as ags
 from agentsched.analysis.comparison import figure
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.host.cores import usable_cores
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
-from agentsched.runtime.cluster import keep_up
+from agentsched.runtime.ray.ray_instance import keep_up
 
 CONTEXT_TOKENS = 2000
 RESULT_TOKENS = 100

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from agentsched.cli import flags, real, workloads
-from agentsched.core.arrivals import Load
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.core.summary import Tally
 from agentsched.formats.results import ResultFolder
 from agentsched.formats.stored import read_folder
 from agentsched.host import cores
+from agentsched.metrics.summary import Tally
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.plan import Plan
+from agentsched.runtime.orders import RunPlan
+from agentsched.scenario.arrivals import Load
 
 from ._commands import Run
 from ._neighbours import Neighbours
@@ -41,7 +41,7 @@ class Rig:
         self._runner = asyncio.Runner()
         self._stack = AsyncExitStack()
         self._cpus = cores.allowed_cpus()
-        self._opened: tuple[Session, Plan] | None = None
+        self._opened: tuple[Session, RunPlan] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +81,7 @@ class Rig:
             raise InputError(f"requests did not complete: see {out}")
         return neighbours.share
 
-    def _open(self) -> tuple["Session", Plan]:
+    def _open(self) -> tuple["Session", RunPlan]:
         parser = flags.Parser("run", __doc__)
         flags.add_load(parser)
         parts, args = real.parse(parser, self._words)
@@ -91,14 +91,14 @@ class Rig:
 
 
 async def _run(
-    session: "Session", policy: Policy | None, plan: Plan, folder: ResultFolder, neighbours: Neighbours
+    session: "Session", policy: Policy | None, plan: RunPlan, folder: ResultFolder, neighbours: Neighbours
 ) -> Run:
     if policy is not None:
         return (
             await session.run(policy, plan, [folder.log(policy.name), neighbours], neighbours.begin)
         ).summary
-    from agentsched.runtime import plain_ray  # It imports Ray, which has to wait for the cluster's settings.
+    from agentsched.runtime.ray import unscheduled
 
     machine, tally = session.machine, Tally()
-    await plain_ray.run(machine, plan, [tally, folder.log(PLAIN_RAY), neighbours], neighbours.begin)
+    await unscheduled.run(machine, plan, [tally, folder.log(PLAIN_RAY), neighbours], neighbours.begin)
     return tally.summary(PLAIN_RAY, machine.backend.basis, machine.cores, machine.backend.gpu_busy_s())

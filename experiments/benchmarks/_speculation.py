@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentsched.analysis.table import table
-from agentsched.core.arrivals import Load
+from agentsched.analysis.text_table import table
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
-from agentsched.core.result import Result
-from agentsched.core.speculation.patterns import Patterns
-from agentsched.formats.patterns import read_patterns
+from agentsched.features.speculation.patterns import Patterns
+from agentsched.features.speculation.runtime.pattern_file import read_patterns
 from agentsched.formats.results import ResultFolder
 from agentsched.host.cores import usable_cores
+from agentsched.metrics.run_data import RunData
 from agentsched.policies.auto import Auto
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.options import Options
-from agentsched.runtime.plan import Agent, Order, Plan
+from agentsched.runtime.orders import Agent, Order, RunPlan
+from agentsched.scenario.arrivals import Load
 from agentsched.workloads.chemcrow import tools, workload  # type: ignore[import-untyped]
 from agentsched.workloads.chemcrow.molecules import LIBRARY, SETS  # type: ignore[import-untyped]
-from agentsched.workloads.tool_loop import Call, ToolLoop  # type: ignore[import-untyped]
+from agentsched.workloads.tool_loop import LoopCall, ToolLoop  # type: ignore[import-untyped]
 
 from ._neighbours import Neighbours
 
@@ -80,12 +80,12 @@ async def _on_one_gpu(options: Options, cases: dict[str, Case], rounds: int) -> 
 
         async def run(
             case: Case, inputs: Sequence[str], patterns: Patterns | None, *sinks: Any
-        ) -> tuple[Result, float | None]:
+        ) -> tuple[RunData, float | None]:
             print(f"chemcrow, {case.label}, {'with' if patterns else 'without'} speculation", file=sys.stderr)
             agent = _backwards() if case.backwards else shipped.agent
             orders = [Order(agent, smiles, "chemcrow", "cpu") for smiles in inputs]
             plan, neighbours = (
-                Plan(orders, Load(None, case.concurrency), shipped.tools, True),
+                RunPlan(orders, Load(None, case.concurrency), shipped.tools, True),
                 Neighbours(len(orders)),
             )
             session.patterns = patterns
@@ -119,14 +119,14 @@ def _backwards() -> Agent:
     loop = ToolLoop(system=workload._SYSTEM, actions=workload._actions(tools.CONFORMERS))
 
     async def agent(smiles: str) -> dict[str, Any]:
-        script = [[Call(action.name, {"smiles": smiles})] for action in reversed(loop.actions)]
+        script = [[LoopCall(action.name, {"smiles": smiles})] for action in reversed(loop.actions)]
         return dict((await loop.run(workload._TASK.format(smiles), script)).as_dict())
 
     return agent
 
 
-def _row(case: Case, pairs: Sequence[tuple[Result, Result]]) -> dict[str, Any]:
-    def mean_s(result: Result) -> float:
+def _row(case: Case, pairs: Sequence[tuple[RunData, RunData]]) -> dict[str, Any]:
+    def mean_s(result: RunData) -> float:
         return float(result.summary["latency_s"]["total"]["mean"])
 
     def total(key: str) -> float:
@@ -152,7 +152,7 @@ def _row(case: Case, pairs: Sequence[tuple[Result, Result]]) -> dict[str, Any]:
     }
 
 
-def _least_mean_s(plain: Result) -> float:
+def _least_mean_s(plain: RunData) -> float:
     """The mean latency if every tool call had begun when its request arrived. No predictor can do better."""
     latencies_s = []
     for request in plain.requests:

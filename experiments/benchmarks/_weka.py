@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentsched.core.demand import LlmDemand
-from agentsched.core.scenario import Scenario
+from agentsched.scenario.definition import Scenario
+from agentsched.scenario.demand import LlmDemand
 from agentsched.sim import sources
 from agentsched.sim.offering import Supply, offer
 

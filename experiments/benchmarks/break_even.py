@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import agentsched as ags
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import amount, whole
-from agentsched.core.demand import LlmDemand
-from agentsched.core.prefill import CPU_PREFILL, Placement
+from agentsched.features.prefill.routing import CPU_PREFILL, PrefillLimits
 from agentsched.gpu.fleet import Fleet
-from agentsched.gpu.handover import Forecast
+from agentsched.gpu.prefill_forecast import PrefillForecast
 from agentsched.gpu.profile import dump_profile, load_profile
 from agentsched.gpu.roofline import DataSheet, estimate
 from agentsched.gpu.shape import shape_of
 from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
+from agentsched.scenario.demand import LlmDemand
 
 Part = Mapping[str, Any]
 
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    placement = Placement.of("auto", args.cores, None, args.prefill_threads)
+    placement = PrefillLimits.of("auto", args.cores, None, args.prefill_threads)
     system = {
         "cores": args.cores,
         "prefill_cap": placement.cap,
@@ -72,7 +72,7 @@ def _small(name: str, folder: str) -> str:
 
 def _model(system: Part, requests: int) -> dict[str, Any]:
     profile = load_profile(system["gpu"])
-    forecast, alone = Forecast(Fleet(profile, 1), system["transfer_gbs"]), []
+    forecast, alone = PrefillForecast(Fleet(profile, 1), system["transfer_gbs"]), []
     for tokens in _LENGTHS:
         outlook = forecast.outlook(0.0, LlmDemand(tokens, _OUTPUT_TOKENS))
         job_s = forecast.size.cpu_flops(tokens) / (1e9 * system["prefill_gflops"] * system["prefill_threads"])

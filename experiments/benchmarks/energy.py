@@ -9,11 +9,11 @@ from typing import Any
 import agentsched as ags
 from agentsched import policies
 from agentsched.analysis.comparison import figure
-from agentsched.analysis.energy import joules
-from agentsched.analysis.table import table
+from agentsched.analysis.energy_table import joules
+from agentsched.analysis.text_table import table
 from agentsched.cli import flags
-from agentsched.core.governors import clocks_from
-from agentsched.core.power import PowerModel
+from agentsched.features.power.governors import clocks_from
+from agentsched.features.power.power_model import PowerModel
 
 CORES = 32
 CASES = {

@@ -8,10 +8,10 @@ from typing import Any
 
 from agentsched.analysis.calibration import limits, report, sweeps
 from agentsched.analysis.calibration.fitting import calibrate
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.core.errors import InputError
-from agentsched.core.summary import nearest_rank
 from agentsched.formats.measurements import Series, read_measurements
+from agentsched.metrics.summary import nearest_rank
 
 _TPOT_TARGET = 0.05
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.analysis.comparison import figure
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import amount, whole
 from agentsched.core.errors import InputError
 from agentsched.host.cores import usable_cores

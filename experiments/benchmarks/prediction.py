@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import whole
 
 from . import _commands as commands

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from agentsched.analysis.table import printable, table
+from agentsched.analysis.text_table import printable, table
 from agentsched.cli.flags import whole
 from agentsched.core.errors import InputError
-from agentsched.host import cores, cpufreq, processor
+from agentsched.features.power.runtime import cpufreq
+from agentsched.host import cores, processor
 from agentsched.host.root import host_root
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
 

@@ -7,10 +7,10 @@ import time
 from typing import Any
 
 import agentsched as ags
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import whole
-from agentsched.core.summary import stats
-from agentsched.runtime.baseline import BareActor
+from agentsched.metrics.summary import stats
+from agentsched.runtime.ray.bare_actor import BareActor
 
 _LABELS = {
     "tool": "agentsched tool call",

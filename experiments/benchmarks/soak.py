@@ -14,10 +14,10 @@ from typing import Any
 
 import agentsched as ags
 from agentsched import policies
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import whole
 from agentsched.host.cores import usable_cores
-from agentsched.runtime.cluster import keep_up
+from agentsched.runtime.ray.ray_instance import keep_up
 
 from . import _faults, _overload
 from ._footprint import footprint

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import agentsched as ags
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import whole
 
 # (cores, utilisation, coefficient of variation of the service time, policy)

@@ -12,14 +12,14 @@ from heapq import heappop, heappush
 from typing import Any
 
 import agentsched as ags
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.cli.flags import whole
 from agentsched.core.decisions import Admit, Start, Wake
-from agentsched.core.feedback import Cost
+from agentsched.core.events import Cost
 from agentsched.core.policy import N_MAX, Setting
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request
-from agentsched.runtime.baseline import BareActor
+from agentsched.runtime.ray.bare_actor import BareActor
 
 from .runtime import echo
 

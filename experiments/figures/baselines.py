@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from statistics import fmean
 
-from agentsched.core.records import Span
-from agentsched.core.result import Result
+from agentsched.metrics.records import Span
+from agentsched.metrics.run_data import RunData
 from agentsched.policies.fcfs import Fcfs
 
 from . import parameters as given
@@ -14,11 +14,11 @@ from .model import HOST, Model
 _LONE_REQUESTS = 32
 
 
-def tool_spans(result: Result) -> Sequence[Span]:
+def tool_spans(result: RunData) -> Sequence[Span]:
     return [span for span in result.spans if span.kind == "tool" and span.name != HOST]
 
 
-def stages_s(result: Result, first: int, count: int) -> tuple[float, float, float]:
+def stages_s(result: RunData, first: int, count: int) -> tuple[float, float, float]:
     """When these requests began, when the last of their tools ended, and when the last of them did."""
     requests = result.requests[first : first + count]
     return (
@@ -34,11 +34,11 @@ class Baselines:
         self.batch = functools.cache(self._batch)
         self.lone = functools.cache(self._lone)
 
-    def _batch(self, workload: str, system: str, size: int, threads: bool = False) -> Result:
+    def _batch(self, workload: str, system: str, size: int, threads: bool = False) -> RunData:
         document = self._model.document(system, workload, {"requests": size}, threads=threads)
         return self._model.run(document, Fcfs(n_max=size))
 
-    def _lone(self, workload: str, system: str) -> Result:
+    def _lone(self, workload: str, system: str) -> RunData:
         load = {"requests": _LONE_REQUESTS, "concurrency": 1}
         document = self._model.document(system, workload, load) | {"power": self._model.power(system)}
         return self._model.run(document, Fcfs())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from agentsched.analysis.colors import policy_color
 from agentsched.core.policy import Policy
-from agentsched.core.result import Result
+from agentsched.metrics.run_data import RunData
 from agentsched.policies import resolve
 from agentsched.policies.comb import Comb
 
@@ -20,12 +20,12 @@ _STATISTICS = {"mean": "mean", "p50": "P50", "p90": "P90", "end": "end"}
 _SWEEP = 12
 
 
-def latency_s(result: Result, statistic: str) -> float:
+def latency_s(result: RunData, statistic: str) -> float:
     run = result.summary
     return float(run["makespan_s"] if statistic == "end" else run["latency_s"]["total"][statistic])
 
 
-def completions(title: str, results: Mapping[str, Result]) -> Panel:
+def completions(title: str, results: Mapping[str, RunData]) -> Panel:
     """How many requests of a batch have ended by each time."""
     series = []
     for name, result in results.items():
@@ -35,7 +35,7 @@ def completions(title: str, results: Mapping[str, Result]) -> Panel:
     return Panel(title, "seconds", "requests done (%)", series)
 
 
-def gains(title: str, results: Mapping[str, Result], published: Mapping[tuple[str, str], float]) -> Panel:
+def gains(title: str, results: Mapping[str, RunData], published: Mapping[tuple[str, str], float]) -> Panel:
     series = [
         Series(
             name,
@@ -62,11 +62,11 @@ class Batches:
         self.results = functools.cache(self._results)
         self.column = functools.cache(self._column)
 
-    def _run(self, workload: str, system: str, policy: Policy) -> Result:
+    def _run(self, workload: str, system: str, policy: Policy) -> RunData:
         document = self._model.document(system, workload, {"requests": given.BATCHES[system]})
         return self._model.run(document, policy)
 
-    def _results(self, workload: str, system: str) -> dict[str, Result]:
+    def _results(self, workload: str, system: str) -> dict[str, RunData]:
         return {
             name: self._run(workload, system, resolve(name, **caps(workload, system))) for name in POLICIES
         }
@@ -174,16 +174,16 @@ def caps(workload: str, system: str) -> dict[str, float]:
     return {"b_cap": given.BATCHES[system] // 2, "overlap_s": overlap_s}
 
 
-def _ranks(result: Result) -> Point:
+def _ranks(result: RunData) -> Point:
     return Point(latency_s(result, "p50"), latency_s(result, "p90"))
 
 
-def _stage_lengths_s(result: Result, first: int, count: int) -> tuple[float, float]:
+def _stage_lengths_s(result: RunData, first: int, count: int) -> tuple[float, float]:
     start_s, tools_s, end_s = stages_s(result, first, count)
     return tools_s - start_s, end_s - tools_s
 
 
-def _timeline(name: str, result: Result, most_s: float) -> Panel:
+def _timeline(name: str, result: RunData, most_s: float) -> Panel:
     tools = {span.request: span for span in tool_spans(result)}
     parts: dict[tuple[str, str], list[Point]] = {}
     for request in result.requests:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from agentsched.analysis.table import printable, table
+from agentsched.analysis.text_table import printable, table
 from agentsched.cli import flags
 from agentsched.core.errors import InputError
 from agentsched.host.cores import usable_cores

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from agentsched.analysis.colors import policy_color
 from agentsched.cli import flags, real, workloads
 from agentsched.cli.progress import RequestBar
-from agentsched.core.arrivals import Load
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
-from agentsched.core.result import Result
 from agentsched.formats.results import plain
+from agentsched.metrics.run_data import RunData
 from agentsched.policies import resolve
 from agentsched.runtime.interruption import wait_for
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.options import Options
+from agentsched.scenario.arrivals import Load
 
 from . import batches, mixed
 from .claims import GROUPS
@@ -58,7 +58,7 @@ class _Bench:
         parts, args = _parse(spec, self._words)
         return workloads.prepare(parts, args, load, requests)
 
-    async def run(self, mix: workloads.Mix, policy: str, requests: int, load: Load, **caps: int) -> Result:
+    async def run(self, mix: workloads.Mix, policy: str, requests: int, load: Load, **caps: int) -> RunData:
         plan = dataclasses.replace(mix.plan, orders=mix.plan.orders[:requests], load=load)
         names = "+".join(mix.settings)
         with closing(RequestBar(f"{names} {policy}", requests)) as bar:
@@ -157,7 +157,7 @@ async def _measure(options: Options, words: Sequence[str], size: Size) -> tuple[
     )
 
 
-def _covered_s(result: Result, tools: bool) -> float:
+def _covered_s(result: RunData, tools: bool) -> float:
     """For how long the mean request had a tool call running, or else any call. Calls may overlap."""
     total_s, reached_s = 0.0, dict[int, float]()
     for span in sorted(result.spans, key=lambda span: span.start_s):
@@ -168,7 +168,7 @@ def _covered_s(result: Result, tools: bool) -> float:
     return total_s / len(result.requests)
 
 
-def _breakdown(lone: Mapping[str, Result]) -> list[Panel]:
+def _breakdown(lone: Mapping[str, RunData]) -> list[Panel]:
     parts_s = {}
     for name, result in lone.items():
         tools_s, calls_s = _covered_s(result, True), _covered_s(result, False)
@@ -196,7 +196,7 @@ def _breakdown(lone: Mapping[str, Result]) -> list[Panel]:
     ]
 
 
-def _scaling(scaled: Mapping[str, Mapping[int, Result]]) -> list[Panel]:
+def _scaling(scaled: Mapping[str, Mapping[int, RunData]]) -> list[Panel]:
     rates, ratios, tools = [], [], []
     for (name, results), color in zip(scaled.items(), HUES, strict=False):
         rps = {n: result.summary["throughput_rps"] for n, result in results.items()}
@@ -210,7 +210,7 @@ def _scaling(scaled: Mapping[str, Mapping[int, Result]]) -> list[Panel]:
     ]
 
 
-def _classes(blend: Mapping[str, Result], subject: str) -> list[Panel]:
+def _classes(blend: Mapping[str, RunData], subject: str) -> list[Panel]:
     steady = {}
     for name, result in blend.items():
         # By workload, since the one that stands in for the web agent may call itself GPU-heavy.

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.core.policy import Policy
-from agentsched.core.records import Memory
-from agentsched.core.result import Result
-from agentsched.core.scenario import Scenario
-from agentsched.formats.scenario import FORMAT, parse_scenario
+from agentsched.formats.scenario_file import FORMAT, parse_scenario
 from agentsched.gpu.profile import GpuProfile, StepTime, dump_profile
 from agentsched.gpu.roofline import DataSheet, estimate
 from agentsched.gpu.shape import shape_of
+from agentsched.metrics.records import Memory
+from agentsched.metrics.run_data import RunData
+from agentsched.scenario.definition import Scenario
 from agentsched.sim import runs
 
 from . import parameters as given
@@ -56,7 +56,7 @@ class Model:
     def scenario(self, document: Mapping[str, Any]) -> Scenario:
         return parse_scenario(document, "the paper's model", self.folder)
 
-    def run(self, document: Mapping[str, Any], policy: Policy) -> Result:
+    def run(self, document: Mapping[str, Any], policy: Policy) -> RunData:
         scenario, memory = self.scenario(document), Memory()
         if scenario.load.rate is not None:
             # Given as times, an open loop is not run again at greater length to see if it is overloaded.

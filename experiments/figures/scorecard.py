@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from agentsched.analysis.colors import policy_color
-from agentsched.analysis.table import table
+from agentsched.analysis.text_table import table
 from agentsched.formats.export import write_csv
 
 from .causes import cause_of

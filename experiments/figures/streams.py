@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.core.records import RequestRecord
-from agentsched.core.summary import stats
+from agentsched.metrics.records import RequestRecord
+from agentsched.metrics.summary import stats
 
 from . import parameters as given
 from .model import Model

@@ -1,6 +1,6 @@
 from agentsched.analysis import answers, comparison
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.summary import Tally
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.metrics.summary import Tally
 
 
 def run(policy, *latencies_s):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import agentsched as ags
-from agentsched.core.records import RequestRecord
+from agentsched.metrics.records import RequestRecord
 
 
 @pytest.fixture(scope="module")

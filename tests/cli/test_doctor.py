@@ -1,7 +1,8 @@
 import json
 
 from agentsched.cli.main import main
-from agentsched.host import cores, throttle
+from agentsched.features.power.runtime import throttle
+from agentsched.host import cores
 
 
 def doctor(capsys, *words):

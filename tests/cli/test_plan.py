@@ -22,7 +22,7 @@ ON_RAY = """
 import json, os, subprocess, sys
 import agentsched as ags
 from agentsched.planning import workers
-from agentsched.runtime.cluster import keep_up
+from agentsched.runtime.ray.ray_instance import keep_up
 
 workers._processes = None                    # So that only Ray can run them side by side.
 with keep_up():

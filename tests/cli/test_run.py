@@ -15,9 +15,9 @@ import pytest
 
 from agentsched.authoring import fetch_model
 from agentsched.cli.main import main
+from agentsched.host.processes.trees import alive
+from agentsched.host.processes.trees import family as family_of
 from agentsched.llm.hub import DEFAULT_MODEL
-from agentsched.runtime.processes import alive
-from agentsched.runtime.processes import family as family_of
 
 COMMAND = [sys.executable, "-m", "agentsched.run"]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agentsched.runtime.cluster import private_environment
+from agentsched.runtime.ray.ray_instance import private_environment
 
 AS_USER = os.geteuid() != 0
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import agentsched as ags
-from agentsched.runtime import oversight, warden
+from agentsched.host.processes import oversight, warden
 from agentsched.runtime.nodes import manifest, mirror
-from agentsched.runtime.nodes.agent import CHUNK_BYTES, Agent
-from agentsched.runtime.nodes.node import _loads
+from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, NodeAgent
+from agentsched.runtime.nodes.remote_node import _loads
 
 
 @pytest.fixture
@@ -131,8 +131,10 @@ def test_a_copy_is_exact_whatever_its_size_and_links_are_followed(project, monke
     (project / "model/dangling").symlink_to("nothing")
     (project / "model/1").chmod(0o755)
     entries = needed(project, ags.tool(abs, files="model"))
-    monkeypatch.setattr("agentsched.runtime.nodes.agent.matches", lambda entry, path: False)  # Another disk.
-    root, missing = send(agent := Agent(), entries)
+    monkeypatch.setattr(
+        "agentsched.runtime.nodes.node_agent.matches", lambda entry, path: False
+    )  # Another disk.
+    root, missing = send(agent := NodeAgent(), entries)
     assert missing == entries and send(agent, entries) == (root, [])
 
     assert ags.local_path(project / "model") == project / "model"
@@ -148,8 +150,8 @@ def test_a_copy_is_exact_whatever_its_size_and_links_are_followed(project, monke
 def test_a_shared_file_system_is_used_in_place(project):
     write(project, {"large": bytes(CHUNK_BYTES + 1), "small": "x"})
     entries = needed(project, ags.tool(abs, files=["large", "small"]))
-    assert Agent().lacks(1, entries, str(project)) == (None, [])
-    root, missing = send(agent := Agent(), entries)
+    assert NodeAgent().lacks(1, entries, str(project)) == (None, [])
+    root, missing = send(agent := NodeAgent(), entries)
     assert [Path(entry.path).name for entry in missing] == ["small"]
     assert os.readlink(f"{root}{project}/large") == str(project / "large")
     assert agent.close() is None and (project / "large").exists()
@@ -168,7 +170,7 @@ def test_a_small_file_that_changes_on_the_way_goes_as_it_is(project):
     entries = needed(project, ags.tool(abs, files=["data"]))
     write(project, {"data/log": "newer"})
     (project / "data/lock").unlink()
-    root, _ = send(agent := Agent(), entries)
+    root, _ = send(agent := NodeAgent(), entries)
     assert {path.name: path.read_text() for path in Path(f"{root}{project}/data").iterdir()} == {
         "log": "newer"
     }
@@ -178,8 +180,8 @@ def test_a_small_file_that_changes_on_the_way_goes_as_it_is(project):
 def test_what_is_late_from_a_transfer_that_was_given_up_is_dropped(project, monkeypatch):
     write(project, {"data": (content := os.urandom(2 * CHUNK_BYTES))})
     entries = needed(project, ags.tool(abs, files=["data"]))
-    monkeypatch.setattr("agentsched.runtime.nodes.agent.matches", lambda entry, path: False)
-    agent, (first, second) = Agent(), _loads(entries)
+    monkeypatch.setattr("agentsched.runtime.nodes.node_agent.matches", lambda entry, path: False)
+    agent, (first, second) = NodeAgent(), _loads(entries)
     agent.lacks(1, entries, "/")
     agent.take(1, first)
     root, _ = agent.lacks(2, entries, "/")
@@ -200,7 +202,7 @@ def test_a_file_that_does_not_fit_gives_its_room_back(project):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
-            copies.write(manifest.Entry("/a", 2 << 20, 5, 0o100644), 0, bytes(2 << 20))
+            copies.write(manifest.FileEntry("/a", 2 << 20, 5, 0o100644), 0, bytes(2 << 20))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert sum(path.stat().st_size for path in Path(copies.root).parent.iterdir()) == 0
@@ -253,7 +255,7 @@ def test_bad_options_are_refused_before_anything_starts(options, cause):
 
 
 def test_an_agent_that_ends_kills_only_what_has_its_own_marks():
-    agent = Agent()
+    agent = NodeAgent()
     with subprocess.Popen(["sleep", "60"]) as its, subprocess.Popen(["sleep", "60"]) as drivers:
         warden.wear(agent.facts().marks[0], its.pid)
         warden.wear(oversight.new_mark(), drivers.pid)

@@ -71,7 +71,7 @@ async def main():
         say([await stuck, runtime.stats()])
         second = (await queued)[0]
 
-        sys.modules["agentsched.runtime.pools"].NO_NODE_S = 1.0
+        sys.modules["agentsched.runtime.pools.pool_set"].NO_NODE_S = 1.0
         stuck = asyncio.ensure_future(ends(runtime, [(once, second), (again, None), (once, None)]))
         await until(runtime, "tool_threads", 1)
         say("running")

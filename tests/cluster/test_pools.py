@@ -11,21 +11,21 @@ import psutil
 import pytest
 
 import agentsched as ags
-from agentsched.core.arrivals import Load
-from agentsched.runtime import pool as pool_module
-from agentsched.runtime import pools as pools_module
-from agentsched.runtime.actors import Surroundings
+from agentsched.config.options import Options
+from agentsched.host.processes.oversight import WatchedProcess, new_mark
 from agentsched.runtime.machine import Machine
-from agentsched.runtime.nodes import node as node_module
-from agentsched.runtime.nodes.agent import Agent
+from agentsched.runtime.nodes import remote_node as node_module
 from agentsched.runtime.nodes.manifest import manifest
-from agentsched.runtime.nodes.node import Node, NodeLost
-from agentsched.runtime.options import Options
-from agentsched.runtime.oversight import Ward, new_mark
-from agentsched.runtime.plan import Order, Plan
-from agentsched.runtime.pools import Pools
+from agentsched.runtime.nodes.node_agent import NodeAgent
+from agentsched.runtime.nodes.remote_node import NodeLost, RemoteNode
+from agentsched.runtime.orders import Order, RunPlan
+from agentsched.runtime.pools import pool_set as pools_module
+from agentsched.runtime.pools import worker_pool as pool_module
+from agentsched.runtime.pools.pool_set import Pools
+from agentsched.runtime.ray.actors import Surroundings
 from agentsched.runtime.session import Session
 from agentsched.runtime.sites import Site
+from agentsched.scenario.arrivals import Load
 
 ONE_EACH = SimpleNamespace(tool_calls=lambda requests, threads: 1, tool_threads=1)
 
@@ -148,7 +148,7 @@ def test_a_new_tool_gets_workers_that_have_the_modules_imported_since(tmp_path, 
 def test_a_policy_that_began_with_other_cores_says_so():
     async def main():
         session = Session(Options.of({"llm": "emulated"}), {}, None)
-        plan = Plan([Order(asyncio.sleep, 0, "nap", "cpu")], Load(None, None, 0), [], False)
+        plan = RunPlan([Order(asyncio.sleep, 0, "nap", "cpu")], Load(None, None, 0), [], False)
         first, cores = await session.run(ags.Fcfs(), plan), session.machine.cores
         session.machine.sites[0].cores += 2
         second = await session.run(ags.Fcfs(), plan)
@@ -161,16 +161,16 @@ def test_a_policy_that_began_with_other_cores_says_so():
 
 @pytest.fixture
 def agent(monkeypatch):
-    """Any `Node` talks to this one, in this process."""
-    agent = Agent()
+    """Any `RemoteNode` talks to this one, in this process."""
+    agent = NodeAgent()
 
     async def answer(self, method, arguments):
         return getattr(agent, method)(*arguments)
 
     monkeypatch.setattr(node_module, "Actor", lambda *_, **__: SimpleNamespace(handle=None))
     monkeypatch.setattr(node_module, "on_node", lambda id: {})
-    monkeypatch.setattr(Node, "_answer", answer)
-    monkeypatch.setattr(Node, "_pinned", False, raising=False)
+    monkeypatch.setattr(RemoteNode, "_answer", answer)
+    monkeypatch.setattr(RemoteNode, "_pinned", False, raising=False)
     yield agent
     agent.close()
 
@@ -189,7 +189,7 @@ def test_workers_that_start_together_share_a_look_and_the_drivers_node_needs_no_
     monkeypatch.setattr(node_module, "manifest", look)
 
     async def main():
-        node = Node("id", "here", home=True)
+        node = RemoteNode("id", "here", home=True)
         together = await asyncio.gather(*(node.prepare({tool}) for _ in range(5)))
         assert log.read_text() == "x"
         later = await node.prepare({tool})
@@ -201,7 +201,7 @@ def test_workers_that_start_together_share_a_look_and_the_drivers_node_needs_no_
 
 def test_a_beat_tells_of_a_worker_that_died_while_idle(agent):
     with subprocess.Popen(["cat"], stdin=-1) as worker:
-        agent.watch(ward := Ward(worker.pid, new_mark()))
+        agent.watch(ward := WatchedProcess(worker.pid, new_mark()))
         assert agent.beat(0) == set()
     assert agent.beat(0) == {ward.mark}
     agent.end(worker.pid, 0.0, ward.mark, idle=True)

@@ -16,9 +16,9 @@ import pytest
 
 from agentsched import policies
 from agentsched.cli import flags, main, workloads
-from agentsched.core.scenario import System
 from agentsched.experiments import benchmarks
 from agentsched.gpu import profile
+from agentsched.scenario.definition import System
 from agentsched.sim import sources
 
 FROZEN = Path(__file__).with_name("public.txt")

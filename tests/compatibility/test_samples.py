@@ -16,8 +16,8 @@ import pytest
 
 import agentsched as ags
 from agentsched.cli.main import main
-from agentsched.formats.patterns import read_patterns, write_patterns
-from agentsched.formats.scenario import read_scenario
+from agentsched.features.speculation.runtime.pattern_file import read_patterns, write_patterns
+from agentsched.formats.scenario_file import read_scenario
 from agentsched.formats.stored import read_folder
 from agentsched.gpu.profile import dump_profile, load_profile
 from agentsched.workloads.rag_haystack import cache, flat_file

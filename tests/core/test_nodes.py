@@ -8,7 +8,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.core.decisions import Admit, Start
-from agentsched.core.feedback import Cost
+from agentsched.core.events import Cost
 from agentsched.core.policy import Setting
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request
@@ -77,9 +77,9 @@ class Cluster:
             match decision:
                 case Admit(request):
                     admitted.append(self.asked.pop(request))
-                case Start(call, riders):
+                case Start(call, batched_calls):
                     self.check_start(call)
-                    self.running[call] = [call, *riders]
+                    self.running[call] = [call, *batched_calls]
                     for member in self.running[call]:
                         assert member.node == call.node
                         self.queued.remove(member)

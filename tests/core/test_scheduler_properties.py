@@ -8,7 +8,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
-from agentsched.core.feedback import Cost, LlmLoad
+from agentsched.core.events import Cost, LlmLoad
 from agentsched.core.policy import Setting
 from agentsched.core.scheduler import ProtocolError, Scheduler
 from agentsched.core.work import Call, Request
@@ -133,10 +133,10 @@ class World:
                 case Expire(request):
                     assert request.deadline_s <= self.now_s
                     expired.append(request)
-                case Start(call, riders):
+                case Start(call, batched_calls):
                     self.check_start(call)
-                    assert len(riders) < call.most_together
-                    for member in (batch := [call, *riders]):
+                    assert len(batched_calls) < call.most_together
+                    for member in (batch := [call, *batched_calls]):
                         assert member.batch_key == call.batch_key
                         self.batches[member] = batch
                         self.queued.remove(member)
@@ -155,7 +155,7 @@ class World:
             self.decide()
 
     def has_worker(self, call):
-        busy = sum(other.pool == call.pool and not other.rides for other in self.running)
+        busy = sum(other.pool == call.pool and not other.batched for other in self.running)
         return call.pool is None or busy < self.slots[call.pool]
 
     def fits(self, call):
@@ -198,7 +198,7 @@ class World:
         assert {name: count for name, count in self.scheduler.counts.items() if count} == self.counts
         assert self.scheduler.waiting == len(self.waiting)
         assert self.scheduler.in_service == len(self.holding())
-        assert self.scheduler.usage.threads == sum(call.threads for call in self.running if not call.rides)
+        assert self.scheduler.usage.threads == sum(call.threads for call in self.running if not call.batched)
 
     def drain(self):
         """Finish only what the scheduler starts. Anything that it starves keeps this from ending."""

@@ -8,10 +8,10 @@ import pytest
 import agentsched as ags
 from agentsched.api.discovery import discover
 from agentsched.cli.main import main
+from agentsched.config.options import Options
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.engine.params import parse_params
 from agentsched.llm.engine.template import encode
-from agentsched.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

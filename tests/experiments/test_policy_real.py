@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from agentsched.core.arrivals import Load
 from agentsched.experiments.benchmarks import _policy_real, _rig
 from agentsched.experiments.benchmarks._neighbours import Neighbours
 from agentsched.policies.per_core import PerCore
+from agentsched.scenario.arrivals import Load
 
 
 @pytest.mark.usefixtures("cluster")

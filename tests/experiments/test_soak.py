@@ -7,8 +7,8 @@ import os
 import pytest
 
 from agentsched.cli.main import main
-from agentsched.core.live import Live
 from agentsched.experiments.benchmarks import _faults, soak
+from agentsched.metrics.live import Live
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -21,7 +21,7 @@ def blocks_a_request(report):
 @pytest.fixture(autouse=True)
 def small_window(monkeypatch):
     """The latest latencies are kept on purpose, and have to fill their window before growth counts."""
-    monkeypatch.setattr("agentsched.core.live.RECENT", 10)
+    monkeypatch.setattr("agentsched.metrics.live.RECENT", 10)
 
 
 def test_every_fault_ends_as_it_should_and_nothing_grows():

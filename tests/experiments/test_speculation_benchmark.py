@@ -1,8 +1,8 @@
 import pytest
 
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.result import Result
 from agentsched.experiments.benchmarks import _speculation as benchmark
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.metrics.run_data import RunData
 
 
 def run(steps, output="same"):
@@ -13,7 +13,7 @@ def run(steps, output="same"):
         now_s += seconds
     figures = {"guesses": 2, "adopted": 1, "wasted_cpu_s": 0.25, "worker_start_cpu_s": 1.0}
     summary = {"latency_s": {"total": {"mean": now_s - 10}}, "speculation": figures}
-    return Result(summary, {}, [RequestRecord(0, "a", "cpu", "completed", 10, 10, now_s, 0, output)], spans)
+    return RunData(summary, {}, [RequestRecord(0, "a", "cpu", "completed", 10, 10, now_s, 0, output)], spans)
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ import tomli_w
 
 import agentsched as ags
 from agentsched.analysis.report import folder
+from agentsched.features.speculation.runtime.pattern_file import read_patterns
 from agentsched.formats import limits
 from agentsched.formats.inputs import read_inputs
 from agentsched.formats.measurements import read_measurements
-from agentsched.formats.patterns import read_patterns
-from agentsched.formats.scenario import read_scenario
+from agentsched.formats.scenario_file import read_scenario
 from agentsched.formats.text import read_text
 from agentsched.formats.traces import read_trace
 from agentsched.gpu.profile import dump_profile, load_profile

@@ -4,8 +4,8 @@ import pytest
 
 from agentsched import InputError
 from agentsched.cli import workloads
-from agentsched.core.arrivals import Load
 from agentsched.formats import inputs
+from agentsched.scenario.arrivals import Load
 
 QUESTIONS = ['Why "yield", and when?', "# of cafés; total?", "Total"]
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from agentsched import InputError
-from agentsched.core.records import RequestRecord
 from agentsched.formats.results import ResultFolder
+from agentsched.metrics.records import RequestRecord
 
 
 @dataclasses.dataclass

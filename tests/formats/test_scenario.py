@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agentsched as ags
-from agentsched.formats.scenario import parse_scenario
+from agentsched.formats.scenario_file import parse_scenario
 
 GOOD = """format = 1
 [system]

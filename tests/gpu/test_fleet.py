@@ -1,9 +1,9 @@
 import pytest
 
-from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.profile import FittedRange, GpuProfile, StepTime
+from agentsched.scenario.demand import LlmDemand
 
 STEP = StepTime(base_s=1.0, per_prefill_s=0.01)
 

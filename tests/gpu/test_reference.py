@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import pytest
 
-from agentsched.core.demand import LlmDemand
-from agentsched.core.kv.shelf import Shelf
+from agentsched.features.kv.eviction import EvictionOrder
+from agentsched.gpu.advised_replica import AdvisedReplica
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.generation import Prefilled
-from agentsched.gpu.kept_replica import KeptReplica
 from agentsched.gpu.profile import GpuProfile, StepTime
+from agentsched.scenario.demand import LlmDemand
 
 
 @dataclass(eq=False)
@@ -206,7 +206,7 @@ def compare(seed, shelved=False):
     profile, calls, rng = workload(seed)
     fleet = Fleet(profile, replicas=rng.choice([1, 1, 3]))
     if shelved and profile.prefix_cache:
-        fleet._replicas = [KeptReplica(profile, Shelf()) for _ in fleet._replicas]
+        fleet._replicas = [AdvisedReplica(profile, EvictionOrder()) for _ in fleet._replicas]
     peeks_s = [rng.uniform(0, calls[-1].arrival_s + 1) for _ in range(rng.choice([0, 5]))]
     generations, returned, seen = drive(fleet, calls, peeks_s)
 

@@ -9,7 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from agentsched.host import counters, meter
+from agentsched.features.power.runtime import energy_meter
+from agentsched.host import energy_counters
 
 TWO_GPUS = """
 #include <cstdio>
@@ -51,7 +52,7 @@ def test_rapl_sums_the_packages_alone_and_each_wraps_by_itself(fake_host):
             fake_host.zone(zone, name, rest * 10**6)
 
     set_joules(90, 10, 0)
-    rapl = counters.Rapl(fake_host.root)
+    rapl = energy_counters.Rapl(fake_host.root)
     set_joules(5, 40, 33)
     assert (rapl.names, rapl.joules()) == (["package-0", "package-1"], 15 + 30)
     set_joules(6, 2, 66)
@@ -59,11 +60,11 @@ def test_rapl_sums_the_packages_alone_and_each_wraps_by_itself(fake_host):
 
 
 def test_rapl_says_why_it_cannot_be_read(fake_host):
-    with pytest.raises(counters.Unavailable, match="no RAPL"):
-        counters.Rapl(fake_host.root)
+    with pytest.raises(energy_counters.Unavailable, match="no RAPL"):
+        energy_counters.Rapl(fake_host.root)
     fake_host.zone("intel-rapl:0", "package-0", "")
-    with pytest.raises(counters.Unavailable, match="holds no number"):
-        counters.Rapl(fake_host.root)
+    with pytest.raises(energy_counters.Unavailable, match="holds no number"):
+        energy_counters.Rapl(fake_host.root)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux and a compiler")
@@ -103,8 +104,8 @@ class Plug:
 
 
 def test_a_meter_tells_idle_power_from_the_rest(monkeypatch):
-    monkeypatch.setattr(meter, "time", plug := Plug())
-    with closing(meter.Meter(plug)) as follower:
+    monkeypatch.setattr(energy_meter, "time", plug := Plug())
+    with closing(energy_meter.EnergyMeter(plug)) as follower:
         follower.measure_idle()
         follower.start()
         plug.readings, plug.extra_j = plug.readings + 199, 70.0
@@ -114,9 +115,9 @@ def test_a_meter_tells_idle_power_from_the_rest(monkeypatch):
 
 @pytest.mark.parametrize(("then", "fault"), [(5, "does not move"), ("", "holds no number")])
 def test_a_counter_that_sticks_or_fails_gives_no_figure(fake_host, monkeypatch, then, fault):
-    monkeypatch.setattr(meter, "IDLE_S", 0.05)
+    monkeypatch.setattr(energy_meter, "IDLE_S", 0.05)
     fake_host.zone("intel-rapl:0", "package-0", 5)
-    with closing(meter.Meter(counters.Rapl(fake_host.root))) as follower:
+    with closing(energy_meter.EnergyMeter(energy_counters.Rapl(fake_host.root))) as follower:
         fake_host.zone("intel-rapl:0", "package-0", then)
         follower.measure_idle()
         follower.start()

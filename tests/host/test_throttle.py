@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from agentsched import InputError
-from agentsched.host import throttle
+from agentsched.features.power.runtime import throttle
 from agentsched.host.cores import allowed_cpus
 
 HOLDER = """

@@ -5,7 +5,7 @@ import pytest
 
 from agentsched.core.errors import LlmError
 from agentsched.gpu.profile import GpuProfile, StepTime
-from agentsched.llm.backend import Meter
+from agentsched.llm.backend import CallMeter
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.messages import Prompt
 
@@ -17,7 +17,7 @@ def prompt(text="hello", tokens=5):
 
 
 async def ask(llm, prompt, on_text=len):
-    meter = Meter()
+    meter = CallMeter()
     return await llm.complete(prompt, on_text, meter), meter
 
 
@@ -45,7 +45,7 @@ def test_a_shared_prefix_is_cached_until_the_next_run():
 
 def test_a_cancelled_call_frees_its_slot_and_is_metered():
     async def scenario():
-        llm, meter, streamed = EmulatedLlm(PROFILE), Meter(), asyncio.Event()
+        llm, meter, streamed = EmulatedLlm(PROFILE), CallMeter(), asyncio.Event()
         long = asyncio.create_task(llm.complete(prompt(tokens=90_000), lambda _: streamed.set(), meter))
         short = asyncio.create_task(ask(llm, prompt()))
         await streamed.wait()

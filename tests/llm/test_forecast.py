@@ -1,10 +1,10 @@
 import pytest
 
 from agentsched.gpu.size import ModelSize
-from agentsched.llm.forecast import EngineForecast
+from agentsched.llm.engine_forecast import EngineForecast
+from agentsched.llm.engine_steps import EngineStep
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt
-from agentsched.llm.steps import Step
 
 PROMPT = Prompt([{"role": "user", "content": "x" * 8000}], 100)
 
@@ -23,10 +23,10 @@ def test_it_begins_from_the_probe(forecast):
 
 
 def test_it_learns_from_full_steps_and_the_decodes_between_them(forecast):
-    forecast.stepped(Step("prefill", (), ((5, 0),)), 9.0, 5000)
+    forecast.stepped(EngineStep("prefill", (), ((5, 0),)), 9.0, 5000)
     assert forecast.outlook(PROMPT).prefill_s == pytest.approx(1.0, rel=0.01)
     for _ in range(30):
-        forecast.stepped(Step("decode", (), ((1, 50),)), 0.5, 5000)
-        forecast.stepped(Step("prefill", (), ((300, 0), (200, 0))), 1.0, 1099)
+        forecast.stepped(EngineStep("decode", (), ((1, 50),)), 0.5, 5000)
+        forecast.stepped(EngineStep("prefill", (), ((300, 0), (200, 0))), 1.0, 1099)
     outlook = forecast.outlook(PROMPT)
     assert outlook.prefill_s == pytest.approx(3.0, rel=0.01) and not outlook.room

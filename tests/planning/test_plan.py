@@ -220,7 +220,9 @@ def test_a_class_of_a_late_phase_is_seen_in_its_share(monkeypatch):
     assert found.shares["night"] == 0.25 and found.cpu_s == pytest.approx(0.75 * 0.1 + 0.25 * 4)
     assert found.unloaded_s["night"].p90_s == found.unloaded_s["*"].p90_s == pytest.approx(4)
     # The days alone would fit one core, and the whole cycle needs 2.15.
-    short, enough = run([found.surge(question.Point(cores, 0, 2.0), ags.PerCore(), 1) for cores in (1, 4)])
+    short, enough = run(
+        [found.surge(question.SystemChoice(cores, 0, 2.0), ags.PerCore(), 1) for cores in (1, 4)]
+    )
     assert short.kept_up < 0.7 and enough.kept_up > 0.97
 
 
@@ -230,7 +232,7 @@ def test_phases_are_run_for_whole_cycles(requests, cycles):
     source["load"]["requests"] = requests
     found, _ = surveyed(source, 1)
     for seed in range(3):
-        count = found.trial(question.Point(1, 0, 2.0), ags.Fcfs(), seed).requests
+        count = found.trial(question.SystemChoice(1, 0, 2.0), ags.Fcfs(), seed).requests
         times_s = offer(adjust(found.question.scenario, seed=seed, requests=count + 1)).times_s
         assert times_s[-2] <= 400 * cycles < times_s[-1]
 
@@ -238,7 +240,7 @@ def test_phases_are_run_for_whole_cycles(requests, cycles):
 def test_a_steady_run_covers_every_mix():
     load = {"rate": 1, "mixes": [{"a": 1}, {"b": 1}], "mix_every": 4000}
     found, _ = surveyed(scenario(load, a=[SECOND], b=[SECOND]), {"b": 9})
-    assert len(found.trial(question.Point(2, 0, 1.0), ags.Fcfs(), 0).counted) == 8000
+    assert len(found.trial(question.SystemChoice(2, 0, 1.0), ags.Fcfs(), 0).counted) == 8000
 
 
 def test_runs_too_short_to_fill_the_system_are_told(monkeypatch):

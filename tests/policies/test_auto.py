@@ -6,11 +6,11 @@ import pytest
 
 import agentsched as ags
 from agentsched.core.decisions import Admit, Reject, Start
-from agentsched.core.feedback import Cost, LlmLoad
+from agentsched.core.events import Cost, LlmLoad
 from agentsched.core.policy import N_MAX, Setting
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request
-from agentsched.policies.auto.estimates import Table
+from agentsched.policies.auto.estimates import BoundedTable
 from agentsched.policies.auto.window import Window
 
 
@@ -212,7 +212,7 @@ def test_a_flood_waits_for_admission_where_the_queue_limit_sees_it():
 
 
 def test_tables_forget_what_is_not_in_use():
-    table = Table(list, in_use=bool)
+    table = BoundedTable(list, in_use=bool)
     table["busy"].append(1)
     for key in range(20_000):
         table[key]

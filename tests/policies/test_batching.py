@@ -21,7 +21,7 @@ def test_idle_cores_share_the_calls_and_busy_ones_get_no_scraps():
 
 def test_calls_are_shared_with_the_cores_that_will_soon_be_free():
     batching = learned((2, 0.15))
-    batching.riders = 3
+    batching.batched_calls = 3
     assert batching.size(54, 32, idle=0, busy=3) == 15
 
 

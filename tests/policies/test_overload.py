@@ -9,7 +9,7 @@ import pytest
 import agentsched as ags
 from agentsched import policies
 from agentsched.core.decisions import Admit, Reject, Start
-from agentsched.core.feedback import Cost
+from agentsched.core.events import Cost
 from agentsched.core.lines import CallLine
 from agentsched.core.policy import N_MAX, Setting
 from agentsched.core.scheduler import Scheduler

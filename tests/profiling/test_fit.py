@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import agentsched as ags
-from agentsched.core.demand import Program, ToolDemand
-from agentsched.formats.scenario import parse_scenario
+from agentsched.formats.scenario_file import parse_scenario
 from agentsched.formats.scenario_writer import dump_scenario
 from agentsched.profiling.fit import fit
 from agentsched.profiling.measure import Measurements
 from agentsched.profiling.steps import steps_of
+from agentsched.scenario.demand import Program, ToolDemand
 
 COSTS_S = [1.0, 1.2, 0.8, 1.1, 0.9, 1.0, 1.3, 0.7]
 

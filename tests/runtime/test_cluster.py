@@ -15,7 +15,7 @@ assert found and found <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"} and token, (f
 assert not ray.is_initialized() and not psutil.Process().children()
 assert {name: os.environ.get(name) for name in before} == before and "RAY_AUTH_MODE" not in os.environ
 
-from agentsched.runtime.cluster import _start
+from agentsched.runtime.ray.ray_instance import _start
 with _start():                               # As if the program had started Ray itself.
     assert ags.run(ags.tool(abs), [-1]).outputs == [1]
     assert ray.is_initialized()

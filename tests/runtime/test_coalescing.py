@@ -126,9 +126,9 @@ def test_a_batch_stops_only_when_none_of_its_calls_is_wanted():
 
     async def agent(_):
         await tool(0)
-        leader, rider = await batch_of_two(1.3)  # longer than an unwanted call may run on
+        leader, batched_call = await batch_of_two(1.3)  # longer than an unwanted call may run on
         leader.cancel()
-        survivor = await rider
+        survivor = await batched_call
         for task in await batch_of_two(60):
             task.cancel()
         await hold(0)

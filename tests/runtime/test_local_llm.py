@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import agentsched as ags
-from agentsched.runtime.processes import kill_all, mentions
+from agentsched.host.processes.trees import kill_all, mentions
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

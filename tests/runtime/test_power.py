@@ -12,7 +12,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.cli.main import main
-from agentsched.host import meter, throttle
+from agentsched.features.power.runtime import energy_meter, throttle
 from agentsched.host.cores import usable_cores
 
 
@@ -87,7 +87,7 @@ def test_a_service_outlives_its_governor(fake_host, tmp_path):
 
 @pytest.mark.usefixtures("cluster")
 def test_rapl_takes_the_place_of_the_model(fake_host, monkeypatch):
-    monkeypatch.setattr(meter, "IDLE_S", 0.2)
+    monkeypatch.setattr(energy_meter, "IDLE_S", 0.2)
     fake_host.zone("intel-rapl:0", "package-0", 0, range_uj=10**12)
     spent_uj, done = [], threading.Event()
 

@@ -12,7 +12,7 @@ import pytest
 import agentsched as ags
 from agentsched.cli.main import main
 from agentsched.host.cores import usable_cores
-from agentsched.runtime.processes import mentions
+from agentsched.host.processes.trees import mentions
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

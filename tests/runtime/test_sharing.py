@@ -9,8 +9,9 @@ import pytest
 
 import agentsched as ags
 from agentsched.host.cores import allowed_cpus, usable_cores
+from agentsched.host.processes import trees
 from agentsched.host.tenancy import Tenancy
-from agentsched.runtime import processes, sharing
+from agentsched.runtime import sharing
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
@@ -68,7 +69,7 @@ def test_two_processes_divide_the_cores_until_one_is_killed(tmp_path):
                 (tmp_path / "a").touch()
                 await asyncio.gather(*tasks[:2])
                 await until(runtime, tenants=2, cores=1, tool_threads=1)
-                processes.kill_all(processes.family(psutil.Process(other.pid)))
+                trees.kill_all(trees.family(psutil.Process(other.pid)))
             await until(runtime, tenants=1, cores=2, tool_threads=2)
             (tmp_path / "b").touch()
             await asyncio.gather(*tasks)

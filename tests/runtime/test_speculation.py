@@ -12,12 +12,12 @@ import pytest
 
 import agentsched as ags
 from agentsched.cli.main import main
-from agentsched.core.demand import ToolDemand
-from agentsched.core.replay import programs
 from agentsched.formats.stored import read_folder
 from agentsched.host.cores import allowed_cpus, usable_cores
+from agentsched.host.processes import trees
 from agentsched.host.tenancy import Tenancy
-from agentsched.runtime import processes
+from agentsched.scenario.demand import ToolDemand
+from agentsched.scenario.replay import programs
 
 real = pytest.mark.usefixtures("cluster")
 
@@ -177,7 +177,7 @@ def test_a_guess_is_not_adopted_after_a_write_or_a_failure_and_does_not_outlive_
             if ending != "never asks":
                 await until(lambda: runtime.stats()["tool_threads"] == 1)
                 leaver.answer.cancel()
-            await until(lambda guess=guess: not processes.alive(guess))
+            await until(lambda guess=guess: not trees.alive(guess))
             assert count("wasted") == wasted + 1
         assert count("worker_start_cpu_s") > 0
         assert (runtime.stats()["in_service"], runtime.stats()["tool_threads"]) == (0, 0)
@@ -215,7 +215,7 @@ def test_a_guess_that_hangs_times_out_and_the_call_is_made_after_all(tmp_path):
         slow = request("slow", brief)
         guess = await slow.process()
         slow.ask()
-        await until(lambda: not processes.alive(guess))
+        await until(lambda: not trees.alive(guess))
         slow.go("real")
         assert (await slow.answer, count("failed")) == ("real", 1)
 

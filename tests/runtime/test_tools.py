@@ -17,7 +17,7 @@ import pytest
 import agentsched as ags
 from agentsched.host import memory
 from agentsched.host.cores import usable_cores
-from agentsched.runtime.processes import alive
+from agentsched.host.processes.trees import alive
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

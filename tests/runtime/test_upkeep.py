@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import agentsched as ags
-from agentsched.runtime import upkeep
+from agentsched.runtime.ray import upkeep
 
 
 @pytest.mark.usefixtures("cluster")

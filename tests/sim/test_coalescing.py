@@ -6,13 +6,13 @@ import json
 import pytest
 
 import agentsched as ags
-from agentsched.core import replay
-from agentsched.core.demand import BatchCost, ToolDemand
-from agentsched.core.records import RequestRecord, Span
 from agentsched.formats.results import ResultFolder
 from agentsched.formats.stored import read_folder
+from agentsched.metrics.records import RequestRecord, Span
 from agentsched.profiling.fit import fit
 from agentsched.profiling.measure import Measurements, Together
+from agentsched.scenario import replay
+from agentsched.scenario.demand import BatchCost, ToolDemand
 
 BATCH = {"max_batch": 4, "further_cost": 0.25}
 

@@ -9,13 +9,13 @@ import pytest
 import agentsched as ags
 from agentsched import policies
 from agentsched.cli.main import main
-from agentsched.core.demand import LlmDemand
 from agentsched.core.errors import InputError
-from agentsched.core.kv.shelf import Advice
-from agentsched.core.kv.trail import Trail
+from agentsched.core.kv_history import KvHistory
 from agentsched.experiments.benchmarks import _foresight
+from agentsched.features.kv.eviction import Advice
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.profile import GpuProfile, StepTime
+from agentsched.scenario.demand import LlmDemand
 from agentsched.sim import sources
 
 PROFILE = GpuProfile("t", StepTime(0.01), kv_tokens=1000)
@@ -36,10 +36,10 @@ def agents(requests=12, tool=None, **system):
     }
 
 
-def send(fleet, now_s, trail, tokens, output_tokens=1, opening=0):
-    blocks = [block if block < opening else 1000 * trail.id + block for block in range(tokens // 10)]
-    fleet.advise(now_s, Advice(trail.id, "back"))
-    fleet.add(now_s, generation := Generation(LlmDemand(tokens, output_tokens, blocks, 10), None, trail))
+def send(fleet, now_s, kv_history, tokens, output_tokens=1, opening=0):
+    blocks = [block if block < opening else 1000 * kv_history.id + block for block in range(tokens // 10)]
+    fleet.advise(now_s, Advice(kv_history.id, "back"))
+    fleet.add(now_s, generation := Generation(LlmDemand(tokens, output_tokens, blocks, 10), None, kv_history))
     return generation
 
 
@@ -51,11 +51,11 @@ def run_out(fleet, **away):
 
 @pytest.mark.parametrize(("rule", "cached"), [("lru", 200), ("ttl", 399), ("workflow", 399)])
 def test_the_rule_chooses_whose_cache_goes(rule, cached):
-    fleet, first = Fleet(PROFILE, kv=rule), Trail(1)
-    for now_s, trail in enumerate([first, Trail(2), Trail(3)]):
-        send(fleet, now_s, trail, 400)
-        run_out(fleet, pin_s=10 * (trail is first))
-        if trail.id == 2:
+    fleet, first = Fleet(PROFILE, kv=rule), KvHistory(1)
+    for now_s, kv_history in enumerate([first, KvHistory(2), KvHistory(3)]):
+        send(fleet, now_s, kv_history, 400)
+        run_out(fleet, pin_s=10 * (kv_history is first))
+        if kv_history.id == 2:
             fleet.advise(1.5, Advice(2, "gone"))
     again = send(fleet, 3, first, 400)
     run_out(fleet)
@@ -63,12 +63,12 @@ def test_the_rule_chooses_whose_cache_goes(rule, cached):
 
 
 def test_a_shared_opening_outlives_the_finished_program_that_used_it_last():
-    fleet, first = Fleet(PROFILE, kv="workflow"), Trail(1)
-    for now_s, trail in enumerate([first, Trail(2)]):
-        send(fleet, now_s, trail, 400, opening=20)
+    fleet, first = Fleet(PROFILE, kv="workflow"), KvHistory(1)
+    for now_s, kv_history in enumerate([first, KvHistory(2)]):
+        send(fleet, now_s, kv_history, 400, opening=20)
         run_out(fleet)
     fleet.advise(2, Advice(2, "gone"))
-    send(fleet, 2, Trail(3), 650)
+    send(fleet, 2, KvHistory(3), 650)
     run_out(fleet)
     again = send(fleet, 3, first, 400, opening=20)
     run_out(fleet)
@@ -76,12 +76,12 @@ def test_a_shared_opening_outlives_the_finished_program_that_used_it_last():
 
 
 def test_a_call_waits_for_a_pin_to_lapse_and_a_pinned_program_passes_it():
-    fleet, first, second = Fleet(PROFILE, kv="ttl"), Trail(4), Trail(5)
-    for trail in (first, second):
-        send(fleet, 0, trail, 200)
+    fleet, first, second = Fleet(PROFILE, kv="ttl"), KvHistory(4), KvHistory(5)
+    for kv_history in (first, second):
+        send(fleet, 0, kv_history, 200)
     run_out(fleet, pin_s=2)
-    send(fleet, 1, Trail(0), 10, 300)
-    blocked, passing = send(fleet, 1, Trail(1), 600), send(fleet, 1.5, second, 210)
+    send(fleet, 1, KvHistory(0), 10, 300)
+    blocked, passing = send(fleet, 1, KvHistory(1), 600), send(fleet, 1.5, second, 210)
     assert fleet.pressure().kv_usage < 0.1, "pinned memory is not held"
     run_out(fleet, pin_s=10)
     assert passing.began_s == pytest.approx(1.5, abs=0.02) and passing.cached_tokens == 200
@@ -91,7 +91,7 @@ def test_a_call_waits_for_a_pin_to_lapse_and_a_pinned_program_passes_it():
 @pytest.mark.parametrize("rule", ["ttl", "workflow"])
 @pytest.mark.parametrize("seed", range(8))
 def test_the_books_balance_through_preemptions_and_aborts(rule, seed):
-    rng, trails = random.Random(seed), [Trail(id) for id in range(1, 7)]
+    rng, trails = random.Random(seed), [KvHistory(id) for id in range(1, 7)]
     fleet, sent, ended = (
         Fleet(dataclasses.replace(PROFILE, kv_tokens=500, max_batch_tokens=64), kv=rule),
         [],
@@ -122,11 +122,11 @@ def test_the_books_balance_through_preemptions_and_aborts(rule, seed):
     ("sticky", "busy_tokens", "home"), [(True, 500, True), (True, 850, False), (False, 500, False)]
 )
 def test_a_sticky_program_returns_unless_its_replica_is_overloaded(sticky, busy_tokens, home):
-    fleet, trail, neighbour = Fleet(PROFILE, 2), Trail(1, sticky), Trail(2)
-    first = send(fleet, 0, trail, 100)
+    fleet, kv_history, neighbour = Fleet(PROFILE, 2), KvHistory(1, sticky), KvHistory(2)
+    first = send(fleet, 0, kv_history, 100)
     run_out(fleet)
     assert send(fleet, 1, neighbour, busy_tokens, 40).replica == first.replica
-    again = send(fleet, 1.1, trail, 110)
+    again = send(fleet, 1.1, kv_history, 110)
     run_out(fleet)
     assert (again.replica == first.replica, again.recomputed_tokens) == (home, 0 if home else 100)
 

@@ -11,9 +11,9 @@ import pytest
 import agentsched as ags
 from agentsched import transport
 from agentsched.api.discovery import discover
+from agentsched.config.options import Options
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.engine.params import parse_params
-from agentsched.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

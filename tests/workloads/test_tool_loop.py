@@ -5,7 +5,7 @@ import json
 import pytest
 
 import agentsched as ags
-from agentsched.workloads.tool_loop import Action, Call, ToolLoop
+from agentsched.workloads.tool_loop import Action, LoopCall, ToolLoop
 
 DONE = ags.Reply("Done.", "stop", 1, 1)
 
@@ -90,7 +90,7 @@ def test_a_model_that_never_answers_fails_at_the_turn_limit(model):
 
 def test_a_script_replaces_the_models_calls_but_not_its_turns(model):
     asked = model(calling(("shout", '{"text": "mine"}')), DONE, DONE)
-    script = [[Call("shout", {"text": "a"})], [Call("shout", {"text": "b" * 400})]]
+    script = [[LoopCall("shout", {"text": "a"})], [LoopCall("shout", {"text": "b" * 400})]]
     transcript = asyncio.run(loop_of(answer_tokens=9).run("Go.", script))
     assert [outcome.result for outcome in transcript.outcomes] == ["A", "B" * 400]
     assert (transcript.answer, transcript.scripted) == ("Done.", True)
@@ -109,7 +109,7 @@ def test_an_error_in_a_script_fails_the_request_and_stops_the_other_call(model):
             raise
 
     async def main():
-        script = [[Call("shout", {"text": "slow"}), Call("shout", {"text": ""})]]
+        script = [[LoopCall("shout", {"text": "slow"}), LoopCall("shout", {"text": ""})]]
         with pytest.raises(ValueError, match="nothing to shout"):
             await loop_of(slow_or_bad).run("Go.", script)
         assert stopped == ["slow"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import agentsched as ags
 from agentsched.authoring import Workload
 
-from ..tool_loop import Action, Call, Scripted, ToolLoop, mode_notes
+from ..tool_loop import Action, LoopCall, Scripted, ToolLoop, mode_notes
 from . import tools
 from .molecules import SETS
 
@@ -48,7 +48,7 @@ def load(
         # A model that was told of a bad SMILES would apologise, and the request would count as a success.
         tools.parse(smiles)
         # One call a turn: workers are warmed for one call of each request, and a second would wait for one.
-        script = [[Call(action.name, {"smiles": smiles})] for action in loop.actions]
+        script = [[LoopCall(action.name, {"smiles": smiles})] for action in loop.actions]
         transcript = await loop.run(_TASK.format(smiles), script if scripted else None)
         return transcript.as_dict()
 

@@ -23,7 +23,7 @@ MAX_IDLE_S = 30 * 24 * 3600
 _MANIFEST = "manifest.json"
 
 
-class Entry:
+class CacheEntry:
     """A sound cached folder. No run removes it while this object lives."""
 
     def __init__(self, folder: Path) -> None:
@@ -38,7 +38,7 @@ class Entry:
         weakref.finalize(reader, lambda _: None, self)
 
 
-def open_entry(root: Path, slot: str, key: str, build: Callable[[Path], None]) -> Entry:
+def open_entry(root: Path, slot: str, key: str, build: Callable[[Path], None]) -> CacheEntry:
     """The entry for `key`. If it is missing or damaged, `build` first fills an empty folder."""
     root.mkdir(parents=True, exist_ok=True)
     _remove_idle(root)
@@ -51,7 +51,7 @@ def open_entry(root: Path, slot: str, key: str, build: Callable[[Path], None]) -
             _build(folder, root / f"{slot}.building", build)
         folder.chmod(0o700)  # Embeddings give away much of their text.
         os.utime(folder)
-        return Entry(folder)
+        return CacheEntry(folder)
 
 
 def _lock(root: Path, slot: str) -> FileLock:

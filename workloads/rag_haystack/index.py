@@ -16,7 +16,7 @@ from agentsched.authoring import cache_dir
 
 from . import embedding, flat_file, hnsw_file
 from .bulk_embedding import embed_all
-from .cache import Entry, open_entry
+from .cache import CacheEntry, open_entry
 from .corpus import Corpus
 from .passages import Passage, split, windows
 
@@ -34,7 +34,7 @@ class Index:
 
     passages: Sequence[Passage]
     rows: int
-    entry: Entry
+    entry: CacheEntry
 
     @property
     def path(self) -> Path:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Question:
+class LabelledQuestion:
     """The expected passage is any one from `topic` of the language reference that holds `phrase`."""
 
     text: str
@@ -17,7 +17,7 @@ class Question:
 
 
 QUESTIONS = tuple(
-    Question(*row)
+    LabelledQuestion(*row)
     for row in (
         ("What happens to assert statements when Python runs with -O?", "assert", "emits no code"),
         ("Does a loop's else clause run after a break?", "break", "skipping the optional"),

@@ -12,7 +12,7 @@ import agentsched as ags
 from agentsched.authoring import Workload
 
 from ..tool_loop import Action, Scripted, ToolLoop, mode_notes
-from .jobs import UNITTEST, Job, job_for
+from .jobs import UNITTEST, ShellJob, job_for
 from .scratch import Scratch, remove_abandoned
 from .shell import Shell, find_bwrap
 from .tasks import shipped_tasks
@@ -76,7 +76,7 @@ def load(
     )
 
 
-async def solve(job: Job, shell: Shell, loop: ToolLoop) -> dict[str, Any]:
+async def solve(job: ShellJob, shell: Shell, loop: ToolLoop) -> dict[str, Any]:
     async with _scratch_folder() as scratch:
         await asyncio.to_thread(scratch.fill, job.source)
         in_order = asyncio.Lock()  # A model may ask for an edit and its test in one turn.

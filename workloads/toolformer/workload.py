@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import agentsched as ags
 from agentsched.authoring import Workload
 
-from ..tool_loop import Action, Call, Script, Scripted, ToolLoop, mode_notes
+from ..tool_loop import Action, LoopCall, Script, Scripted, ToolLoop, mode_notes
 from .calculator import calculate, find_expressions
 from .problems import PROBLEMS
 
@@ -49,4 +49,4 @@ def _script(problem: str) -> Script:
             "no script exists for this problem: write out its arithmetic, such as 12 * (3 + 4), "
             "or use --no-scripted with a model that can call tools"
         )
-    return [[Call("calculator", {"expression": expression}) for expression in expressions]]
+    return [[LoopCall("calculator", {"expression": expression}) for expression in expressions]]

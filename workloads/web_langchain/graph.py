@@ -13,7 +13,7 @@ from langsmith import tracing_context
 from .fetching import Page
 
 
-class State(TypedDict):
+class GraphState(TypedDict):
     question: str
     urls: list[str]
     pages: Annotated[list[Page], operator.add]
@@ -35,22 +35,22 @@ class WebGraph:
         summarize: Callable[[list[str]], Awaitable[list[str]]],
         generate: Callable[[str], Awaitable[str]],
     ) -> None:
-        async def for_each_url(state: State) -> list[Send]:
+        async def for_each_url(state: GraphState) -> list[Send]:
             return [Send("fetch", url) for url in state["urls"]]
 
         async def fetch_page(url: str) -> dict[str, Any]:
             return {"pages": [await fetch(url)]}
 
-        async def extract_texts(state: State) -> dict[str, Any]:
+        async def extract_texts(state: GraphState) -> dict[str, Any]:
             return {"texts": await extract(state["pages"])}
 
-        async def summarize_texts(state: State) -> dict[str, Any]:
+        async def summarize_texts(state: GraphState) -> dict[str, Any]:
             return {"summaries": await summarize(state["texts"])}
 
-        async def answer(state: State) -> dict[str, Any]:
+        async def answer(state: GraphState) -> dict[str, Any]:
             return {"answer": (await generate(_prompt(state["question"], state["summaries"]))).strip()}
 
-        graph = StateGraph(State)
+        graph = StateGraph(GraphState)
         graph.add_sequence(
             [
                 ("fetch", fetch_page),

@@ -21,7 +21,7 @@ PAGE_WORDS = 2500
 """A page ends with the paragraph that reaches this many words."""
 
 
-class Site:
+class SavedSite:
     """Serves pages from a daemon thread, for as long as the process lives."""
 
     def __init__(self, texts: Mapping[str, Sequence[str]]) -> None:
@@ -49,9 +49,9 @@ class Site:
 
 
 @functools.cache
-def serve() -> Site:
+def serve() -> SavedSite:
     """The one site of this process."""
-    return Site({name: _article(name, sources.split()) for name, sources in PAGES.items()})
+    return SavedSite({name: _article(name, sources.split()) for name, sources in PAGES.items()})
 
 
 class _Server(socketserver.ThreadingTCPServer):  # HTTPServer would look its own name up in the DNS

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 
-from agentsched.core.demand import LlmDemand
 from agentsched.formats.measurements import Point, Run, Timing
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.profile import GpuProfile
+from agentsched.scenario.demand import LlmDemand
 
 _WARM_UP_ROUNDS = 2
 

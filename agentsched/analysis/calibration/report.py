@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentsched.analysis.calibration.fitting import Calibration, Comparison
-from agentsched.analysis.table import printable, table
+from agentsched.analysis.text_table import printable, table
 
 FIGURES = {"p90_latency": "P90 latency", "mean_tpot": "mean TPOT", "mean_ttft": "mean TTFT"}
 

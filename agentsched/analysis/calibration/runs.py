@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from agentsched.analysis.calibration import replay, solver, steady
 from agentsched.core.errors import InputError
-from agentsched.core.summary import nearest_rank
 from agentsched.formats.measurements import Run, Timing
 from agentsched.gpu.profile import FittedRange, GpuProfile
+from agentsched.metrics.summary import nearest_rank
 
 MAX_FITTED = 600
 """A fit replays its requests some hundred times, so it takes at most this many from the start of the runs."""
@@ -75,7 +75,7 @@ def _rough(runs: Sequence[Sequence[Timing]], engine: GpuProfile) -> GpuProfile:
     return solver.fit(errors, engine, min(r.tpot_s for r, _ in rows if r.tpot_s), experts=True)
 
 
-def _loads(requests: Sequence[Timing], engine: GpuProfile) -> list[tuple[Timing, steady.Load]]:
+def _loads(requests: Sequence[Timing], engine: GpuProfile) -> list[tuple[Timing, steady.SteadyLoad]]:
     import numpy as np
 
     inputs, outputs, _, first_s, last_s = np.array([request[:5] for request in requests], dtype=float).T
@@ -88,7 +88,7 @@ def _loads(requests: Sequence[Timing], engine: GpuProfile) -> list[tuple[Timing,
         together = np.maximum(end_s - begin_s, 0) / (request.last_token_s - request.first_token_s)
         context = float(together @ (inputs + outputs * ((begin_s + end_s) / 2 - first_s) / decode_s))
         prompts = inputs[(first_s > request.first_token_s) & (first_s <= request.last_token_s)]
-        load = steady.Load(
+        load = steady.SteadyLoad(
             min(float(together.sum()), engine.max_seqs),
             min(context, engine.kv_tokens or math.inf),
             len(prompts) / (request.output_tokens - 1),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from agentsched.gpu.profile import GpuProfile
 
 
-class Load(NamedTuple):
+class SteadyLoad(NamedTuple):
     """The mean step that a request sees while it decodes. Prompts arrive at `prompts` a step."""
 
     seqs: float
@@ -15,7 +15,7 @@ class Load(NamedTuple):
     input_tokens: float
 
 
-def tpot_s(profile: GpuProfile, load: Load) -> float:
+def tpot_s(profile: GpuProfile, load: SteadyLoad) -> float:
     if not load.prompts:
         return profile.step.step_s(load.seqs, load.context)
     prefilling = min(1.0, load.prompts * _chunks(profile, load, load.input_tokens))
@@ -24,7 +24,7 @@ def tpot_s(profile: GpuProfile, load: Load) -> float:
     return prefilling * mixed_s + (1 - prefilling) * profile.step.step_s(load.seqs, load.context)
 
 
-def ttft_s(profile: GpuProfile, load: Load, input_tokens: float) -> float:
+def ttft_s(profile: GpuProfile, load: SteadyLoad, input_tokens: float) -> float:
     """For a prompt that finds no other prompt ahead of it."""
     others = max(0.0, load.seqs - 1)
     context = load.context * others / load.seqs
@@ -34,5 +34,5 @@ def ttft_s(profile: GpuProfile, load: Load, input_tokens: float) -> float:
     return profile.first_token_extra_s + prefill_s
 
 
-def _chunks(profile: GpuProfile, load: Load, input_tokens: float) -> int:
+def _chunks(profile: GpuProfile, load: SteadyLoad, input_tokens: float) -> int:
     return max(1, math.ceil(input_tokens / max(1.0, profile.max_batch_tokens - load.seqs)))

@@ -70,7 +70,7 @@ def fit(points: Sequence[Point], engine: GpuProfile) -> GpuProfile:
     if engine.kv_tokens is None:
         engine = dataclasses.replace(engine, kv_tokens=_kv_tokens(points, engine))
     loads = [_load(point, engine) for point in points]
-    lightest: dict[int, tuple[Point, steady.Load]] = {}
+    lightest: dict[int, tuple[Point, steady.SteadyLoad]] = {}
     for point, load in sorted(zip(points, loads, strict=True)):
         if point.ttft_s and load.seqs > 0.9 * point.concurrency:
             lightest.setdefault(point.input_tokens, (point, load))
@@ -99,11 +99,11 @@ def _context(point: Point) -> float:
     return point.input_tokens + point.output_tokens / 2
 
 
-def _load(point: Point, engine: GpuProfile) -> steady.Load:
+def _load(point: Point, engine: GpuProfile) -> steady.SteadyLoad:
     seqs = min(_decoding(point), engine.max_seqs)
     # While one request decodes, each of the others ends once and is replaced.
     prompts = (min(point.concurrency, seqs + 1, engine.max_seqs) - 1) / point.output_tokens
-    return steady.Load(seqs, seqs * _context(point), prompts, point.input_tokens)
+    return steady.SteadyLoad(seqs, seqs * _context(point), prompts, point.input_tokens)
 
 
 def _kv_tokens(points: Sequence[Point], engine: GpuProfile) -> int | None:

@@ -20,11 +20,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from agentsched.analysis import timeline
 from agentsched.analysis.colors import ACTIVITIES, policy_color
 from agentsched.analysis.comparison import figure as seconds
-from agentsched.analysis.energy import joules
+from agentsched.analysis.energy_table import joules
 from agentsched.analysis.report import usage
 from agentsched.analysis.report.conclusion import energy_each_j
 from agentsched.analysis.report.folder import Case
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 
 P = ParamSpec("P")
 

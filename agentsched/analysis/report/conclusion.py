@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentsched.analysis.comparison import Run, bottleneck, cores_of, figure
-from agentsched.analysis.energy import joules
+from agentsched.analysis.energy_table import joules
 
 _TIE = 1.02
 _MOST_CLASSES = 6

@@ -7,10 +7,10 @@ from typing import Any
 
 from agentsched.analysis.report.recording import Recording
 from agentsched.core.errors import InputError, unknown
-from agentsched.core.summary import Tally
 from agentsched.formats.fields import LARGEST, is_number
 from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.summary_shape import checked_run
+from agentsched.metrics.summary import Tally
 
 
 @dataclass(frozen=True)

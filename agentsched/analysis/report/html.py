@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from agentsched.analysis.table import printable
+from agentsched.analysis.text_table import printable
 
 
 def render(template: str, **values: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from agentsched.analysis import comparison, learned
 from agentsched.analysis.report import charts, conclusion, html, tables
 from agentsched.analysis.report.folder import Case, Folder
-from agentsched.analysis.report.tables import Row, Table
+from agentsched.analysis.report.tables import ReportTable, Row
 
 _ERRORS = 10
 _NO_FINISH = "No policy ran to its end, so there is nothing to conclude yet."
@@ -71,7 +71,7 @@ def _title(folder: Folder) -> str:
     return " + ".join(classes) if 0 < len(classes) <= 3 else folder.path.resolve().name
 
 
-def _slowest(cases: Sequence[Case]) -> Table | None:
+def _slowest(cases: Sequence[Case]) -> ReportTable | None:
     found = [(case.name, record) for case in cases for record in case.recording.slowest()]
     text = any(record.input or record.output for _, record in found)
     rows = (
@@ -91,7 +91,7 @@ def _slowest(cases: Sequence[Case]) -> Table | None:
     return tables.table("The slowest requests", header, rows, ("class", "input", "output"))
 
 
-def _errors(cases: Sequence[Case]) -> Table | None:
+def _errors(cases: Sequence[Case]) -> ReportTable | None:
     rows = (
         Row(case.name, [f"{count:,}", status, error])
         for case in cases

@@ -14,9 +14,9 @@ import numpy as np
 
 from agentsched.analysis.report import usage
 from agentsched.analysis.report.folder import Case, Folder
-from agentsched.analysis.table import printable
-from agentsched.core.records import RequestRecord, Span
+from agentsched.analysis.text_table import printable
 from agentsched.formats.plain import plain
+from agentsched.metrics.records import RequestRecord, Span
 
 FORMAT = 1
 _SAMPLES = 2000

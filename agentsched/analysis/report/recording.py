@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agentsched.analysis.table import printable
-from agentsched.core.records import RequestRecord, Span
+from agentsched.analysis.text_table import printable
+from agentsched.metrics.records import RequestRecord, Span
 
 Columns = Mapping[str, NDArray[np.float64]]
 

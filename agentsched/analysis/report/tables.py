@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from agentsched.analysis.colors import policy_color
 from agentsched.analysis.comparison import Run, figure, percent, stage_label
-from agentsched.analysis.energy import joules
-from agentsched.analysis.table import printable
+from agentsched.analysis.energy_table import joules
+from agentsched.analysis.text_table import printable
 
 _MOST_ROWS = 120
 
@@ -21,7 +21,7 @@ class Row(NamedTuple):
         return policy_color(self.policy or "")
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     """A row with a policy begins with it. `text` lists the headings of the columns that hold no figures."""
 
     caption: str
@@ -31,9 +31,15 @@ class Table(NamedTuple):
     left_out: int
 
 
-def table(caption: str, header: Sequence[str], rows: Iterable[Row], text: Sequence[str] = ()) -> Table | None:
+def table(
+    caption: str, header: Sequence[str], rows: Iterable[Row], text: Sequence[str] = ()
+) -> ReportTable | None:
     rows = list(rows)
-    return Table(caption, header, rows[:_MOST_ROWS], text, max(0, len(rows) - _MOST_ROWS)) if rows else None
+    return (
+        ReportTable(caption, header, rows[:_MOST_ROWS], text, max(0, len(rows) - _MOST_ROWS))
+        if rows
+        else None
+    )
 
 
 _OUTCOME = ("completed", "mean", "P50", "P90", "P99", "mean wait", "mean service")
@@ -48,7 +54,7 @@ def _outcome(part: Run) -> list[str]:
     ]
 
 
-def latency(runs: Sequence[Run]) -> Table | None:
+def latency(runs: Sequence[Run]) -> ReportTable | None:
     def cells(run: Run) -> list[str]:
         busy = (percent(run["utilization"][device]) for device in ("cpu", "gpu"))
         return [*_outcome(run), figure(run["throughput_rps"]), *busy]
@@ -58,7 +64,7 @@ def latency(runs: Sequence[Run]) -> Table | None:
     return table(f"Latency in seconds{first}", header, (Row(run["policy"], cells(run)) for run in runs))
 
 
-def seeds(runs: Sequence[Run]) -> Table | None:
+def seeds(runs: Sequence[Run]) -> ReportTable | None:
     def cells(over: Run) -> list[str]:
         intervals = [
             *(over["latency_s"][key] for key in ("mean", "p50", "p90", "p99")),
@@ -83,7 +89,7 @@ def class_names(runs: Sequence[Run]) -> list[str]:
     return sorted(sizes, key=lambda name: -sizes[name]) if len(sizes) > 1 else []
 
 
-def classes(runs: Sequence[Run]) -> Table | None:
+def classes(runs: Sequence[Run]) -> ReportTable | None:
     rows = (
         Row(run["policy"], [name, *_outcome(run["classes"][name])])
         for name in class_names(runs)
@@ -93,7 +99,7 @@ def classes(runs: Sequence[Run]) -> Table | None:
     return table("Latency in seconds, by class", ("policy", "class", *_OUTCOME), rows, ["class"])
 
 
-def tokens(runs: Sequence[Run]) -> Table | None:
+def tokens(runs: Sequence[Run]) -> ReportTable | None:
     def cells(run: Run) -> list[str]:
         first_s, later_s = (
             [run["llm"][key][rank] for rank in ("p50", "p90", "p99")] for key in ("ttft_s", "tpot_s")
@@ -114,7 +120,7 @@ def tokens(runs: Sequence[Run]) -> Table | None:
     return table("LLM calls", ("policy", *header), rows)
 
 
-def stages(runs: Sequence[Run]) -> Table | None:
+def stages(runs: Sequence[Run]) -> ReportTable | None:
     def label(stage: Run) -> str:
         return (
             stage_label(stage) if stage["name"] == "llm" or stage["kind"] != "prefill" else str(stage["name"])
@@ -139,7 +145,7 @@ def stages(runs: Sequence[Run]) -> Table | None:
     )
 
 
-def energy(runs: Sequence[Run]) -> Table | None:
+def energy(runs: Sequence[Run]) -> ReportTable | None:
     runs = [run for run in runs if run.get("energy") and any(run["energy"]["per_request_j"].values())]
     governed = any(run.get("dvfs") for run in runs)
 
@@ -165,7 +171,7 @@ def energy(runs: Sequence[Run]) -> Table | None:
     return table("Energy in joules", (*header, *("governor", "mean clock") * governed), rows, ["governor"])
 
 
-def learned_costs(run: Run) -> Table | None:
+def learned_costs(run: Run) -> ReportTable | None:
     rows = (
         Row(None, [name, figure(tool["cpu_s"]), figure(tool["wait_s"]), f"{tool['knee'] or 'none found'}"])
         for name, tool in (run["learned"].get("tools") or {}).items()
@@ -174,7 +180,7 @@ def learned_costs(run: Run) -> Table | None:
     return table("What it had learned by the end", header, rows, ["tool"])
 
 
-def caps(runs: Sequence[Run]) -> Table | None:
+def caps(runs: Sequence[Run]) -> ReportTable | None:
     def cells(run: Run) -> list[str]:
         parts = (run.get("limits") or {}, run["marks"])
         return [

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agentsched.core.demand import LlmDemand, Program, Trace
+from agentsched.scenario.demand import LlmDemand, Program, Trace
 
 
 def at_least_one_token(call: LlmDemand) -> LlmDemand:

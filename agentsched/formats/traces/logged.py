@@ -1,8 +1,8 @@
 """A per-request log as a trace: its arrivals and token counts. The service times are simulated anew."""
 
-from agentsched.core.demand import LlmDemand, Trace
 from agentsched.formats.request_log import RequestLog
 from agentsched.formats.traces.calls import trace_of_calls
+from agentsched.scenario.demand import LlmDemand, Trace
 
 
 def read(log: RequestLog) -> Trace:

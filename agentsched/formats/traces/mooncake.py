@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from agentsched.core.demand import LlmDemand, Trace
 from agentsched.formats.json_values import Entry
 from agentsched.formats.traces.blocks import BlockNumbers, numbered, recorded_ids
 from agentsched.formats.traces.calls import trace_of_calls
+from agentsched.scenario.demand import LlmDemand, Trace
 
 BLOCK_TOKENS = 512
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from agentsched.core.demand import Pause, Trace
 from agentsched.core.errors import InputError
-from agentsched.core.sampling import WIDEST_JOIN
 from agentsched.formats.json_values import Entry
 from agentsched.formats.limits import MAX_DEPTH
-from agentsched.formats.traces.spans import LLM_OPERATIONS, TOOL_OPERATION, Span, spans_in
+from agentsched.formats.traces.spans import LLM_OPERATIONS, TOOL_OPERATION, TraceSpan, spans_in
 from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
+from agentsched.scenario.demand import Pause, Trace
+from agentsched.scenario.sampling import WIDEST_JOIN
 
 # An overlap under 1 ms and under 1% of the earlier span is put down to clocks and late bookkeeping.
 _SKEW_NS = 1_000_000
@@ -42,7 +42,7 @@ class _Done(NamedTuple):
 
 def read(path: Path, entries: Iterable[Entry], assumptions: Assumptions) -> Trace:
     counts: Counter[str] = Counter()
-    traces: dict[str | None, dict[object, Span]] = defaultdict(dict)
+    traces: dict[str | None, dict[object, TraceSpan]] = defaultdict(dict)
     for entry in entries:
         for span in spans_in(entry):
             counts["no id"] += span.trace_id is None
@@ -68,10 +68,10 @@ def read(path: Path, entries: Iterable[Entry], assumptions: Assumptions) -> Trac
     return Trace("otel", programs, arrivals_s, [*assumptions.notes(), *notes])
 
 
-def _tree(spans: dict[object, Span]) -> Span:
+def _tree(spans: dict[object, TraceSpan]) -> TraceSpan:
     """A new root above the spans whose parent is not in the file."""
     start_ns = min(span.start_ns for span in spans.values())
-    root = Span("", None, None, None, start_ns, start_ns)
+    root = TraceSpan("", None, None, None, start_ns, start_ns)
     for span in spans.values():
         spans.get(span.parent_id, root).children.append(span)
     unreached, level = set(spans.values()), root.children
@@ -84,7 +84,7 @@ def _tree(spans: dict[object, Span]) -> Span:
     raise InputError(f"{where}: the span's parents form a loop, or pass the limit of {MAX_DEPTH} levels")
 
 
-def _prune(span: Span, counts: Counter[str]) -> bool:
+def _prune(span: TraceSpan, counts: Counter[str]) -> bool:
     """Keep only calls and what holds them, with each LLM call once. Returns whether `span` stays."""
     kept = [child for child in span.children if _prune(child, counts)]
     span.children = sorted(kept, key=_in_time)
@@ -103,11 +103,11 @@ def _prune(span: Span, counts: Counter[str]) -> bool:
     return stays
 
 
-def _in_time(span: Span) -> tuple[int, int]:
+def _in_time(span: TraceSpan) -> tuple[int, int]:
     return span.start_ns, span.end_ns
 
 
-def _nearest(role: str, span: Span) -> list[Span]:
+def _nearest(role: str, span: TraceSpan) -> list[TraceSpan]:
     """The highest spans of `role` under `span`. Those inside a tool are a sub-agent's, and are left out."""
     found = []
     for child in span.children:
@@ -118,7 +118,7 @@ def _nearest(role: str, span: Span) -> list[Span]:
     return found
 
 
-def _add_span(steps: Steps, span: Span, after: After) -> After:
+def _add_span(steps: Steps, span: TraceSpan, after: After) -> After:
     """Add the span's steps after `after`, and return its last ones."""
     wall_s = (span.end_ns - span.start_ns) / 1e9
     if span.call and span.role == "llm":
@@ -166,7 +166,7 @@ def _since(ended: list[_Done], now_ns: int) -> tuple[After, float]:
     return all_of(done.last for done in ended), (now_ns - max(done.end_ns for done in ended)) / 1e9
 
 
-def _own_time(steps: Steps, span: Span, seconds: float, after: After) -> After:
+def _own_time(steps: Steps, span: TraceSpan, seconds: float, after: After) -> After:
     # An LLM span's own time is the call's, which the GPU model supplies.
     if seconds <= 0 or (span.role == "llm" and span.call):
         return after

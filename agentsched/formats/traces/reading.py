@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from agentsched.core.demand import Trace
 from agentsched.core.errors import InputError, check_amount
 from agentsched.formats import request_log
 from agentsched.formats.json_values import Entry, is_json, parse_objects
@@ -15,6 +14,7 @@ from agentsched.formats.tables import Table, header_fault
 from agentsched.formats.text import read_text
 from agentsched.formats.traces import azure, logged, mooncake, otel, spans, weka
 from agentsched.formats.traces.steps import DEFAULT_CPU_SHARE, Assumptions
+from agentsched.scenario.demand import Trace
 
 FORMATS = {
     "azure": "Azure CSV (TIMESTAMP, ContextTokens, GeneratedTokens)",

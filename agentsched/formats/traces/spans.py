@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from agentsched.core.demand import LlmDemand
 from agentsched.formats.cells import shown
 from agentsched.formats.json_values import Entry
+from agentsched.scenario.demand import LlmDemand
 
 LLM_OPERATIONS = ("call_llm", "chat", "text_completion", "generate_content")
 TOOL_OPERATION = "execute_tool"
@@ -19,7 +19,7 @@ _END = ("end_time", "endTimeUnixNano")
 
 
 @dataclass(eq=False, slots=True)
-class Span:
+class TraceSpan:
     """`tool` names a tool span's tool. `call` is an LLM span's demand, if it has token counts."""
 
     where: str
@@ -31,7 +31,7 @@ class Span:
     role: Literal["llm", "tool", "other"] = "other"
     tool: str = ""
     call: LlmDemand | None = None
-    children: list["Span"] = field(default_factory=list)
+    children: list["TraceSpan"] = field(default_factory=list)
 
 
 def recognises(entry: Entry) -> bool:
@@ -40,7 +40,7 @@ def recognises(entry: Entry) -> bool:
     return entry.get("start_time") is not None and entry.get("context", "attributes", "span_id") is not None
 
 
-def spans_in(entry: Entry) -> Iterator[Span]:
+def spans_in(entry: Entry) -> Iterator[TraceSpan]:
     """The spans of an OTLP export, of an object with `spans`, or the one span that `entry` is."""
     for level in (("resourceSpans", "batches"), ("scopeSpans", "instrumentationLibrarySpans"), ("spans",)):
         if entry.get(*level) is not None:
@@ -52,9 +52,9 @@ def spans_in(entry: Entry) -> Iterator[Span]:
         yield _span(entry)
 
 
-def _span(entry: Entry) -> Span:
+def _span(entry: Entry) -> TraceSpan:
     context, parent = entry.child("context"), entry.get("parent_id", "parentSpanId", "parent")
-    span = Span(
+    span = TraceSpan(
         entry.where,
         _id(context.get("trace_id") or entry.get("traceId")),
         _id(context.get("span_id") or entry.get("spanId")),

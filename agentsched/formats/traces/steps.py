@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from agentsched.core.demand import Demand, LlmDemand, Pause, Program, ToolDemand
 from agentsched.formats.traces.calls import at_least_one_token, empty_note
+from agentsched.scenario.demand import Demand, LlmDemand, Pause, Program, ToolDemand
 
 # Our estimate from the coding-agent containers of the AgentCgroup study.
 DEFAULT_CPU_SHARE = 0.25

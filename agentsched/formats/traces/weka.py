@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from agentsched.core.demand import LlmDemand, Program, Trace
 from agentsched.core.errors import InputError
 from agentsched.formats.json_values import Entry
 from agentsched.formats.traces.blocks import BlockNumbers, RecordedId, numbered, recorded_ids
 from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
+from agentsched.scenario.demand import LlmDemand, Program, Trace
 
 BLOCK_TOKENS = 64
 # `t` is rounded to a second.

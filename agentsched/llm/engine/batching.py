@@ -2,7 +2,7 @@
 
 - Completions start in the order in which they came, when their prompt and `max_tokens` fit the KV budget.
   That room is reserved, so whatever has started can finish, and nothing overtakes a large one.
-  Under the rule `ttl` the order is the shelf's, and they also wait for other programs' pins.
+  Under the rule `ttl` the order is the eviction_order's, and they also wait for other programs' pins.
 - A completion with no `max_tokens` reserves a little at a time, up to the context or the whole budget.
   When there is no more to be had, it is preempted: it waits at the head of the queue, and then prefills
   whatever it has lost.
@@ -20,8 +20,8 @@ from typing import Literal
 import torch
 
 from agentsched.core.errors import InputError, LlmError, check_count
-from agentsched.core.kv import KvRule, check_rule
-from agentsched.core.kv.shelf import Advice
+from agentsched.features.kv import KvRule, check_rule
+from agentsched.features.kv.eviction import Advice
 from agentsched.llm.engine import sampling
 from agentsched.llm.engine.completion import Completion
 from agentsched.llm.engine.kv import Extent, KvPool, PromptCache, affordable_tokens
@@ -29,8 +29,8 @@ from agentsched.llm.engine.model import Model, first_line
 from agentsched.llm.engine.packed import Chunk
 from agentsched.llm.engine.reuse import KvStore, blocks_of
 from agentsched.llm.engine.text import TextStream, hidden_tokens
+from agentsched.llm.engine_steps import RESERVE_TOKENS, Begun, EngineInfo, EngineStep, SequenceProgress
 from agentsched.llm.messages import Prompt
-from agentsched.llm.steps import RESERVE_TOKENS, Begun, EngineInfo, Progress, Step
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
@@ -141,13 +141,13 @@ class Engine:
             self._store.stop(*self._running.pop(id), finished=False)
 
     def advise(self, at_s: float, advice: Advice) -> None:
-        self._store.shelf.advise(at_s, advice)
+        self._store.eviction_order.advise(at_s, advice)
 
     def forget(self) -> None:
         """Drop what ended completions left, and all advice."""
         self._store.clear()
 
-    def step(self, now_s: float = 0.0) -> Step:
+    def step(self, now_s: float = 0.0) -> EngineStep:
         """Run one forward pass. An idle engine returns an empty step. Only advice needs the time."""
         self._store.now_s = now_s
         with torch.inference_mode():
@@ -158,7 +158,7 @@ class Engine:
             if entry.reply or entry.error:
                 self._store.stop(*self._running.pop(entry.id), finished=True, keep=not entry.error)
         begun, self._begun = self._begun, []
-        return Step(kind, tuple(progress), chunks, tuple(begun))
+        return EngineStep(kind, tuple(progress), chunks, tuple(begun))
 
     def warm_up(self) -> None:
         self.model.warm_up()
@@ -212,10 +212,12 @@ class Engine:
         return self._start(first) if (first := self._first()) else None
 
     def _first(self) -> Completion | None:
-        shelf, now_s = self._store.shelf, self._store.now_s
-        if not shelf.pins:
+        eviction_order, now_s = self._store.eviction_order, self._store.now_s
+        if not eviction_order.pins:
             return next(iter(self._waiting.values()), None)
-        return min(self._waiting.values(), key=lambda each: shelf.place(now_s, each.program), default=None)
+        return min(
+            self._waiting.values(), key=lambda each: eviction_order.place(now_s, each.program), default=None
+        )
 
     def _start_prefilled(self) -> None:
         for id in list(self._caches):
@@ -239,27 +241,27 @@ class Engine:
             self._pool.fill(extent, cache)
         return completion, extent
 
-    def _run(self, batch: _Batch, *, decode: bool) -> list[Progress]:
+    def _run(self, batch: _Batch, *, decode: bool) -> list[SequenceProgress]:
         try:
             logits = self._runner.forward(self._pool, [chunk for _, chunk in batch], decode=decode)
         except (RuntimeError, MemoryError) as error:  # Out of memory, say. The next batch may well run.
             reason = f"the model failed: {first_line(error)}"
-            return [Progress(c.id, c.output_tokens, error=reason) for c, _ in batch]
+            return [SequenceProgress(c.id, c.output_tokens, error=reason) for c, _ in batch]
         peaks, largest = logits.max(dim=-1)
         rows = zip(batch, logits, peaks.isfinite().tolist(), largest.tolist(), strict=True)
         return [
-            Progress(c.id, c.output_tokens)
+            SequenceProgress(c.id, c.output_tokens)
             if chunk.extent.filled < len(c.tokens)
             else _advance(c, scores, finite, token)
             for (c, chunk), scores, finite, token in rows
         ]
 
 
-def _advance(c: Completion, logits: torch.Tensor, finite: bool, largest: int) -> Progress:
+def _advance(c: Completion, logits: torch.Tensor, finite: bool, largest: int) -> SequenceProgress:
     if not finite:
-        return Progress(c.id, c.output_tokens, error="the model's logits are not finite")
+        return SequenceProgress(c.id, c.output_tokens, error="the model's logits are not finite")
     try:
         token = largest if c.sampler.takes_largest else c.sampler.pick(logits, c.tokens)
     except (ValueError, IndexError) as error:
-        return Progress(c.id, c.output_tokens, error=f"no token can be picked: {first_line(error)}")
+        return SequenceProgress(c.id, c.output_tokens, error=f"no token can be picked: {first_line(error)}")
     return c.accept(token)

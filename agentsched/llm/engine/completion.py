@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from agentsched.llm.engine.sampling import Sampler
 from agentsched.llm.engine.text import TextStream
+from agentsched.llm.engine_steps import SequenceProgress
 from agentsched.llm.messages import Reply
-from agentsched.llm.steps import Progress
 
 
 @dataclass(eq=False)
@@ -45,15 +45,15 @@ class Completion:
         """The slots that it needs while it runs."""
         return self.input_tokens + self.reserved_tokens
 
-    def accept(self, token: int) -> Progress:
+    def accept(self, token: int) -> SequenceProgress:
         self.tokens.append(token)
         self.output_tokens += 1
         ended = token in self.eos
         text = "" if ended else self.stream.push(token)
         if not (ended or self.stream.stopped or self.output_tokens == self.max_tokens):
-            return Progress(self.id, self.output_tokens, text)
+            return SequenceProgress(self.id, self.output_tokens, text)
         rest, calls = self.stream.close(ended)
         calls = calls if self.parallel_tool_calls else calls[:1]
         reason = "length" if not (ended or self.stream.stopped) else "tool_calls" if calls else "stop"
         reply = Reply(self.stream.text, reason, self.input_tokens, self.output_tokens, calls)
-        return Progress(self.id, self.output_tokens, text + rest, reply)
+        return SequenceProgress(self.id, self.output_tokens, text + rest, reply)

@@ -1,18 +1,18 @@
 """Keeps what ended completions computed, and starts new ones from the longest prefix that it has.
 
 A sequence's slots are one run, so a prefix is not shared: a program's next turn takes its own cache over,
-and any other completion gets a copy. What is kept gives way to what runs, in the shelf's order.
+and any other completion gets a copy. What is kept gives way to what runs, in the eviction_order's order.
 """
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from agentsched.core.kv import KvRule
-from agentsched.core.kv.shelf import Resident, Shelf, shelf_for
-from agentsched.core.kv.trail import shared
+from agentsched.core.kv_history import shared
+from agentsched.features.kv import KvRule
+from agentsched.features.kv.eviction import CachedContext, EvictionOrder, shelf_for
 from agentsched.llm.engine.completion import Completion
 from agentsched.llm.engine.kv import Extent, KvPool
-from agentsched.llm.steps import BLOCK_TOKENS
+from agentsched.llm.engine_steps import BLOCK_TOKENS
 
 _DEAREST_MOVE = 16
 """Rather than move this many slots for each that it needs, it evicts more."""
@@ -25,7 +25,7 @@ def blocks_of(tokens: Sequence[int]) -> list[int]:
     return list(accumulate(pieces, lambda before, piece: hash((before, *piece)), initial=0))[1:]
 
 
-class _Kept(Resident):
+class _Kept(CachedContext):
     def __init__(self, completion: Completion, extent: Extent) -> None:
         super().__init__(completion.program, extent.filled)
         self.id = completion.id
@@ -38,7 +38,7 @@ class KvStore:
     """`now_s` is whatever its owner last said. With `keeps` false, it is the pool and no more."""
 
     def __init__(self, pool: KvPool, rule: KvRule, keeps: bool) -> None:
-        self.shelf: Shelf[_Kept] = shelf_for(rule)
+        self.eviction_order: EvictionOrder[_Kept] = shelf_for(rule)
         self.now_s = 0.0
         self.held = 0
         """The slots that running completions have reserved."""
@@ -47,33 +47,33 @@ class KvStore:
         self._keeps = keeps
 
     def clear(self) -> None:
-        for kept in self.shelf:
+        for kept in self.eviction_order:
             self._pool.release(kept.extent)
-        self.shelf = shelf_for(self._rule)
+        self.eviction_order = shelf_for(self._rule)
 
     def resident(self) -> dict[int, int]:
         """The tokens that are left of each ended completion."""
-        return {kept.id: kept.tokens for kept in self.shelf}
+        return {kept.id: kept.tokens for kept in self.eviction_order}
 
     def start(self, completion: Completion, running: Iterable[tuple[Completion, Extent]]) -> Extent | None:
         """Its slots, with `filled` at the tokens that were reused, or None if it has to wait."""
         size, program = completion.kv_tokens, completion.program
-        pins = (kept.tokens for kept in self.shelf.pinned(self.now_s) if kept.program != program)
+        pins = (kept.tokens for kept in self.eviction_order.pinned(self.now_s) if kept.program != program)
         if self.held + size + (sum(pins) if self.held else 0) > self._pool.tokens:
             return None
         count, source, kept = self._longest(completion, running) if self._keeps else (0, None, None)
         # The last token is always computed: its logits give the next one.
         count = min(count, len(completion.tokens) - 1)
-        self.shelf.began(program)
-        carried_on = [own for own in self.shelf.of(program) if _carries_on(completion, own)]
+        self.eviction_order.began(program)
+        carried_on = [own for own in self.eviction_order.of(program) if _carries_on(completion, own)]
         for own in carried_on:
             if own is not kept:
-                self.shelf.spend(own)
+                self.eviction_order.spend(own)
         taken = kept is not None and kept.program == program and _carries_on(completion, kept)
         if kept is not None and taken:
             self._take(kept, count)
         while self._lacks(size, source if taken else None):
-            if (victim := self.shelf.victim(self.now_s)) is kept:
+            if (victim := self.eviction_order.victim(self.now_s)) is kept:
                 self._take(victim, count)
                 taken = True
             else:
@@ -92,7 +92,7 @@ class KvStore:
         if self.held + more > self._pool.tokens:
             return None
         while self._lacks(size, extent):
-            self._trim(self.shelf.victim(self.now_s), self._pool.used + more - self._pool.tokens)
+            self._trim(self.eviction_order.victim(self.now_s), self._pool.used + more - self._pool.tokens)
         self.held += more
         return self._pool.grow(extent, size)
 
@@ -100,7 +100,7 @@ class KvStore:
         self.held -= extent.size
         if self._keeps and keep and extent.filled:
             self._pool.shrink(extent, extent.filled)
-            self.shelf.add(self.now_s, _Kept(completion, extent), finished)
+            self.eviction_order.add(self.now_s, _Kept(completion, extent), finished)
         else:
             self._pool.release(extent)
 
@@ -109,7 +109,7 @@ class KvStore:
     ) -> tuple[int, Extent | None, _Kept | None]:
         """Of two that are equally long, the program's own, since that needs no copy."""
         best: tuple[int, Extent | None, _Kept | None] = 0, None, None
-        for kept in self.shelf:
+        for kept in self.eviction_order:
             count = _common(completion, kept.sequence, kept.blocks, kept.tokens, best[0])
             if count > best[0] or (count and count == best[0] and kept.program == completion.program):
                 best = count, kept.extent, kept
@@ -122,11 +122,11 @@ class KvStore:
         """Whether to evict more before a new extent, or the one to be `grown`, can have this size."""
         if self._pool.used + size - (grown.size if grown else 0) > self._pool.tokens:
             return True
-        loose = len(self.shelf) > len(self.shelf.pinned(self.now_s))
+        loose = len(self.eviction_order) > len(self.eviction_order.pinned(self.now_s))
         return loose and self._pool.moves(size, grown) > _DEAREST_MOVE * size
 
     def _take(self, kept: _Kept, count: int) -> None:
-        self.shelf.remove(kept)
+        self.eviction_order.remove(kept)
         self._pool.shrink(kept.extent, count)
 
     def _trim(self, kept: _Kept, tokens: int) -> None:
@@ -135,7 +135,7 @@ class KvStore:
             kept.tokens -= tokens
             self._pool.shrink(kept.extent, kept.tokens)
         else:
-            self.shelf.remove(kept)
+            self.eviction_order.remove(kept)
             self._pool.release(kept.extent)
 
 

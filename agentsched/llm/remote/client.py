@@ -10,9 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
-from agentsched.core.feedback import LlmLoad
-from agentsched.core.records import Basis
-from agentsched.llm.backend import Cores, Meter, OnText, TryAgain
+from agentsched.core.events import LlmLoad
+from agentsched.llm.backend import CallMeter, CoreBudget, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.remote import keys, nonce
 from agentsched.llm.remote.connection import BadStatus, Connection, NoList
@@ -29,8 +28,9 @@ from agentsched.llm.remote.faults import (
 from agentsched.llm.remote.polling import Poller
 from agentsched.llm.remote.redaction import Redactor
 from agentsched.llm.remote.relay import Relay
-from agentsched.llm.remote.replicas import REST_S, STRIKES, Replica, choose
+from agentsched.llm.remote.replicas import REST_S, STRIKES, ServerReplica, choose
 from agentsched.llm.remote.stream import Assembly
+from agentsched.metrics.records import Basis
 
 STALL_S = 300.0
 RETRIES = 7
@@ -59,7 +59,7 @@ class HttpLlm:
         poll_s: float = 1.0,
         is_fallback: bool = False,
     ) -> None:
-        self._replicas = [Replica(each, Connection(each, key_for(each))) for each in endpoints]
+        self._replicas = [ServerReplica(each, Connection(each, key_for(each))) for each in endpoints]
         self._redactor = Redactor(secret for each in self._replicas for secret in each.connection.secrets)
         self._poller = Poller(self._replicas, poll_s)
         self._model = model
@@ -101,7 +101,7 @@ class HttpLlm:
     def isolate_prompt_caches(self) -> None:
         self._nonce = nonce.new_nonce()
 
-    def begin(self, cores: Cores) -> None:
+    def begin(self, cores: CoreBudget) -> None:
         self._nonce = self._nonce and nonce.new_nonce()
         self._counts.clear()
         self._failures.clear()
@@ -109,8 +109,8 @@ class HttpLlm:
             replica.calls, replica.resting_until_s, replica.peak = 0, None, None
             replica.failed.clear()
 
-    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
-        replica = choose(self._replicas, time.monotonic(), meter.trail)
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
+        replica = choose(self._replicas, time.monotonic(), meter.kv_history)
         meter.remote, meter.node = True, replica.endpoint.name
         relay = Relay(on_text, prompt.listener, meter, self._redactor, replica)
         if self._nonce is not None:
@@ -189,7 +189,7 @@ class HttpLlm:
         for replica in self._replicas:
             await replica.connection.close()
 
-    async def _check(self, replica: Replica) -> None:
+    async def _check(self, replica: ServerReplica) -> None:
         try:
             replica.models = await replica.connection.models()
         except Fault as fault:
@@ -203,7 +203,7 @@ class HttpLlm:
             raise Fault(f"has no model {self._model!r}: give {flag} one of {_shown(replica.models)}")
         replica.checked = True
 
-    def _may_serve_without_list(self, replica: Replica, fault: Fault) -> bool:
+    def _may_serve_without_list(self, replica: ServerReplica, fault: Fault) -> bool:
         """A restricted key or a gateway can deny /models and still allow chat completions."""
         if not isinstance(fault, BadStatus):
             return isinstance(fault, NoList) and self._model is not None
@@ -212,7 +212,7 @@ class HttpLlm:
         lacks_key = fault.status == 403 and replica.connection.key is None
         return self._model is not None or not (fault.transient or lacks_key)
 
-    async def _answers_to(self, replica: Replica, model: str) -> bool:
+    async def _answers_to(self, replica: ServerReplica, model: str) -> bool:
         """Servers take names that they do not list, such as Ollama's without ":latest". One token tells."""
         prompt = Prompt([{"role": "user", "content": "Hi"}], 1)
         try:
@@ -224,7 +224,7 @@ class HttpLlm:
         self._served_model = assembly.reply().model
         return True
 
-    def _model_for(self, prompt: Prompt, replica: Replica) -> str:
+    def _model_for(self, prompt: Prompt, replica: ServerReplica) -> str:
         """Calls name their models for the first server, so a fallback heeds only those that it lists."""
         unknown = self._is_fallback and prompt.model not in replica.models
         model = (self._model or prompt.model) if unknown else (prompt.model or self._model)
@@ -232,13 +232,13 @@ class HttpLlm:
             raise LlmError(self._no_model(replica))
         return model
 
-    def _no_model(self, replica: Replica) -> str:
+    def _no_model(self, replica: ServerReplica) -> str:
         models = replica.models
         listed = f"has {len(models)} models ({_shown(models)})" if models else "lists no model under /models"
         return self._message(replica, Fault(f"{listed}: name one with {self._flag_prefix}model"))
 
     async def _exchange(
-        self, replica: Replica, prompt: Prompt, model: str, relay: Relay | None = None
+        self, replica: ServerReplica, prompt: Prompt, model: str, relay: Relay | None = None
     ) -> Assembly:
         on_piece = relay.piece if relay else lambda text: None
         cap_field = self._cap_fields.get(model, "max_tokens")
@@ -281,10 +281,10 @@ class HttpLlm:
         }
         return {name: value for name, value in fields.items() if name not in self._left_out}
 
-    def _verdict(self, replica: Replica, fault: Fault, streamed: bool, meter: Meter) -> LlmError:
+    def _verdict(self, replica: ServerReplica, fault: Fault, streamed: bool, meter: CallMeter) -> LlmError:
         if replica.checked and not fault.transient:
             return LlmError(self._message(replica, fault))
-        request, attempt = meter.trail.id if meter.trail else None, meter.attempt
+        request, attempt = meter.kv_history.id if meter.kv_history else None, meter.attempt
         if replica.checked and replica.healthy and not fault.outage:
             replica.failed.add(request)
             down = len(replica.failed) >= STRIKES
@@ -312,21 +312,21 @@ class HttpLlm:
             else NoReplica(message, fault.retry_after_s or wait_s)
         )
 
-    def _rest(self, replica: Replica, fault: Fault) -> str:
+    def _rest(self, replica: ServerReplica, fault: Fault) -> str:
         replica.resting_until_s = time.monotonic() + min(fault.retry_after_s or REST_S, _MAX_RETRY_AFTER_S)
         return self._note_failure(replica, fault)
 
-    def _note_failure(self, replica: Replica, fault: Fault) -> str:
+    def _note_failure(self, replica: ServerReplica, fault: Fault) -> str:
         message = self._failures[replica.endpoint.base] = self._message(replica, fault)
         return message
 
-    def _message(self, replica: Replica, fault: Fault) -> str:
+    def _message(self, replica: ServerReplica, fault: Fault) -> str:
         reason = self._redactor.message(str(fault))
         if isinstance(fault, BadStatus) and fault.status in (401, 403):
             reason = f"refused {self._credentials(replica)} (it {reason})"
         return f"the LLM server at {replica.endpoint.base} {reason}"
 
-    def _credentials(self, replica: Replica) -> str:
+    def _credentials(self, replica: ServerReplica) -> str:
         if replica.endpoint.basic_auth:
             return "the credentials in its URL"
         flag = f"{self._flag_prefix}api-key-env NAME"

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
-from agentsched.core.feedback import LlmLoad
-from agentsched.llm.backend import Backend, Cores, Isolating, Meter, OnText, TryAgain
+from agentsched.core.events import LlmLoad
+from agentsched.llm.backend import Backend, CallMeter, CoreBudget, Isolating, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.remote.faults import CallFailed, GaveUp, NoReplica
 from agentsched.llm.remote.switch import Route, Switch
@@ -41,7 +41,7 @@ class FallbackLlm:
         self._second = second
         self._switch = Switch(after_s, cap, probe_s)
         self._ids = itertools.count()
-        self._unanswered: dict[int, Meter] = {}
+        self._unanswered: dict[int, CallMeter] = {}
         self._waiting: dict[int, asyncio.Future[Route]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._clock = UnblockedClock(lambda: self._unanswered)
@@ -65,13 +65,13 @@ class FallbackLlm:
             if isinstance(backend, Isolating):
                 backend.isolate_prompt_caches()
 
-    def begin(self, cores: Cores) -> None:
+    def begin(self, cores: CoreBudget) -> None:
         self._first.begin(cores)
         self._second.begin(cores)
         self._switch = Switch(self._switch.after_s, self._switch.cap, self._switch.probe_s)
         self._calls = self._taken = 0
 
-    async def complete(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+    async def complete(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
         id = next(self._ids)
         self._calls += meter.attempt == 0
         meter.remote = True  # For a call that is cancelled while it waits. The back end decides anew.
@@ -114,7 +114,7 @@ class FallbackLlm:
         finally:
             await self._second.close()
 
-    async def _ask_first(self, id: int, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+    async def _ask_first(self, id: int, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
         def relay(text: str) -> None:
             if self._unanswered.pop(id, None) is not None:
                 # Some back ends fill in the meter only at the end.
@@ -137,7 +137,7 @@ class FallbackLlm:
         meter.remote, meter.node, meter.first_token_s = False, None, None
         return await self._ask_second(prompt, on_text, meter)
 
-    async def _ask_second(self, prompt: Prompt, on_text: OnText, meter: Meter) -> Reply:
+    async def _ask_second(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
         meter.marks = ("fallback",)
         try:
             reply = await self._second.complete(self._for_second(prompt), on_text, meter)
@@ -162,7 +162,7 @@ class FallbackLlm:
         headers = {name: value for name, value in prompt.headers.items() if not _CREDENTIAL.search(name)}
         return dataclasses.replace(prompt, model=None if replaced else prompt.model, headers=headers)
 
-    def _first_token_s(self, meter: Meter) -> float:
+    def _first_token_s(self, meter: CallMeter) -> float:
         now_s = self._clock.now_s()
         return now_s if meter.first_token_s is None else meter.first_token_s - self._clock.blocked_s
 
@@ -190,5 +190,5 @@ class FallbackLlm:
             del self._waiting[id]
 
 
-def _hand_over(error: LlmError, meter: Meter) -> LlmError:
+def _hand_over(error: LlmError, meter: CallMeter) -> LlmError:
     return TryAgain(str(error), 0.0) if meter.attempt < _MAX_ATTEMPTS else LlmError(str(error))

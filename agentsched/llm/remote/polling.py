@@ -4,20 +4,20 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from agentsched.core.feedback import LlmLoad
+from agentsched.core.events import LlmLoad
 from agentsched.llm.remote.faults import Fault
-from agentsched.llm.remote.replicas import Replica
+from agentsched.llm.remote.replicas import ServerReplica
 
 _LONGEST_PAUSE = 64
 """In polls. Gauges can appear late, so a server that has shown none is still asked, but ever less often."""
 
 
 class Poller:
-    def __init__(self, replicas: Sequence[Replica], poll_s: float) -> None:
+    def __init__(self, replicas: Sequence[ServerReplica], poll_s: float) -> None:
         self.sample = LlmLoad()
         self._replicas = [replica for replica in replicas if not replica.endpoint.is_openai]
         self._poll_s = poll_s
-        self._misses: dict[Replica, int] = dict.fromkeys(self._replicas, 0)
+        self._misses: dict[ServerReplica, int] = dict.fromkeys(self._replicas, 0)
         """How many polls were due at each replica that has never shown gauges."""
         self._task: asyncio.Task[None] | None = None
 
@@ -41,7 +41,7 @@ class Poller:
             await self.poll()
         self._task = None
 
-    async def _read(self, replica: Replica) -> None:
+    async def _read(self, replica: ServerReplica) -> None:
         # A replica that is down could keep the others' figures waiting for a whole time-out.
         if not replica.checked or not (replica.healthy or replica.outstanding):
             replica.load = None
@@ -59,7 +59,7 @@ class Poller:
             replica.peak = replica.load.peak(replica.peak or replica.load)
 
 
-def _total(replicas: Sequence[Replica]) -> LlmLoad:
+def _total(replicas: Sequence[ServerReplica]) -> LlmLoad:
     loads = [replica.load for replica in replicas if replica.load is not None]
     queues = [load.waiting for load in loads if load.waiting is not None]
     usages = [load.kv_usage for load in loads if load.kv_usage is not None]

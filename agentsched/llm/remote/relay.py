@@ -2,10 +2,10 @@
 
 import time
 
-from agentsched.llm.backend import Meter, OnText
+from agentsched.llm.backend import CallMeter, OnText
 from agentsched.llm.messages import StreamListener
 from agentsched.llm.remote.redaction import Redactor
-from agentsched.llm.remote.replicas import Replica
+from agentsched.llm.remote.replicas import ServerReplica
 
 
 class Relay:
@@ -15,9 +15,9 @@ class Relay:
         self,
         on_text: OnText,
         listener: StreamListener | None,
-        meter: Meter,
+        meter: CallMeter,
         redactor: Redactor,
-        replica: Replica,
+        replica: ServerReplica,
     ) -> None:
         self.streamed = False
         self._on_text = on_text

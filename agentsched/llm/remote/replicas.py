@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agentsched.core.kv.trail import Trail, returns
+from agentsched.core.kv_history import KvHistory, returns
 from agentsched.core.policy import N_MAX
 from agentsched.llm.remote.connection import Connection
 from agentsched.llm.remote.endpoint import Endpoint
@@ -16,7 +16,7 @@ STRIKES = 3
 
 
 @dataclass(eq=False)
-class Replica:
+class ServerReplica:
     """`resting_until_s` is set from a failure until a later call succeeds. `trials` are those later calls.
 
     `failed` holds the ids of the requests that have failed here since a call last succeeded.
@@ -47,20 +47,22 @@ class Replica:
         )
 
 
-def choose(replicas: Sequence[Replica], now_s: float, trail: Trail | None = None) -> Replica:
+def choose(
+    replicas: Sequence[ServerReplica], now_s: float, kv_history: KvHistory | None = None
+) -> ServerReplica:
     """A sticky request returns to its last replica, unless that has failed or is overloaded."""
-    request = trail.id if trail else None
+    request = kv_history.id if kv_history else None
     if any(replica.healthy and request not in replica.failed for replica in replicas):
         replicas = [replica for replica in replicas if not (replica.healthy and request in replica.failed)]
     other = _least_busy(replicas, now_s)
-    if trail is None or not trail.sticky:
+    if kv_history is None or not kv_history.sticky:
         return other
-    home = next((replica for replica in replicas if replica is trail.replica and replica.healthy), None)
-    trail.replica = chosen = home if home and returns(home.fullness, other.fullness) else other
+    home = next((replica for replica in replicas if replica is kv_history.replica and replica.healthy), None)
+    kv_history.replica = chosen = home if home and returns(home.fullness, other.fullness) else other
     return chosen
 
 
-def _least_busy(replicas: Sequence[Replica], now_s: float) -> Replica:
+def _least_busy(replicas: Sequence[ServerReplica], now_s: float) -> ServerReplica:
     """The fewest outstanding calls, then the fewest calls so far. One that has rested gets a single trial."""
     ready = [
         replica

@@ -16,8 +16,8 @@ from typing import ClassVar
 
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import N_MAX, Rules, Setting
-from agentsched.policies.auto.cores import spare_threads
-from agentsched.policies.auto.forecast import Forecast
+from agentsched.policies.auto.core_limits import spare_threads
+from agentsched.policies.auto.forecast import WorkForecast
 from agentsched.policies.auto.intake import Intake
 from agentsched.policies.auto.stages import Stages
 
@@ -47,5 +47,5 @@ class Auto:
         limits = {"without": list(self.without)} if self.without else {}
         return Rules(intake, stages, N_MAX, setting.cores + spare, limits, learner=stages, sticky="kv" in on)
 
-    def _forecast(self) -> Forecast:
-        return Forecast()
+    def _forecast(self) -> WorkForecast:
+        return WorkForecast()

@@ -24,7 +24,7 @@ class _Size:
 
 class Batching:
     def __init__(self) -> None:
-        self.riders = 0
+        self.batched_calls = 0
         """How many are running now."""
         self._sizes: dict[int, _Size] = {}
         self._calls = 0
@@ -40,7 +40,7 @@ class Batching:
     def size(self, waiting: int, largest: int, idle: int, busy: int) -> int:
         """Beside this batch, `idle` more can start now, and `busy` ones run."""
         most = min(largest, math.ceil(waiting / (1 + idle)))
-        even = max(1, round((waiting + busy + self.riders) / (1 + idle + busy)))
+        even = max(1, round((waiting + busy + self.batched_calls) / (1 + idle + busy)))
         known = [size for _, size in sorted(self._sizes.items()) if self._calls - size.seen < _STALE_CALLS]
         # The first few calls of a batch often cost most, so small ones say little about a large one.
         if len(known) < 2 or 4 * known[-1].calls.value < min(most, even):

@@ -38,7 +38,7 @@ class Mean:
         return math.sqrt(self._variance * self.weight / max(1, self.weight - 1))
 
 
-class Table(dict[K, V]):
+class BoundedTable(dict[K, V]):
     """Makes an entry when it is first asked for. When full, it forgets the oldest of those not in use."""
 
     def __init__(self, make: Callable[[], V], in_use: Callable[[V], object] = lambda _: False) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from itertools import islice
 
 from agentsched.core.work import Call, Request
-from agentsched.policies.auto.estimates import Mean, Table
+from agentsched.policies.auto.estimates import BoundedTable, Mean
 
 PROMPT_TOKEN = 0.1
 """What a token of a prompt counts for, beside one of an answer."""
@@ -27,11 +27,11 @@ class _Journey:
         self.before: dict[Place, float] = {}
 
 
-class Forecast:
+class WorkForecast:
     def __init__(self) -> None:
         self._journeys: dict[Request, _Journey] = {}
-        self._left = Table[Hashable, Mean](Mean)
-        self._costs = Table[tuple[str, ...], Mean](Mean)
+        self._left = BoundedTable[Hashable, Mean](Mean)
+        self._costs = BoundedTable[tuple[str, ...], Mean](Mean)
 
     def place(self, call: Call) -> Hashable:
         """Asked once, when the call is ready. Calls at one place are taken to be alike."""

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from agentsched.core.lines import RequestLine
 from agentsched.core.policy import N_MAX, Admission, Setting
 from agentsched.core.work import Call, Request
-from agentsched.policies.auto.estimates import Mean, Table
+from agentsched.policies.auto.estimates import BoundedTable, Mean
 
 _FIRST_CALL_S = 0.02
 """For this long a request that was admitted is expected to make a call, and counts as one that waits."""
@@ -52,9 +52,9 @@ class Intake(Admission):
         self.cores_changed(setting.cores)
         self._stalled = 0
         self._groups: Counter[str] = Counter()
-        self._met = Table[str, bool](bool)
+        self._met = BoundedTable[str, bool](bool)
         self._by_class = by_class
-        self._classes = Table[str, _Class](_Class, lambda state: state.ahead)
+        self._classes = BoundedTable[str, _Class](_Class, lambda state: state.ahead)
         self._lined: dict[_Class, None] = {}
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.work import Call
-from agentsched.policies.auto.forecast import Forecast
+from agentsched.policies.auto.forecast import WorkForecast
 
 _SHARE = 0.2
 _FAVOUR = 4
@@ -38,7 +38,7 @@ class _Line:
 
 
 class Ranking:
-    def __init__(self, forecast: Forecast, unit_s: float, by_work: bool) -> None:
+    def __init__(self, forecast: WorkForecast, unit_s: float, by_work: bool) -> None:
         """`unit_s` is about how long a unit of work takes. Unless `by_work`, calls keep their order."""
         self._forecast = forecast
         self._unit_s = unit_s

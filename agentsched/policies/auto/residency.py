@@ -8,9 +8,9 @@ seat until it ends. This needs no control over the cache, only its size.
 from collections.abc import Hashable
 from itertools import takewhile
 
-from agentsched.core.feedback import LlmLoad
+from agentsched.core.events import LlmLoad
 from agentsched.core.work import Call, Request
-from agentsched.policies.auto.estimates import Mean, Table
+from agentsched.policies.auto.estimates import BoundedTable, Mean
 from agentsched.policies.auto.ranking import Ranking
 
 _FILL, _FULL = 0.6, 0.8
@@ -34,7 +34,7 @@ class Residency:
         self._slack_s: float | None = None
         self._overbook = 0.0
         self._turns: dict[Request, tuple[int, bool]] = {}
-        self._converses = Table[str, Mean](Mean)
+        self._converses = BoundedTable[str, Mean](Mean)
 
     def is_favoured(self, request: Request) -> bool:
         """While memory is short, the sooner a seated request ends, the less it is wasted."""

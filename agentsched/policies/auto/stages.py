@@ -3,12 +3,12 @@
 from collections.abc import Collection, Hashable, Sequence
 from itertools import islice
 
-from agentsched.core.feedback import Cost, Learner, LlmLoad
+from agentsched.core.events import Cost, Learner, LlmLoad
 from agentsched.core.policy import Dispatch, Setting, Usage
 from agentsched.core.work import Call, Request, Status
 from agentsched.policies.auto.account import Account
-from agentsched.policies.auto.cores import Cores
-from agentsched.policies.auto.forecast import PROMPT_TOKEN, Forecast
+from agentsched.policies.auto.core_limits import CoreLimits
+from agentsched.policies.auto.forecast import PROMPT_TOKEN, WorkForecast
 from agentsched.policies.auto.intake import Intake
 from agentsched.policies.auto.ranking import Ranking
 from agentsched.policies.auto.residency import Residency
@@ -22,13 +22,13 @@ _LAST_WAVES = 4
 
 
 class Stages(Dispatch, Learner):
-    def __init__(self, setting: Setting, on: Collection[str], forecast: Forecast, intake: Intake) -> None:
+    def __init__(self, setting: Setting, on: Collection[str], forecast: WorkForecast, intake: Intake) -> None:
         cores = setting.cores
         self._last_requests = _LAST_WAVES * cores if setting.batch else 0
         self._forecast = forecast
         self._intake = intake
         self._coalescing = "coalescing" in on
-        self._cores = Cores(
+        self._cores = CoreLimits(
             cores,
             forecast,
             learned="limits" in on,
@@ -94,17 +94,17 @@ class Stages(Dispatch, Learner):
                 del tool.company[call.batch_key]
         tool.recalled.discard(call)
 
-    def riders(self, call: Call) -> Sequence[Call]:
+    def batched_calls(self, call: Call) -> Sequence[Call]:
         tool = self._cores.tools[call.name]
         if not (self._coalescing and (company := tool.company.get(call.batch_key))):
             return ()
         size = self._cores.batch_size(call, 1 + len(company))
-        riders = list(islice(company, size - 1))
-        tool.batching.riders += len(riders)
-        for rider in riders:
-            self.remove(rider)
-            del self._places[rider.request][rider]
-        return riders
+        batched_calls = list(islice(company, size - 1))
+        tool.batching.batched_calls += len(batched_calls)
+        for batched_call in batched_calls:
+            self.remove(batched_call)
+            del self._places[batched_call.request][batched_call]
+        return batched_calls
 
     def weight(self, call: Call) -> float:
         return self._cores.weight(call)
@@ -132,7 +132,7 @@ class Stages(Dispatch, Learner):
     def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
         assert call.start_s is not None
         self._now_s, ran_s, spent_s = now_s, now_s - call.start_s, self._account.spent_s
-        if not call.rides:
+        if not call.batched:
             self._intake.runs(call, -1)
         if call.kind == "llm":
             self._window.running -= 1
@@ -140,8 +140,8 @@ class Stages(Dispatch, Learner):
             if cost is not None and cost.output_tokens is not None:
                 self._forecast.spent(call, cost.output_tokens + PROMPT_TOKEN * (cost.input_tokens or 0))
         else:
-            if call.rides:
-                self._cores.tools[call.name].batching.riders -= 1
+            if call.batched:
+                self._cores.tools[call.name].batching.batched_calls -= 1
             else:
                 self._cores.ended(now_s, call, cost)
             share = self._cores.tools[call.name].share

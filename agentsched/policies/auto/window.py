@@ -5,7 +5,7 @@ A call that waits here can still be overtaken or withdrawn, and takes no KV memo
 
 from typing import Literal
 
-from agentsched.core.feedback import LlmLoad
+from agentsched.core.events import LlmLoad
 from agentsched.core.policy import N_MAX
 
 _KV_FULL = 0.92

@@ -35,7 +35,7 @@ _NOT_DATA = (
 """What caches, version control, editors and file systems leave in a package."""
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A file, or an empty folder, as the driver sees it."""
 
     path: str
@@ -48,12 +48,12 @@ class Entry(NamedTuple):
 class Manifest:
     """`hidden` are the paths of the hidden files in packages that no tool has declared."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[FileEntry, ...]
     import_path: tuple[str, ...]
     cwd: str
     hidden: frozenset[str]
 
-    def check_sendable(self, missing: Iterable[Entry]) -> None:
+    def check_sendable(self, missing: Iterable[FileEntry]) -> None:
         """Raises `InputError` if a node lacks what is not sent, since a tool might then answer otherwise."""
         for entry in missing:
             if entry.path in self.hidden:
@@ -99,7 +99,7 @@ def users_modules() -> frozenset[str]:
     return frozenset(spec.name.partition(".")[0] for spec in specs if _is_users(spec))
 
 
-def declared_files(tool: Tool[..., Any]) -> list[Entry]:
+def declared_files(tool: Tool[..., Any]) -> list[FileEntry]:
     entries = []
     for path in tool.files:
         try:
@@ -118,12 +118,12 @@ def _check_count(count: int, what: str) -> None:
         raise InputError(f"with {what}, a worker would need more than {MAX_FILES:,} files")
 
 
-def _entry(path: str) -> Entry:
+def _entry(path: str) -> FileEntry:
     status = os.stat(path)
-    return Entry(path, status.st_size, status.st_mtime_ns, status.st_mode)
+    return FileEntry(path, status.st_size, status.st_mtime_ns, status.st_mode)
 
 
-def _walk(path: str, *, in_package: bool, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+def _walk(path: str, *, in_package: bool, above: tuple[str, ...] = ()) -> Iterator[FileEntry]:
     """Links are followed, since a model in a cache is made of them, but not round a loop."""
     entry = _entry(path)
     if not stat.S_ISDIR(entry.mode):
@@ -168,7 +168,7 @@ def _is_users(spec: ModuleSpec) -> bool:
     return spec.has_location and not _installed(spec.origin or "")
 
 
-def _files_of(spec: ModuleSpec | None) -> Iterator[tuple[str, Entry, bool]]:
+def _files_of(spec: ModuleSpec | None) -> Iterator[tuple[str, FileEntry, bool]]:
     """Each file of a top-level module of the user's, as (import folder, file, whether it is hidden)."""
     for place in _places(spec) if spec else ():
         if spec is None or _installed(place) or not os.access(place, os.R_OK):
@@ -225,7 +225,7 @@ def _codes(tool: Tool[..., Any]) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=MAX_FILES)
-def _imports_of(entry: Entry) -> frozenset[str]:
+def _imports_of(entry: FileEntry) -> frozenset[str]:
     if entry.path.endswith(".py") and stat.S_ISREG(entry.mode):
         with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             with open(entry.path, "rb") as file:

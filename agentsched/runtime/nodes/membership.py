@@ -10,7 +10,7 @@ import ray
 
 from agentsched.core.errors import InputError
 from agentsched.runtime.background import Background
-from agentsched.runtime.nodes.node import Node, NodeLost
+from agentsched.runtime.nodes.remote_node import NodeLost, RemoteNode
 
 _LOOK_S = 1.0
 _BEAT_S = 0.5
@@ -25,15 +25,15 @@ def several_nodes() -> bool:
 
 class Membership:
     def __init__(self, most_cores: int | None, reserve_cores: int) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[RemoteNode] = []
         self.refused: dict[str, str] = {}
         """Why each node that was left out cannot be used."""
         self._home_has_cores = False
-        self.listener: Callable[[Node], None] | None = None
+        self.listener: Callable[[RemoteNode], None] | None = None
         """Told of a node that has joined `nodes`, or left it."""
         self._budget = most_cores, reserve_cores
         self._home = ray.get_runtime_context().get_node_id()
-        self._known: dict[str, Node] = {}
+        self._known: dict[str, RemoteNode] = {}
         self._retry_s: dict[str, float] = {}
         self._tasks = Background()
 
@@ -78,11 +78,11 @@ class Membership:
             declared = int(listed["Resources"].get("CPU", 0))
             if declared and id not in self._known and id not in self._retry_s:
                 self._home_has_cores |= id == self._home
-                self._known[id] = node = Node(id, listed["NodeManagerAddress"], id == self._home)
+                self._known[id] = node = RemoteNode(id, listed["NodeManagerAddress"], id == self._home)
                 joining.append(self._tasks.start(self._join(node, declared)))
         return joining
 
-    async def _join(self, node: Node, declared: int) -> None:
+    async def _join(self, node: RemoteNode, declared: int) -> None:
         try:
             await node.open(declared, *self._budget)
         except InputError as error:
@@ -101,11 +101,11 @@ class Membership:
         self._changed(node)
         self._tasks.start(self._keep(node))
 
-    async def _alive(self, node: Node) -> bool:
+    async def _alive(self, node: RemoteNode) -> bool:
         listed = await asyncio.to_thread(ray.nodes)
         return any(other["NodeID"] == node.id and other["Alive"] for other in listed)
 
-    async def _keep(self, node: Node) -> None:
+    async def _keep(self, node: RemoteNode) -> None:
         with suppress(NodeLost):
             while True:
                 node.dead_marks = await node.ask("beat", _BEAT_S)
@@ -114,11 +114,11 @@ class Membership:
         self._changed(node)
         await self._forget(node)
 
-    async def _forget(self, node: Node) -> None:
+    async def _forget(self, node: RemoteNode) -> None:
         node.lose()
         await node.close()
         del self._known[node.id]
 
-    def _changed(self, node: Node) -> None:
+    def _changed(self, node: RemoteNode) -> None:
         if self.listener is not None:
             self.listener(node)

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from agentsched.runtime.nodes.manifest import Entry
+from agentsched.runtime.nodes.manifest import FileEntry
 
 VARIABLE = "AGENTSCHED_MIRROR"
 _PREFIX = "agentsched-node-"
@@ -30,7 +30,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def matches(entry: Entry, path: str) -> bool:
+def matches(entry: FileEntry, path: str) -> bool:
     """Whether this is the driver's file, as on a shared file system, or an exact copy of it."""
     try:
         status = os.stat(path)
@@ -52,18 +52,18 @@ class Mirror:
         fcntl.flock(self._list, fcntl.LOCK_EX)
         (self._folder / "new").rename(self._folder / "list")
 
-    def has(self, entry: Entry) -> bool:
+    def has(self, entry: FileEntry) -> bool:
         return matches(entry, self.root + entry.path)
 
     def folder(self, path: str) -> None:
         os.makedirs(self.root + path, exist_ok=True)
 
-    def link(self, entry: Entry) -> None:
+    def link(self, entry: FileEntry) -> None:
         (partial := self._folder / "partial").unlink(missing_ok=True)
         partial.symlink_to(entry.path)
         self._put(partial, entry)
 
-    def write(self, entry: Entry, offset: int, data: bytes) -> None:
+    def write(self, entry: FileEntry, offset: int, data: bytes) -> None:
         """One piece of a file. They come in order, and the file appears with the last."""
         if stat.S_ISDIR(entry.mode):
             self.folder(entry.path)
@@ -89,7 +89,7 @@ class Mirror:
         finally:
             self._list.close()
 
-    def _put(self, partial: Path, entry: Entry) -> None:
+    def _put(self, partial: Path, entry: FileEntry) -> None:
         print(json.dumps(entry), file=self._list)
         self.folder(os.path.dirname(entry.path))
         partial.replace(self.root + entry.path)
@@ -119,7 +119,7 @@ def _clear(folder: Path) -> bool:
     return not folder.exists()
 
 
-def _listed(lines: Iterable[str]) -> Iterable[Entry]:
+def _listed(lines: Iterable[str]) -> Iterable[FileEntry]:
     for line in lines:
         with suppress(ValueError):  # The last may be cut short.
-            yield Entry(*json.loads(line))
+            yield FileEntry(*json.loads(line))

@@ -9,8 +9,8 @@ from typing import Any
 
 from agentsched.core.scheduler import Scheduler
 from agentsched.runtime.nodes.membership import Membership
-from agentsched.runtime.nodes.node import Node
-from agentsched.runtime.pools import Pools
+from agentsched.runtime.nodes.remote_node import RemoteNode
+from agentsched.runtime.pools.pool_set import Pools
 
 _REMEMBERED = 1000
 """Of the nodes that have left. A service on spot machines would otherwise remember them for ever."""
@@ -30,7 +30,7 @@ class Roster:
         self, cluster: Membership, scheduler: Scheduler, pools: Pools, act: Callable[[], None]
     ) -> None:
         self._cluster, self._scheduler, self._pools, self._act = cluster, scheduler, pools, act
-        self._present: dict[Node, _Stay] = {}
+        self._present: dict[RemoteNode, _Stay] = {}
         self._past: deque[_Stay] = deque(maxlen=_REMEMBERED)
         scheduler.resources.set_node("", 0)  # There are nodes, even if none is left.
         for node in cluster.nodes:
@@ -71,11 +71,11 @@ class Roster:
         stays = (stay for stay in (*self._past, *self._present.values()) if stay.left_s > origin_s)
         return sorted(stays, key=lambda stay: stay.joined_s)
 
-    def _enter(self, node: Node) -> None:
+    def _enter(self, node: RemoteNode) -> None:
         self._present[node] = _Stay(node.name, str(node), node.capacity, time.monotonic())
         self._scheduler.resources.set_node(node.name, node.cores)
 
-    def _changed(self, node: Node) -> None:
+    def _changed(self, node: RemoteNode) -> None:
         if node.gone:
             self._past.append(stay := self._present.pop(node))
             stay.left_s = time.monotonic()

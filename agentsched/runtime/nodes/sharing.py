@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from agentsched.runtime.driver import Driver
 from agentsched.runtime.nodes.membership import Membership
-from agentsched.runtime.nodes.node import Node, NodeLost
+from agentsched.runtime.nodes.remote_node import NodeLost, RemoteNode
 from agentsched.runtime.sharing import IDLE_WORKER_S
 
 _TICK_S = 0.5
@@ -18,7 +18,7 @@ class NodeSharing:
     def __init__(self, cluster: Membership, driver: Driver) -> None:
         self._cluster, self._driver = cluster, driver
         self._demands: deque[float] = deque(maxlen=_REMEMBERED_TICKS)
-        self._asking: dict[Node, asyncio.Task[None]] = {}
+        self._asking: dict[RemoteNode, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -45,7 +45,7 @@ class NodeSharing:
         for task in self._asking.values():
             task.cancel()
 
-    async def _ask_for(self, node: Node, part: float) -> None:
+    async def _ask_for(self, node: RemoteNode, part: float) -> None:
         with suppress(NodeLost):
             demand = math.ceil(part * node.capacity)
             cores, node.tenants = await node.ask("share", node.cpus, node.capacity, demand)

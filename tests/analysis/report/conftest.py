@@ -1,9 +1,9 @@
 import pytest
 
 from agentsched.cli.main import main
-from agentsched.core.records import RequestRecord, Span
-from agentsched.core.summary import Tally
 from agentsched.formats.results import ResultFolder
+from agentsched.metrics.records import RequestRecord, Span
+from agentsched.metrics.summary import Tally
 
 SCENARIO = """
 format = 1

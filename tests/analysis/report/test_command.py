@@ -5,7 +5,7 @@ import pytest
 
 from agentsched.analysis.report import folder
 from agentsched.cli.main import main
-from agentsched.core.records import RequestRecord, Span
+from agentsched.metrics.records import RequestRecord, Span
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 from agentsched.analysis.report.conclusion import sentences
-from agentsched.core.records import RequestRecord
-from agentsched.core.summary import Tally
+from agentsched.metrics.records import RequestRecord
+from agentsched.metrics.summary import Tally
 
 
 def run(policy, latencies_s, lost=0, **extra):

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 from agentsched.cli.main import main
-from agentsched.core.records import RequestRecord, Span
+from agentsched.metrics.records import RequestRecord, Span
 
 
 def slices(path):

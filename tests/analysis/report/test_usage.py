@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from agentsched.analysis.report import folder, usage
-from agentsched.core.records import RequestRecord, Span
+from agentsched.metrics.records import RequestRecord, Span
 
 
 def recording(path, policy="fcfs"):

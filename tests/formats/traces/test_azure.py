@@ -1,7 +1,7 @@
 import pytest
 
-from agentsched.core.demand import LlmDemand, Program
 from agentsched.core.errors import InputError
+from agentsched.scenario.demand import LlmDemand, Program
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentsched.core.demand import LlmDemand, Pause, ToolDemand
 from agentsched.core.errors import InputError
 from agentsched.formats.traces import read_trace
+from agentsched.scenario.demand import LlmDemand, Pause, ToolDemand
 
 ZERO_S = 1_750_000_000
 

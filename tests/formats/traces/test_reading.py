@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentsched.core.demand import LlmDemand, Pause
 from agentsched.core.errors import InputError
 from agentsched.formats.traces import read_trace
+from agentsched.scenario.demand import LlmDemand, Pause
 
 DATA = Path(__file__).parents[4] / "shared" / "data"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from agentsched.core.demand import LlmDemand, Pause, ToolDemand
+from agentsched.scenario.demand import LlmDemand, Pause, ToolDemand
 
 
 def turn(t, think_s=0, brings="text", stop="tool_use", **more):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import agentsched as ags
-from agentsched.runtime.processes import mentions
+from agentsched.host.processes.trees import mentions
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -29,7 +29,7 @@ async def gives_up(text):
 
 
 async def loses_the_cache(text):
-    from agentsched.runtime.local_llm import LocalLlm
+    from agentsched.runtime.embedded_backend import LocalLlm
 
     complete = LocalLlm.complete
 
@@ -70,12 +70,12 @@ def folder(tiny):
 
 @pytest.fixture(scope="module")
 def result(folder):
-    from agentsched.runtime import prefill
+    from agentsched.features.prefill.runtime import prefill_hook
 
     with pytest.MonkeyPatch.context() as patch:
         # Room for 3,000 tokens of this model.
-        share = 3000 * 1024 / prefill.ray.cluster_resources()["object_store_memory"]
-        patch.setattr(prefill, "_STORE_SHARE", share)
+        share = 3000 * 1024 / prefill_hook.ray.cluster_resources()["object_store_memory"]
+        patch.setattr(prefill_hook, "_STORE_SHARE", share)
         options = {"model": str(folder), "prefill": "cpu", "prefill_cap": 1, "prefill_threads": 1}
         return ags.run(lambda step: step[0](step[1]), STEPS, concurrency=1, policy="per-core", **options)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from agentsched.core.errors import InputError
-from agentsched.core.kv.shelf import Advice
+from agentsched.features.kv.eviction import Advice
 from agentsched.llm.engine import Engine
 from agentsched.llm.messages import Prompt
 
@@ -108,7 +108,7 @@ def test_eviction_moves_and_aborts_change_no_token(llama, plain, rule):
             if turns[id] == 5:
                 del texts[id]
     assert not texts and engine.kv_used == 0 and min(hits, misses) >= 2
-    assert engine._pool.used == sum(kept.tokens for kept in engine._store.shelf)
+    assert engine._pool.used == sum(kept.tokens for kept in engine._store.eviction_order)
 
 
 @pytest.mark.parametrize(("rule", "kept"), [("lru", False), ("ttl", True), ("workflow", True)])

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 import agentsched as ags
-from agentsched.core.arrivals import Load
-from agentsched.core.prefill import CPU_PREFILL
+from agentsched.config.options import Options
+from agentsched.features.prefill.routing import CPU_PREFILL
 from agentsched.runtime.launch import open_session
-from agentsched.runtime.options import Options
-from agentsched.runtime.plan import Order, Plan
+from agentsched.runtime.orders import Order, RunPlan
+from agentsched.scenario.arrivals import Load
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -41,10 +41,10 @@ def test_turns_reuse_a_cache_from_a_cpu_job_and_no_policy_finds_anothers(tiny):
         )
         orders = [Order(talks, 7, "talks", "gpu"), Order(one_shot, 8, "once", "gpu")]
         async with open_session(options) as session:
-            first = await session.run(ags.Fcfs(), Plan(orders, Load(), (), True))
+            first = await session.run(ags.Fcfs(), RunPlan(orders, Load(), (), True))
             # Without the jobs, which would hide a warm cache.
             session.machine = type(session.machine)(**vars(jobs := session.machine) | {"prefills": None})
-            second = await session.run(ags.Auto(), Plan(orders, Load(), (), True))
+            second = await session.run(ags.Auto(), RunPlan(orders, Load(), (), True))
             session.machine = jobs
             return first, second
 
@@ -75,7 +75,7 @@ def test_the_emulated_gpu_follows_the_rule(rule, lost):
         await ags.chat(messages, max_tokens=1)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agentsched.core.kv.pins.Pins.best", lambda *_: (60.0, 1.0))
+        patch.setattr("agentsched.features.kv.ttl.Pins.best", lambda *_: (60.0, 1.0))
         result = ags.run(
             agent, range(3), policy="fcfs", concurrency=2, llm="emulated", kv_tokens=1000, kv=rule
         )

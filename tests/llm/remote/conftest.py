@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from agentsched.llm.backend import Meter, TryAgain
+from agentsched.llm.backend import CallMeter, TryAgain
 from agentsched.llm.messages import Prompt
 from agentsched.llm.remote.client import HttpLlm
 from agentsched.llm.remote.endpoint import parse_endpoints
@@ -139,13 +139,13 @@ class Bench:
     @staticmethod
     async def once(backend, meter=None, on_text=None, tools=(), **params):
         prompt = Prompt([{"role": "user", "content": "Hi"}], 16, tools, params)
-        return await backend.complete(prompt, on_text or (lambda text: None), meter or Meter())
+        return await backend.complete(prompt, on_text or (lambda text: None), meter or CallMeter())
 
     async def call(self, backend, **params):
         """Tries again as the runtime does, but cuts the waits short."""
         pieces, waits_s = [], []
         while True:
-            meter = Meter(len(waits_s))
+            meter = CallMeter(len(waits_s))
             try:
                 reply = await self.once(backend, meter, pieces.append, **params)
                 return SimpleNamespace(reply=reply, meter=meter, pieces=pieces, waits_s=waits_s)

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from agentsched.core.errors import InputError, LlmError
-from agentsched.llm.backend import Meter, TryAgain
+from agentsched.llm.backend import CallMeter, TryAgain
 
 KEY = "sk-test/0123456789abcdef"
 
@@ -52,7 +52,7 @@ async def test_a_reply_streams_and_is_metered(bench):
     ],
 )
 async def test_the_first_token_is_anything_generated_but_not_the_role(bench, delta):
-    first, rest, meter = asyncio.Event(), asyncio.Event(), Meter()
+    first, rest, meter = asyncio.Event(), asyncio.Event(), CallMeter()
     stub = await bench.stub([first, delta, rest, "b"])
     call = asyncio.create_task(bench.once(bench.client(stub), meter))
     await bench.until(lambda: stub.active)
@@ -149,7 +149,7 @@ async def test_a_restart_is_ridden_out(bench):
     with pytest.raises(TryAgain, match="cannot be reached"):
         await bench.once(client)
     await stub.start()
-    assert (await bench.once(client, Meter(1))).text == "ok"
+    assert (await bench.once(client, CallMeter(1))).text == "ok"
 
 
 @pytest.mark.parametrize("script", [[60.0], ["a", 60.0]])

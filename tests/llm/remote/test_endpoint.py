@@ -1,8 +1,8 @@
 import pytest
 
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.llm.remote.endpoint import parse_endpoints
-from agentsched.runtime.options import Options
 
 URL = "http://gpu.test:8000"
 

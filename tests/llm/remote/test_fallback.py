@@ -5,7 +5,7 @@ from aiohttp import web
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.gpu.server import Server
-from agentsched.llm.backend import Meter
+from agentsched.llm.backend import CallMeter
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.messages import Prompt
 from agentsched.llm.remote.fallback import FallbackLlm
@@ -47,7 +47,7 @@ async def test_a_long_reply_of_the_emulated_gpu_is_no_queue(bench):
     first = EmulatedLlm(Server.of(None, None).profile)
     backend = FallbackLlm(first, bench.client(await bench.stub()), after_s=0.5)
     prompt = Prompt([{"role": "user", "content": "Hi"}], 4000)
-    writing = asyncio.create_task(backend.complete(prompt, lambda text: None, Meter()))
+    writing = asyncio.create_task(backend.complete(prompt, lambda text: None, CallMeter()))
     await asyncio.sleep(0.6)
     assert (await bench.call(backend)).meter.marks == () and not writing.done()
     writing.cancel()

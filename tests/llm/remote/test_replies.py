@@ -10,7 +10,7 @@ from aiohttp import web
 import agentsched as ags
 from agentsched import transport
 from agentsched.cli.main import main
-from agentsched.workloads.tool_loop import Action, Call, ToolLoop
+from agentsched.workloads.tool_loop import Action, LoopCall, ToolLoop
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -224,7 +224,7 @@ async def test_the_next_turn_carries_back_what_the_server_needs(bench):
 
 async def test_a_scripts_turns_are_not_cut_and_a_tool_loop_needs_an_answer(bench):
     async def agent(scripted):
-        script = [[Call("weather", {"city": "Oslo"})]] if scripted else None
+        script = [[LoopCall("weather", {"city": "Oslo"})]] if scripted else None
         return (await LOOP.run("Is it sunny?", script)).answer
 
     stub = await bench.stub(

@@ -2,11 +2,11 @@
 
 import pytest
 
+from agentsched.config.options import Options
 from agentsched.core.errors import InputError
-from agentsched.core.kv.trail import Trail
-from agentsched.llm.backend import Meter
+from agentsched.core.kv_history import KvHistory
+from agentsched.llm.backend import CallMeter
 from agentsched.llm.remote.gauges import read_load
-from agentsched.runtime.options import Options
 
 URL = "http://127.0.0.1:9/v1"
 
@@ -47,10 +47,10 @@ async def test_the_size_is_known_before_the_first_call(bench):
 )
 async def test_a_sticky_program_returns_unless_its_replica_is_overloaded(bench, sticky, usages, calls):
     stubs = [await bench.stub(metrics=vllm(usage)) for usage in usages]
-    client, trail = bench.client(*stubs), Trail(0, sticky)
+    client, kv_history = bench.client(*stubs), KvHistory(0, sticky)
     await client.open()
     for _ in range(4):
-        await bench.once(client, Meter(trail=trail))
+        await bench.once(client, CallMeter(kv_history=kv_history))
     assert [len(stub.bodies) for stub in stubs] == calls
 
 

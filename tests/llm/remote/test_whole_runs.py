@@ -15,8 +15,8 @@ from aiohttp import web
 import agentsched as ags
 from agentsched.cli.main import main
 from agentsched.core.errors import InputError
+from agentsched.host.processes.trees import family
 from agentsched.llm.hub import DEFAULT_MODEL, fetch_model
-from agentsched.runtime.processes import family
 
 KEY = "sk-test-0123456789abcdef"
 

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from agentsched.runtime import processes
+from agentsched.host.processes import trees
 
 PROGRAM = '''
 import os, pathlib, subprocess, sys, time
@@ -79,8 +79,8 @@ class Project:
         self.seen.append(process)
         self.until(lambda: process.poll() is not None or (self.folder / "hang.pids").exists(), 120)
         assert process.poll() is None, process.stderr.read()
-        self.seen += [*processes.family(process), *self.strays("hang")]
-        flags = [word for each in processes.family(process) for word in each.cmdline()]
+        self.seen += [*trees.family(process), *self.strays("hang")]
+        flags = [word for each in trees.family(process) for word in each.cmdline()]
         (self.ray_folder,) = {word.partition("=")[2] for word in flags if word.startswith("--temp_dir=")}
         return process
 
@@ -93,10 +93,10 @@ class Project:
             except psutil.NoSuchProcess:
                 continue
         self.seen += found
-        return list(filter(processes.alive, found))
+        return list(filter(trees.alive, found))
 
     def left(self):
-        return list(filter(processes.alive, self.seen))
+        return list(filter(trees.alive, self.seen))
 
     def calls(self):
         return (self.folder / "calls").read_text().split()
@@ -126,7 +126,7 @@ def project(tmp_path, monkeypatch):
     made = Project(tmp_path)
     yield made
     del sys.modules["unruly"]
-    processes.kill_all(made.seen)
+    trees.kill_all(made.seen)
 
 
 @pytest.fixture

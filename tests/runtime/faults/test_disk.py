@@ -16,7 +16,7 @@ import pytest
 import agentsched as ags
 from agentsched.cli import run as run_command
 from agentsched.cli.main import main
-from agentsched.runtime.cluster import _new_home
+from agentsched.runtime.ray.ray_instance import _new_home
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from agentsched.host import cgroups
-from agentsched.runtime import processes
+from agentsched.host.processes import trees
 
 LIMIT_BYTES = 1200 << 20
 PROGRAM = """
@@ -64,7 +64,7 @@ def group():
         (made / "memory.swappiness").write_text("0")
         yield made
     finally:
-        processes.kill_all(map(psutil.Process, map(int, (made / "cgroup.procs").read_text().split())))
+        trees.kill_all(map(psutil.Process, map(int, (made / "cgroup.procs").read_text().split())))
         made.rmdir()
 
 

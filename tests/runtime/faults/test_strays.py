@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import agentsched as ags
-from agentsched.runtime import daemons
+from agentsched.runtime.ray import daemons
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

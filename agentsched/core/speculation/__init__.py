@@ -1,6 +1,0 @@
-"""Predicts a request's next tool calls from earlier requests, after PASTE. It reads no clock.
-
-values    finds a value inside others, and takes it out again
-trail     what one request has done so far, and where the arguments of its calls came from
-patterns  what many requests did, and so what the next is likely to
-"""

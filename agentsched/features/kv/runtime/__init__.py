@@ -1,0 +1,1 @@
+"""The KV cache rules in a real run."""

@@ -1,0 +1,1 @@
+"""Energy, and DVFS: lowering the CPU clock when that costs no latency."""

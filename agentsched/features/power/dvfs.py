@@ -1,0 +1,215 @@
+"""A scheduler that also sets the CPU clock. It extends the plain one so as not to slow it."""
+
+import math
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Protocol
+
+from agentsched.core.decisions import Decision, Start, Wake
+from agentsched.core.errors import InputError
+from agentsched.core.events import Cost
+from agentsched.core.policy import Rules
+from agentsched.core.scheduler import Scheduler
+from agentsched.core.work import Call, Request, Status
+from agentsched.features.power.governors import Activity, Governor, SlackGovernor, name_of
+from agentsched.features.power.power_model import Stay
+
+
+class Dial(Protocol):
+    """The CPU's clock, as a driver offers it."""
+
+    @property
+    def clocks(self) -> Sequence[float]:
+        """Lowest first. The last is 1."""
+
+    @property
+    def applied(self) -> bool:
+        """False in a dry run, where `turn` changes nothing."""
+
+    def turn(self, now_s: float, clock: float) -> None: ...
+
+    def busy_s(self, now_s: float) -> float | None:
+        """The core-seconds that calls have had, running ones included, if that can be seen."""
+
+    def llm_on_cpu(self) -> bool: ...
+
+    def failed(self, error: Exception) -> None:
+        """The governor or `turn` raised. Raise it again, or go back to the full clock and carry on."""
+
+
+class GovernedScheduler(Scheduler):
+    """`stays` count from the first arrival with at least `first_id`, at or after `first_s`."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        cores: int,
+        max_queue: int | None,
+        governor: Governor,
+        dial: Dial,
+        first_id: int = 0,
+        first_s: float = 0.0,
+    ) -> None:
+        super().__init__(rules, cores, max_queue)
+        self.clock = 1.0
+        self.stays: dict[float, Stay] = {}
+        self._governor: Governor | None = governor
+        self._name = name_of(governor)
+        self._slack = governor if isinstance(governor, SlackGovernor) else None
+        self._since_last: dict[float, Stay] = {}
+        """The time since the machine emptied, which is part of the run only if another request comes."""
+        self._empty = True
+        self._dial = dial
+        self._first: tuple[int, float] | None = first_id, first_s
+        self._changes = 0
+        self._arrivals_s: OrderedDict[int, float] = OrderedDict()
+        self._completed_s: list[float] = []
+        self._queued_tools: set[int] = set()
+        self._llm_calls = 0
+        self._cpu_s = 0.0
+        self._booked_s = self._booked_busy_s = 0.0
+        self._llm_ran = False
+        self._turned_s = self._lost_s = 0.0
+        self._lost_at_start_s: dict[int, float] = {}
+        self._alarm_s: float | None = None
+        if begin := getattr(governor, "begin", None):
+            begin(tuple(dial.clocks))
+
+    @property
+    def learns(self) -> bool:
+        return True
+
+    def figures(self) -> dict[str, Any]:
+        seconds = {clock: stay.wall_s for clock, stay in sorted(self.stays.items())}
+        total_s = sum(seconds.values())
+        return {
+            "governor": self._name,
+            "target_s": self._slack.target_s if self._slack else None,
+            "applied": self._dial.applied,
+            "changes": self._changes,
+            "mean_clock": sum(clock * s for clock, s in seconds.items()) / total_s if total_s else None,
+            "clock_s": {f"{clock:.4g}": s for clock, s in seconds.items() if s},
+        }
+
+    def arrive(self, request: Request) -> None:
+        super().arrive(request)
+        self._arrivals_s[request.id] = request.arrival_s
+        for clock, stay in self._since_last.items():
+            _add(self.stays, clock, stay)
+        self._since_last.clear()
+        self._empty = False
+        if self._first is not None and request.id >= self._first[0] and request.arrival_s >= self._first[1]:
+            self._book(request.arrival_s)
+            self._first, self._changes, self._booked_s = None, 0, request.arrival_s
+
+    def leave(self, request: Request, status: Status) -> None:
+        super().leave(request, status)
+        arrival_s = self._arrivals_s.pop(request.id)
+        if status == "completed":
+            self._completed_s.append(arrival_s)
+
+    def ready(self, now_s: float, call: Call) -> None:
+        super().ready(now_s, call)
+        if call.kind == "tool":
+            self._queued_tools.add(call.id)
+
+    def withdraw(self, call: Call) -> None:
+        super().withdraw(call)
+        self._queued_tools.discard(call.id)
+
+    def done(self, now_s: float, call: Call, cost: Cost | None = None) -> None:
+        lost_s = self._lost_by(now_s) - self._lost_at_start_s.pop(call.id, 0.0)
+        super().done(now_s, call, cost and _at_full_clock(now_s, call, cost, lost_s))
+        if call.kind == "llm":
+            self._llm_calls -= 1
+        elif cost is not None:
+            self._cpu_s += cost.cpu_s or 0.0
+
+    def decide(self, now_s: float) -> list[Decision]:
+        self._book(now_s)
+        decisions: list[Decision] = [d for d in super().decide(now_s) if type(d) is not Wake]
+        for decision in decisions:
+            if type(decision) is Start:
+                for call in (decision.call, *decision.batched_calls):
+                    self._llm_calls += call.kind == "llm"
+                    self._queued_tools.discard(call.id)
+                    self._lost_at_start_s[call.id] = self._lost_by(now_s)
+        self._llm_ran, self._empty = self._llm_calls > 0, not self._arrivals_s
+        wakes_s = [self._wake_s]
+        # Not before the first request, since a driver starts its time anew once it has warmed up.
+        if self._governor is not None and self.counts["offered"]:
+            try:
+                wakes_s.append(self._govern(self._governor, now_s))
+            except Exception as error:
+                self._governor = None
+                self._turned(now_s, 1.0)
+                self._dial.failed(error)
+        self._completed_s.clear()
+        alarm_s = min((at_s for at_s in wakes_s if at_s is not None), default=None)
+        if alarm_s is not None and alarm_s != self._alarm_s:
+            decisions.append(Wake(alarm_s))
+        self._alarm_s = alarm_s
+        return decisions
+
+    def _govern(self, governor: Governor, now_s: float) -> float | None:
+        """Returns when the governor is to be asked again."""
+        engine = self.resources.cores if self._llm_calls and self._dial.llm_on_cpu() else 0
+        wanted: object = governor.choose(
+            Activity(
+                now_s,
+                self.resources.cores,
+                max(self.usage.threads, engine),
+                len(self._queued_tools) + self.waiting,
+                self._llm_calls,
+                len(self._arrivals_s),
+                now_s - next(iter(self._arrivals_s.values()), now_s),
+                self._cpu_s,
+                [now_s - arrival_s for arrival_s in self._completed_s],
+            )
+        )
+        if isinstance(wanted, bool) or not isinstance(wanted, Real) or not 0 <= float(wanted) <= 1:
+            raise InputError(f"{self._name}.choose must return a clock from 0 to 1, not {wanted!r:.40}")
+        clocks = self._dial.clocks
+        clock = clocks[bisect_left(clocks, float(wanted) - 1e-9)]
+        if clock != self.clock:
+            self._dial.turn(now_s, clock)
+            self._turned(now_s, clock)
+            self._changes += 1
+        wake_s: float | None = governor.wake_s() if hasattr(governor, "wake_s") else None
+        if wake_s is None or not now_s < wake_s < math.inf:
+            return None
+        # A governor that always asks again would keep an empty machine awake, and a simulation from ending.
+        woken = self._alarm_s is not None and self._alarm_s <= now_s
+        return None if woken and not self._arrivals_s else wake_s
+
+    def _turned(self, now_s: float, clock: float) -> None:
+        self._lost_s, self._turned_s, self.clock = self._lost_by(now_s), now_s, clock
+
+    def _lost_by(self, now_s: float) -> float:
+        """How far a busy core has fallen behind one at the full clock."""
+        return self._lost_s + (now_s - self._turned_s) * (1 - self.clock) * self._dial.applied
+
+    def _book(self, now_s: float) -> None:
+        busy_s = self._dial.busy_s(now_s)
+        busy_s = self._cpu_s if busy_s is None else busy_s
+        elapsed_s = now_s - self._booked_s
+        if self._first is None and elapsed_s >= 0:
+            stay = Stay(elapsed_s, busy_s - self._booked_busy_s, elapsed_s * self._llm_ran)
+            _add(self._since_last if self._empty else self.stays, self.clock, stay)
+        self._booked_s, self._booked_busy_s = now_s, busy_s
+
+
+def _at_full_clock(now_s: float, call: Call, cost: Cost, lost_s: float) -> Cost:
+    """A policy that learns would take a lowered clock for calls that slow each other, and hold them back."""
+    if lost_s <= 0 or not cost.cpu_s or call.start_s is None or now_s <= call.start_s:
+        return cost
+    excess_s = cost.cpu_s * min(1.0, lost_s / (now_s - call.start_s))
+    worked_s = (cost.worked_s or now_s - call.start_s) - excess_s * cost.together / max(1, call.threads)
+    return cost._replace(cpu_s=cost.cpu_s - excess_s, worked_s=max(worked_s, 1e-6 + (cost.runqueue_s or 0.0)))
+
+
+def _add(stays: dict[float, Stay], clock: float, stay: Stay) -> None:
+    wall_s, busy_s, llm_s = stays.get(clock, Stay())
+    stays[clock] = Stay(wall_s + stay.wall_s, busy_s + stay.busy_s, llm_s + stay.llm_s)

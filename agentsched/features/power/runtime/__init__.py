@@ -1,0 +1,1 @@
+"""Energy counters and the real CPU clock."""

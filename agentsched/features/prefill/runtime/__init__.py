@@ -1,0 +1,1 @@
+"""CPU prefill in a real run."""

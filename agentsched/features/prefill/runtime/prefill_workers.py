@@ -1,0 +1,155 @@
+"""The processes that prefill on the CPU. The driver asks for each chunk, so a job can stop between two."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import ray
+
+from agentsched.core.errors import InputError, LlmError
+from agentsched.host import memory
+from agentsched.llm.handover import Recipe
+from agentsched.llm.messages import Prompt
+from agentsched.runtime.ray.actors import Actor, ActorProcess, Surroundings
+
+_MEMORY_SHARE = 0.6
+_PROCESS_BYTES = 400 << 20
+_TIMEOUT_S = 600.0
+
+
+class _Model(Protocol):
+    def probe(self) -> float:
+        """Do a little work, and return its floating-point operations."""
+
+    def begin(self, prompt: Prompt, most_bytes: float) -> int:
+        """Returns the prompt's tokens. Raises `LlmError` for one that is better left to the engine."""
+
+    def step(self) -> bool:
+        """Compute a chunk, and return whether it was the last."""
+
+    def take(self) -> object:
+        """The cache. The model forgets the prompt."""
+
+    def drop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class PrefillProgress:
+    """`cache` is a list with one reference: Ray would fetch a bare one wherever it is passed."""
+
+    tokens: int
+    cpu_s: float
+    cache: list[Any] | None = None
+    declined: str | None = None
+
+
+class _Prefiller(ActorProcess):
+    _model: _Model
+
+    def load(self, recipe: Recipe) -> str | None:
+        try:
+            if recipe.folder is None:
+                from agentsched.features.prefill.runtime.standin import StandIn
+
+                self._model = StandIn(recipe.size)
+            else:
+                from agentsched.llm.engine.prefilling import Prefiller
+
+                self._model = Prefiller.load(recipe)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def probe(self) -> tuple[float, float]:
+        cpu_s = time.process_time()
+        return self._model.probe(), time.process_time() - cpu_s
+
+    def step(self, prompt: Prompt | None, most_bytes: float) -> PrefillProgress:
+        """The first chunk of `prompt`, or with None the next one."""
+        cpu_s = time.process_time()
+        try:
+            if prompt is not None:
+                self._tokens = self._model.begin(prompt, most_bytes)
+            cache = [ray.put(self._model.take())] if self._model.step() else None
+        except LlmError as error:
+            self._model.drop()
+            return PrefillProgress(0, time.process_time() - cpu_s, declined=str(error))
+        return PrefillProgress(self._tokens, time.process_time() - cpu_s, cache)
+
+    def drop(self) -> None:
+        self._model.drop()
+
+
+_RemotePrefiller = ray.remote(_Prefiller)
+
+
+class PrefillWorker:
+    """A place for one job. If its process is lost, the next `load` starts another."""
+
+    def __init__(self, recipe: Recipe, threads: int, surroundings: Surroundings) -> None:
+        self.actor: Actor | None = None
+        self._recipe = recipe
+        self._threads = threads
+        self._surroundings = surroundings
+        self._loading: asyncio.Task[None] | None = None
+
+    def load(self) -> asyncio.Task[None]:
+        """The task raises `InputError`."""
+        if self._loading is None or (self._loading.done() and self.actor is None):
+            self._loading = asyncio.create_task(self._load())
+            self._loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._loading
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """Raises `LlmError` once a process that failed has stopped."""
+        assert self.actor is not None
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                return await getattr(self.actor.handle, method).remote(*arguments)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            await self.close()
+            raise LlmError(f"the worker failed: {_cause(error)}") from error
+
+    async def close(self) -> None:
+        if self._loading is not None:
+            self._loading.cancel()
+            await asyncio.wait([self._loading])
+        actor, self.actor = self.actor, None
+        if actor is not None:
+            await actor.kill()
+
+    async def _load(self) -> None:
+        actor = Actor(_RemotePrefiller)
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                await actor.settle(self._surroundings, self._threads)
+                if refusal := await actor.handle.load.remote(self._recipe):
+                    raise InputError(f"a prefill worker could not start: {refusal}")
+        except BaseException as error:
+            await actor.kill()
+            if isinstance(error, ray.exceptions.RayError | TimeoutError):
+                raise InputError(f"a prefill worker could not start: {_cause(error)}") from error
+            raise
+        self.actor = actor
+
+
+def affordable_workers(recipe: Recipe) -> int:
+    """Each holds a copy of the weights."""
+    available = memory.available_bytes()
+    count = int(_MEMORY_SHARE * available / (recipe.weight_bytes + _PROCESS_BYTES))
+    if not count and recipe.weight_bytes + _PROCESS_BYTES > available:
+        raise InputError(
+            f"a prefill worker needs {recipe.weight_bytes / 1e9:.1f} GB for the model in float32, "
+            f"and {available / 1e9:.1f} GB are available: use --prefill gpu"
+        )
+    return max(1, count)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "its process died"
+    if isinstance(error, TimeoutError):
+        return f"it gave no answer for {_TIMEOUT_S:g} s"
+    error = getattr(error, "cause", error)
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,0 +1,123 @@
+"""Fits guesses into the cores that real calls leave idle, after each of the scheduler's decisions."""
+
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from ray import cloudpickle
+
+from agentsched.core.policy import Usage
+from agentsched.core.work import Request
+from agentsched.features.speculation.call_history import Prediction, call_key
+from agentsched.features.speculation.runtime.guess import Guess
+from agentsched.features.speculation.runtime.ledger import Ledger
+from agentsched.features.speculation.runtime.spares import Spares
+from agentsched.runtime.machine import Machine
+from agentsched.runtime.pools.pool_set import Pools
+from agentsched.runtime.tools import Tool
+
+_NEWEST_COUNTS = 0.2
+
+
+class Wish(NamedTuple):
+    """A guess that waits for a core, for as long as its request's LLM call lasts."""
+
+    request: Request
+    tool: Tool[..., Any]
+    prediction: Prediction
+
+
+class IdleCores:
+    def __init__(self, machine: Machine, pools: Pools, usage: Usage, llm_on_cpu: Callable[[], bool]) -> None:
+        self.ledger = Ledger()
+        self.spares = Spares(machine, pools, self.ledger, self.fit)
+        self.wishes: dict[Request, list[Wish]] = {}
+        self._machine, self._usage, self._llm_on_cpu = machine, usage, llm_on_cpu
+        self._under_way: dict[Guess, None] = {}
+        self._tool_s = weakref.WeakKeyDictionary[Tool[..., Any], float]()
+        self._llm_s: float | None = None
+
+    def begin(
+        self,
+        requests: Collection[Request],
+        may_start: Callable[[Tool[..., Any]], bool],
+        started: Callable[[Guess, bytes | None], None],
+    ) -> None:
+        """`requests` is a view of those in service. `started` gets each new guess and its `call_key`."""
+        self._requests, self._may_start, self._started = requests, may_start, started
+
+    def llm_took(self, seconds: float) -> None:
+        self._llm_s = _blend(self._llm_s, seconds)
+
+    def fit(self) -> None:
+        """Older guesses keep their cores, so that few are ever half done."""
+        if not (self._under_way or any(self.wishes.values())):
+            return
+        idle = self._idle()
+        for guess in self._under_way:
+            if guess.has_a_core or not guess.under_way:
+                continue
+            if guess.tool.threads <= idle:
+                idle -= guess.tool.threads
+                if guess.state == "paused":
+                    guess.resume()
+            elif guess.state == "running":
+                guess.pause()
+                self.ledger.pauses += 1
+        if idle > 0 and any(self.wishes.values()):
+            self._start_some(idle - self.spares.starting)
+
+    def _idle(self) -> int:
+        if any(site.borrowed for site in self._machine.sites):
+            return 0
+        usage, cores = self._usage, self._machine.cores
+        idle = usage.cores - usage.threads
+        if idle > 0 and (usage.cores < cores or cores == 1) and self._llm_on_cpu():
+            # The engine holds half of the cores that it can use, rounded down, and borrows the rest.
+            idle -= cores - usage.cores + 1
+            if idle + usage.threads <= 0:
+                self.ledger.obstacle = "the LLM runs on the CPU, and leaves no core idle while it works"
+        # A core is not idle if the policy keeps it from a call: for a wide one, or to spare the memory bus.
+        calls = (call for request in self._requests for call in request.calls.values())
+        if idle > 0 and any(call.kind == "tool" and call.state != "running" for call in calls):
+            return 0
+        return idle
+
+    def _start_some(self, idle: int) -> None:
+        workerless = []
+        for wish in sorted((wish for wishes in self.wishes.values() for wish in wishes), key=self._rank):
+            request, tool, prediction = wish
+            if tool.threads > idle or not self._may_start(tool):
+                continue
+            if (spare := self.spares.idle(tool)) is None:
+                workerless.append(tool)
+                continue
+            self.wishes[request] = [other for other in self.wishes[request] if other is not wish]
+            arguments = prediction.args, prediction.kwargs
+            try:
+                guess = Guess(request, tool, cloudpickle.dumps(arguments), spare, self.spares, self._ended)
+            except Exception:  # What cannot be sent to a worker fails the real call, if that is ever made.
+                continue
+            idle -= tool.threads
+            self._under_way[guess] = None
+            self.ledger.guesses += 1
+            # Not the prediction's key: the agent may have changed these objects since.
+            self._started(guess, call_key(*arguments))
+        for tool in workerless[self.spares.starting :][: max(0, idle)]:
+            self.spares.grow(tool)
+
+    def _rank(self, wish: Wish) -> tuple[int, float]:
+        """PASTE's probability x time saved / cost, among the calls that are equally far ahead."""
+        tool_s = self._tool_s.get(wish.tool)
+        hidden = min(1.0, self._llm_s / tool_s) if tool_s and self._llm_s else 1.0
+        return wish.prediction.turns, -wish.prediction.probability * hidden / wish.tool.threads
+
+    def _ended(self, guess: Guess) -> None:
+        del self._under_way[guess]
+        if guess.state == "finished":
+            self._tool_s[guess.tool] = _blend(self._tool_s.get(guess.tool), guess.active_s)
+        self.fit()
+
+
+def _blend(mean: float | None, value: float) -> float:
+    return value if mean is None else mean + _NEWEST_COUNTS * (value - mean)

@@ -1,0 +1,1 @@
+"""Dropping stale tool output from a conversation."""

@@ -1,0 +1,101 @@
+"""A replica that takes a keeper's advice. It extends the plain one so as not to slow it.
+
+Under a rule that pins, the queue is served in the rule's order, and a call is not admitted at the cost of
+another program's pin unless nothing is running. A sequence that decodes takes pinned memory last.
+"""
+
+import math
+
+from agentsched.features.kv.eviction import Advice, EvictionOrder
+from agentsched.gpu.advised_cache import AdvisedCache, Kept
+from agentsched.gpu.generation import Generation
+from agentsched.gpu.profile import GpuProfile
+from agentsched.gpu.replica import Replica
+
+
+class AdvisedReplica(Replica):
+    _cache: AdvisedCache
+
+    def __init__(self, profile: GpuProfile, eviction_order: EvictionOrder[Kept]) -> None:
+        super().__init__(profile)
+        self._cache = AdvisedCache(eviction_order)
+        self._eviction_order = eviction_order
+        self._arrivals_s: dict[Generation, float] = {}
+
+    def advise(self, now_s: float, advice: Advice) -> None:
+        """Steps are taken late, so those that are due have to be taken before the advice is known."""
+        self.run_to(now_s)
+        self._cache.now_s = now_s
+        self._cache.shrink(self._free)
+        self._eviction_order.advise(now_s, advice)
+        if self._eviction_order.pins and self._queue and self._count and self._decode_only:
+            self._cut(now_s)
+            self.run_to(now_s)
+
+    def add(self, arrival_s: float, generation: Generation) -> None:
+        self._arrivals_s[generation] = arrival_s
+        super().add(arrival_s, generation)
+
+    def abort(self, now_s: float, generation: Generation) -> None:
+        super().abort(now_s, generation)
+        self._arrivals_s.pop(generation, None)
+
+    def _newcomer_s(self) -> float:
+        return self._arriving[0][0] if self._eviction_order.pins else super()._newcomer_s()
+
+    def _start_run(self, now_s: float) -> bool:
+        started = super()._start_run(now_s)
+        if started and self._decode_only and self._queue:
+            expiries_s = (
+                kept.pinned_until_s for kept in self._eviction_order.pinned(self._start_s) if not kept.awaited
+            )
+            self._cut(min(expiries_s, default=math.inf))
+        return started
+
+    def _admit(self) -> Generation | None:
+        queue, cache, now_s = self._queue, self._cache, self._start_s
+        if len(self._running) >= self._profile.max_seqs or not self._bring_forward():
+            return None
+        generation = queue[0]
+        cache.turn_to(now_s, generation)
+        cache.shrink(self._free)
+        tokens = generation.input_tokens + generation.produced
+        if self._eviction_order.pins and self._running and tokens > self._free - cache.idle_tokens:
+            _, held = cache.match(generation.blocks, generation.demand.block_tokens, generation)
+            room = self._free - (tokens - held)
+            if room < 0 or room < cache.pinned_tokens(now_s, generation):
+                return None
+        if super()._admit() is None:
+            return None
+        self._eviction_order.began(generation.program)
+        cache.shrink(self._free)
+        return generation
+
+    def _bring_forward(self) -> bool:
+        """Put the next call at the head of the queue, if there is one."""
+        queue, eviction_order = self._queue, self._eviction_order
+        while queue and queue[0].aborted:
+            queue.popleft()
+        if eviction_order.pins and len(queue) > 1 and not (queue[0].preemptions or queue[0].prefilled):
+            waiting = (generation for generation in queue if not generation.aborted)
+            queue.remove(
+                best := min(waiting, key=lambda each: eviction_order.place(self._start_s, each.program))
+            )
+            queue.appendleft(best)
+        return bool(queue)
+
+    def _stop(self, generation: Generation, *, resumes: bool = False) -> None:
+        self._cache.turn_to(self._start_s, generation)
+        super()._stop(generation, resumes=resumes)
+        if resumes or generation not in self._arrivals_s:
+            return
+        arrival_s = self._arrivals_s.pop(generation)
+        if (kv_history := generation.kv_history) is not None and generation.began_s is not None:
+            kv_history.rebuild_s = self._prefill_s(generation.input_tokens + generation.output_tokens)
+            kv_history.evicted_wait_s = (
+                generation.began_s - arrival_s if generation.recomputed_tokens else None
+            )
+
+    def _prefill_s(self, tokens: int) -> float:
+        steps = math.ceil(tokens / self._profile.max_batch_tokens)
+        return steps * self._step_s(0, 0, tokens / steps, tokens / steps * tokens / 2)

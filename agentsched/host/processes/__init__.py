@@ -1,0 +1,1 @@
+"""Finds, measures and ends process trees."""

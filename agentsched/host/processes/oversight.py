@@ -1,0 +1,157 @@
+"""The watch over a run's processes on one machine: their marks, their deaths and their memory."""
+
+import functools
+import itertools
+import os
+import secrets
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from agentsched.host import memory
+from agentsched.host.processes import warden
+
+_RESERVE_SHARE = 0.05
+_RESERVE_BYTES = (64 << 20, 1 << 30)
+_FASTEST_BYTES_S = 4e9
+"""How fast calls are taken to fill memory, at most. The kernel stops what is faster."""
+_PAUSE_S = (0.02, 0.5)
+
+_serials = itertools.count()
+
+
+def new_mark() -> int:
+    """For one worker and what it starts."""
+    return _marks(os.getpid())[next(_serials)]
+
+
+def fresh_marks() -> range:
+    """They are far above any real limit."""
+    first = 1 << 62 | secrets.randbits(34) << 28
+    return range(first, first + (1 << 28))
+
+
+@functools.cache
+def _marks(pid: int) -> range:
+    """One driver's. A fork of the driver gets others."""
+    return fresh_marks()
+
+
+@contextmanager
+def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
+    """No marked process outlives the block. If this process dies in it, nor do the folders.
+
+    The marks are those of `new_mark`, or the ones that an actor gives as `in_actor`.
+    """
+    marks = in_actor or _marks(os.getpid())
+    program, rest = (
+        [sys.executable, "-I", "-S", warden.__file__],
+        [str(marks.start), str(marks.stop), *folders],
+    )
+    # Ray kills an actor's children when it ends. A shell takes that blow, and the warden outlives it.
+    shielded = ["/bin/sh", "-c", f'{shlex.join(program)} $$ "$@"; :', "sh"]
+    with subprocess.Popen(
+        [*shielded, *rest] if in_actor else [*program, str(os.getpid()), *rest],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,  # It has to survive a kill of our process group.
+    ) as guard:
+        try:
+            yield
+        finally:
+            warden.sweep(marks)
+            guard.kill()
+
+
+@dataclass(eq=False)
+class WatchedProcess:
+    """A worker. Only one with `idle_bytes`, which is what it held after its set-up, is killed for memory."""
+
+    pid: int
+    mark: int
+    idle_bytes: int | None = None
+    outgrew_bytes: int | None = None
+    """By how much it had grown, if it was killed for that."""
+
+
+class _Watch:
+    """A thread, so that it acts even while an agent blocks the event loop.
+
+    It kills what a dead worker has left: a fork holds the worker's sockets open, so Ray would see no death.
+    It also stands in for Ray's memory monitor, which kills the newest calls and not the one that has grown.
+    """
+
+    def __init__(self) -> None:
+        self._wards: set[WatchedProcess] = set()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def add(self, ward: WatchedProcess) -> None:
+        with self._lock:
+            self._wards.add(ward)
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._run, name="agentsched-watch", daemon=True)
+                self._thread.start()
+
+    def discard(self, ward: WatchedProcess) -> None:
+        with self._lock:
+            self._wards.discard(ward)
+
+    def _run(self) -> None:
+        reserve_bytes = _within(_RESERVE_BYTES, _RESERVE_SHARE * memory.available_bytes())
+        while wards := self._current():
+            for ward in wards:
+                if not psutil.pid_exists(ward.pid):
+                    self._end(ward)
+            spare_bytes = memory.available_bytes() - reserve_bytes
+            # A worker that would not even restore the reserve is not why memory is short.
+            if spare_bytes < 0 and (growths := _growths(wards)):
+                ward, growth_bytes = max(growths.items(), key=lambda item: item[1])
+                if growth_bytes >= reserve_bytes:
+                    ward.outgrew_bytes = growth_bytes
+                    self._end(ward)
+                    continue
+                time.sleep(0.1)
+            time.sleep(_within(_PAUSE_S, spare_bytes / _FASTEST_BYTES_S))
+
+    def _current(self) -> list[WatchedProcess]:
+        with self._lock:
+            if not self._wards:
+                self._thread = None
+            return list(self._wards)
+
+    def _end(self, ward: WatchedProcess) -> None:
+        self.discard(ward)
+        warden.sweep({ward.mark})
+
+
+watch = _Watch()
+
+
+def private_bytes(pid: int) -> int:
+    """The memory that it shares with nobody: a mapped index, for one, is left out."""
+    held = psutil.Process(pid).memory_info()
+    return int(held.rss - getattr(held, "shared", 0))
+
+
+def _growths(wards: list[WatchedProcess]) -> dict[WatchedProcess, int]:
+    """With what they have started."""
+    held: Counter[int] = Counter()
+    for pid, mark in warden.wearers({ward.mark for ward in wards}):
+        with suppress(psutil.Error):
+            held[mark] += private_bytes(pid)
+    return {ward: held[ward.mark] - ward.idle_bytes for ward in wards if ward.idle_bytes is not None}
+
+
+def _within(bounds: tuple[float, float], value: float) -> float:
+    return min(bounds[1], max(bounds[0], value))

@@ -1,0 +1,85 @@
+"""Finding and ending the processes that we started."""
+
+import os
+import signal
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import psutil
+
+from agentsched.host.processes import warden
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    """A process and its descendants."""
+    try:
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def mentions(process: psutil.Process, text: str) -> bool:
+    """Whether the process's command line holds this text."""
+    try:
+        return any(text in argument for argument in process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def find(pid: int, created_s: float) -> psutil.Process | None:
+    """The process with this id, unless the id has passed to another."""
+    with suppress(psutil.Error):
+        if abs((process := psutil.Process(pid)).create_time() - created_s) < 0.005:
+            return process
+    return None
+
+
+def kill_group(pid: int, created_s: float) -> list[psutil.Process]:
+    """Kill the group of a worker, which may have died already. Returns its family, for `kill_all`."""
+    process = find(pid, created_s)
+    doomed = [] if process is None else family(process)
+    if doomed or not psutil.pid_exists(pid):
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+    return doomed
+
+
+def await_exit(pid: int, created_s: float, patience_s: float = 1.0) -> None:
+    """Give a worker that Ray has been told to end the time to go."""
+    deadline_s, process = time.monotonic() + patience_s, find(pid, created_s)
+    while process is not None and alive(process) and time.monotonic() < deadline_s:
+        time.sleep(0.005)
+
+
+def finish_off(doomed: Iterable[psutil.Process], mark: int) -> None:
+    """Return once these have stopped, and whatever else descends from the worker that has this mark."""
+    kill_all(doomed)
+    warden.sweep({mark})
+
+
+def kill_all(doomed: Iterable[psutil.Process], patience_s: float = 10.0) -> None:
+    """Kill, and return once all have stopped. psutil does not signal a process id that has been reused."""
+    doomed = list(doomed)
+    for process in doomed:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline_s = time.monotonic() + patience_s
+    while any(map(alive, doomed)) and time.monotonic() < deadline_s:
+        time.sleep(0.005)
+
+
+def set_environment(values: Mapping[str, str | None]) -> None:
+    """Set variables of this process; None unsets one."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

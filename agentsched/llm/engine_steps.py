@@ -1,0 +1,61 @@
+"""What the embedded engine reports. The driver reads these without importing torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from agentsched.llm.messages import Reply
+
+BLOCK_TOKENS = 16
+RESERVE_TOKENS = 256
+"""A completion with no `max_tokens` reserves KV room for this many output tokens at a time."""
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """The settings that an engine ended up with. `attention` names the prefill kernel in use."""
+
+    model: str
+    device: Literal["cpu", "cuda"]
+    dtype: str
+    attention: str
+    kv_tokens: int
+    max_seqs: int
+
+
+@dataclass(frozen=True)
+class SequenceProgress:
+    """What one step did for one sequence. The last one has a `reply` or an `error`.
+
+    `tokens` counts the output tokens so far, so it is 0 until the prompt's last chunk has run.
+    `text` is what is new since the step before; the pieces add up to the reply's text.
+    """
+
+    id: int
+    tokens: int
+    text: str = ""
+    reply: Reply | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A sequence has its memory, and `cached_tokens` of its prompt were there. `blocks` identify it."""
+
+    id: int
+    input_tokens: int
+    cached_tokens: int
+    blocks: Sequence[int]
+
+
+@dataclass(frozen=True)
+class EngineStep:
+    """One forward pass, with an entry for each sequence that took part.
+
+    `chunks` has, for each, the tokens that it computed and the tokens before those.
+    """
+
+    kind: Literal["prefill", "decode"]
+    progress: tuple[SequenceProgress, ...]
+    chunks: tuple[tuple[int, int], ...] = ()
+    begun: tuple[Begun, ...] = ()

@@ -1,0 +1,199 @@
+"""Which workers run which tool, how they spread over the machines, and how many of them memory allows."""
+
+import asyncio
+import itertools
+import math
+import sys
+import weakref
+from collections.abc import Hashable, Iterable, Mapping
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from agentsched.core.errors import InputError
+from agentsched.core.policy import Rules
+from agentsched.runtime.background import Background
+from agentsched.runtime.machine import Machine
+from agentsched.runtime.nodes.manifest import users_modules
+from agentsched.runtime.pools.worker_pool import Owner, Pool
+from agentsched.runtime.sites import Site
+from agentsched.runtime.tools import Tool
+
+_MEMORY_SHARE = 0.6
+"""The share of the available memory that idle workers may take. The rest is for their calls."""
+_SPARE_POOLS = 4
+_UNMEASURED_BYTES = 200 << 20
+NO_NODE_S = 60.0
+"""How long calls wait for a node when none is left that could run them."""
+
+
+class Pools:
+    def __init__(self, machine: Machine, owner: Owner) -> None:
+        self._machine = machine
+        self._owner = owner
+        self._pools: dict[Hashable, Pool] = {}
+        self._numbers = itertools.count()
+        self._warmed: dict[Pool, Fraction] = {}
+        """The workers that each keeps warm, for each core."""
+        self._closing = Background()
+        self._filling = Background()
+        self._budget_bytes = {site: _MEMORY_SHARE * site.available_bytes() for site in machine.sites}
+        self._modules: tuple[int, frozenset[str]] = 0, frozenset()
+        """How many modules were loaded at the last look, and the user's among them."""
+        self._modules_of: weakref.WeakKeyDictionary[Tool[..., Any], Hashable] = weakref.WeakKeyDictionary()
+        self._stranded: dict[Pool, asyncio.TimerHandle] = {}
+        self._closed = False
+        self.workers_at_close = 0
+        self.limited_by: str | None = None
+        """What kept a pool from growing, if anything has."""
+
+    @property
+    def workers(self) -> int:
+        return sum(len(pool.members) for pool in list(self._pools.values()))
+
+    def of(self, tool: Tool[..., Any], *, alone: bool = False) -> Pool:
+        """The tool's pool. With `alone`, one where the call has a process to itself."""
+        threaded = tool.releases_gil and not alone
+        key = (_identity(tool.setup), tool.threads, threaded, tool.files, self._whereabouts(tool))
+        if key not in self._pools:
+            self._close_unused()
+            name = f"{tool.name}#{next(self._numbers)}"
+            self._pools[key] = Pool(name, tool, threaded, self._machine.sites, self._owner)
+        self._pools[key] = pool = self._pools.pop(key)  # The most recently used is last.
+        return pool
+
+    async def warm(self, tools: Iterable[Tool[..., Any]], rules: Rules, requests: int) -> None:
+        """Start the workers that the policy can keep busy with this many requests at once."""
+        for tool in tools:
+            pool = self.of(tool)
+            pool.code(tool)
+            workers, cores = pool.workers_for(rules.tool_calls(requests, tool.threads)), self._machine.cores
+            if rules.tool_threads is None:  # It starts every call, however few machines can take them.
+                cores = sum(site.cores for site in pool.sites) or cores
+            self._warmed[pool] = Fraction(workers, cores)
+        await self._fill()
+
+    def grow(self, pool: Pool, calls: Mapping[Site, int]) -> None:
+        """Calls are waiting for this pool. Add a few workers: starting one takes a core for a while."""
+        for site, count in calls.items():
+            wanted, at_once = pool.workers_for(count), site.cores if pool.has_members(site) else 1
+            while pool.sizes[site] < wanted and pool.starting_on(site) < at_once and self._fits(pool, site):
+                pool.spawn(site)
+
+    def trim(self, site: Site, cores: int, idle_s: float) -> None:
+        """Give back the memory of idle workers, but for those that would be warm on so many cores."""
+        for pool in self._pools.values():
+            each = self._warmed.get(pool, Fraction(1, pool.tool.threads * pool.slots_each))
+            pool.trim(site, math.ceil(each * cores), idle_s)
+
+    def strand(self, pool: Pool) -> None:
+        """Its calls have no node. They fail unless one comes."""
+        if pool not in self._stranded:
+            self._stranded[pool] = asyncio.get_running_loop().call_later(NO_NODE_S, self._give_up, pool)
+
+    def joined(self) -> None:
+        if self._closed:
+            return
+        for pool in [pool for pool in self._stranded if pool.sites]:
+            self._stranded.pop(pool).cancel()
+        for pool in list(self._pools.values()):
+            self._owner.resized(pool)
+        self._filling.start(self._fill(quietly=True))
+
+    def left(self, site: Site) -> None:
+        self._budget_bytes.pop(site, None)
+        for pool in list(self._pools.values()):
+            pool.leave(site)
+
+    def refusals(self) -> list[str]:
+        return [reason for pool in self._pools.values() for reason in pool.refusals.values()]
+
+    async def close(self) -> None:
+        self.workers_at_close, self._closed = self.workers, True
+        for task in self._filling:
+            task.cancel()
+        for timer in self._stranded.values():
+            timer.cancel()
+        await asyncio.gather(*self._closing, *(pool.close() for pool in self._pools.values()))
+
+    def _whereabouts(self, tool: Tool[..., Any]) -> Hashable:
+        """What sets a pool apart only on a cluster."""
+        if (cluster := self._machine.cluster) is None:
+            return None
+        if tool.on_driver and (refusal := cluster.home_refusal):
+            raise InputError(f"{tool.name} has to run on this machine. {refusal}")
+        # The workers of older pools were not sent a module that has been imported since.
+        if tool not in self._modules_of:
+            if self._modules[0] != len(sys.modules):
+                self._modules = len(sys.modules), users_modules()
+            self._modules_of[tool] = self._modules[1]
+        return tool.on_driver, self._modules_of[tool]
+
+    async def _fill(self, quietly: bool = False) -> None:
+        """One worker of each kind first, to learn its size. Then in turns, so that all get some memory."""
+        failed: set[tuple[Pool, Site]] = set()
+
+        def start(turns: int) -> dict[asyncio.Task[None], tuple[Pool, Site]]:
+            return {
+                pool.spawn(site): (pool, site)
+                for turn in range(turns)
+                for pool, each in self._warmed.items()
+                for site in pool.sites
+                if pool.sizes[site] < (math.ceil(each * site.cores) if turns > 1 else 1)
+                and turn < 2 * site.cores
+                and (pool, site) not in failed
+                and self._fits(pool, site)
+            }
+
+        starts = start(1)
+        while not self._closed:
+            endings = await asyncio.gather(*starts, return_exceptions=self._machine.cluster is not None)
+            for (pool, site), ending in zip(starts.values(), endings, strict=True):
+                if ending is not None:
+                    failed.add((pool, site))
+                    if isinstance(ending, Exception) and not (pool.size or quietly or site.gone):
+                        raise ending
+            if not (starts := start(2 * max((site.cores for site in self._machine.sites), default=0))):
+                return
+
+    def _give_up(self, pool: Pool) -> None:
+        del self._stranded[pool]
+        if pool.sites:  # One that was left alone may be tried again, and nothing else would notice.
+            self._owner.resized(pool)
+        else:
+            self._owner.broken(pool, InputError(f"no node could run {pool.tool.name} for {NO_NODE_S:g} s"))
+
+    def _close_unused(self) -> None:
+        """An agent that makes a new set-up for each request must not leave a worker behind each time."""
+        unused = [key for key, pool in self._pools.items() if not (pool.in_use or pool in self._warmed)]
+        for key in unused[:-_SPARE_POOLS]:
+            self._closing.start(self._pools.pop(key).close())
+
+    def _fits(self, pool: Pool, site: Site) -> bool:
+        if not pool.sizes[site]:
+            return True
+        if (most := self._machine.max_workers) is not None and pool.sizes[site] >= most:
+            self.limited_by = "max_workers"
+            return False
+        if site not in self._budget_bytes:
+            self._budget_bytes[site] = _MEMORY_SHARE * site.available_bytes()
+        pools = self._pools.values()
+        used = sum((other.sizes[site] + (other is pool)) * _size_bytes(other) for other in pools)
+        if used * site.tenants > self._budget_bytes[site]:
+            self.limited_by = "memory"
+            return False
+        return True
+
+
+def _identity(setup: object) -> Hashable:
+    """Equal for set-ups that load the same state, as far as that can be told."""
+    key = (setup.func, setup.args, *sorted(setup.keywords.items())) if isinstance(setup, partial) else setup
+    try:
+        hash(key)
+    except TypeError:
+        return id(setup)
+    return key
+
+
+def _size_bytes(pool: Pool) -> int:
+    return pool.worker_bytes or _UNMEASURED_BYTES

@@ -1,0 +1,1 @@
+"""What a simulation is of: a system, request classes, their sampled or replayed demands, and arrivals."""

@@ -1,0 +1,321 @@
+"""Request classes whose steps are drawn from distributions."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from agentsched.core.errors import InputError
+from agentsched.core.work import Kind
+from agentsched.scenario.demand import BatchCost, Demand, LlmDemand, Pause, Program, ToolDemand
+
+WIDEST_JOIN = 16
+"""More steps than this are joined in one, so that two wide fans do not need an edge for each pair."""
+MAX_STEPS = 100_000
+BLOCK_TOKENS = 64
+MAX_CONVERSATION_TOKENS = 1_000_000_000
+"""Over all prompts of a request that continues its conversation, since each prompt lists its blocks."""
+_BLOCKS_APART = 1 << 32
+
+
+class Draws(random.Random):
+    """One class's random stream, and how far each list that is read in turn has been read."""
+
+    def __init__(self, seed: str) -> None:
+        super().__init__(seed)
+        self._turns: dict[int, int] = {}
+
+    def pick(self, owner: object, count: int, in_turn: bool) -> int:
+        if not in_turn:
+            return self.randrange(count)
+        self._turns[id(owner)] = turn = self._turns.get(id(owner), -1) + 1
+        return turn % count
+
+
+class Amount(Protocol):
+    def draw(self, draws: Draws) -> float: ...
+
+
+@dataclass(frozen=True)
+class Fixed:
+    value: float
+
+    def draw(self, draws: Draws) -> float:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Gamma:
+    mean: float
+    cv: float
+
+    def draw(self, draws: Draws) -> float:
+        variance = self.cv * self.cv
+        return draws.gammavariate(1 / variance, self.mean * variance)
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """With `whole`, each whole number from `low` to `high` is as likely as another."""
+
+    low: float
+    high: float
+    whole: bool
+
+    def draw(self, draws: Draws) -> float:
+        if self.whole:
+            return draws.randint(round(self.low), round(self.high))
+        return draws.uniform(self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    values: Sequence[float]
+    in_turn: bool = False
+
+    def draw(self, draws: Draws) -> float:
+        return self.values[draws.pick(self, len(self.values), self.in_turn)]
+
+
+class _Draft:
+    """A program being laid out. `after` stays None for as long as it is a plain chain."""
+
+    __slots__ = (
+        "after",
+        "conversation",
+        "draws",
+        "own_blocks",
+        "shared_blocks",
+        "steps",
+        "tips",
+        "tokens",
+        "turns",
+    )
+
+    def __init__(self, draws: Draws, shared_blocks: int, own_blocks: int | None) -> None:
+        self.draws = draws
+        self.shared_blocks = shared_blocks
+        self.own_blocks = own_blocks
+        self.steps: list[Demand] = []
+        self.after: list[Sequence[int]] | None = None
+        self.tips: Sequence[int] = ()
+        self.tokens = self.turns = 0
+        self.conversation: tuple[int, Sequence[int]] = 0, ()
+        """The tokens of the last LLM call with its answer, and the blocks of its prompt."""
+
+    def add(self, demand: Demand) -> None:
+        if self.after is not None:
+            self.after.append(self.tips)
+            self.tips = (len(self.steps),)
+        self.steps.append(demand)
+        if len(self.steps) > MAX_STEPS:
+            raise InputError(f"a request has more than the limit of {MAX_STEPS:,} steps")
+
+
+class Step(Protocol):
+    def lay(self, draft: _Draft) -> None: ...
+
+
+@dataclass(frozen=True)
+class ToolStep:
+    name: str
+    cpu_s: Amount
+    wait_s: Amount
+    threads: int = 1
+    gil: float = 0.0
+    bandwidth: float = 0.0
+    batch: BatchCost | None = None
+    idempotent: bool = False
+
+    def lay(self, draft: _Draft) -> None:
+        cpu_s, wait_s = self.cpu_s.draw(draft.draws), self.wait_s.draw(draft.draws)
+        draft.add(ToolDemand(self.name, cpu_s, wait_s, self.threads, self.gil, self.bandwidth, self.batch))
+
+
+@dataclass(frozen=True)
+class LlmStep:
+    """`shared_tokens` of the prompt open every prompt of the class.
+
+    With `continues`, the prompt is the request's last prompt and answer, and then `input_tokens` more.
+    """
+
+    input_tokens: Amount
+    output_tokens: Amount
+    shared_tokens: Amount | None = None
+    continues: bool = False
+
+    def lay(self, draft: _Draft) -> None:
+        prompt = max(1, round(self.input_tokens.draw(draft.draws)))
+        answer = max(1, round(self.output_tokens.draw(draft.draws)))
+        shared = 0 if self.shared_tokens is None else round(self.shared_tokens.draw(draft.draws))
+        blocks: Sequence[int] = range(
+            draft.shared_blocks, draft.shared_blocks + min(shared, prompt) // BLOCK_TOKENS
+        )
+        if draft.own_blocks is not None:
+            if self.continues and draft.conversation[0]:
+                prompt, blocks = prompt + draft.conversation[0], draft.conversation[1]
+            draft.tokens += prompt
+            if draft.tokens > MAX_CONVERSATION_TOKENS:
+                raise InputError(
+                    f"a conversation's prompts pass the limit of {MAX_CONVERSATION_TOKENS:,} tokens"
+                )
+            new = range(draft.own_blocks, draft.own_blocks + prompt // BLOCK_TOKENS - len(blocks))
+            blocks, draft.own_blocks = [*blocks, *new], new.stop
+            draft.conversation = prompt + answer, blocks
+        draft.add(LlmDemand(prompt, answer, blocks, BLOCK_TOKENS) if blocks else LlmDemand(prompt, answer))
+
+
+@dataclass(frozen=True)
+class PauseStep:
+    seconds: Amount
+
+    def lay(self, draft: _Draft) -> None:
+        draft.add(Pause(self.seconds.draw(draft.draws)))
+
+
+@dataclass(frozen=True)
+class Repeat:
+    turns: Amount
+    steps: Sequence[Step]
+
+    def lay(self, draft: _Draft) -> None:
+        turns = round(self.turns.draw(draft.draws))
+        # Turns that add no step escape the count of steps. Nested repeats count a step once at each level.
+        draft.turns += turns
+        if draft.turns > 20 * MAX_STEPS:
+            raise InputError(f"a request has more than the limit of {MAX_STEPS:,} steps")
+        for _ in range(turns):
+            for step in self.steps:
+                step.lay(draft)
+
+
+@dataclass(frozen=True)
+class Parallel:
+    branches: Sequence[Sequence[Step]]
+
+    def lay(self, draft: _Draft) -> None:
+        if draft.after is None:
+            draft.after = [(index - 1,) if index else () for index in range(len(draft.steps))]
+            draft.tips = (len(draft.steps) - 1,) if draft.steps else ()
+        if min(len(draft.tips), len(self.branches)) > WIDEST_JOIN:
+            draft.add(Pause(0.0))
+        fork, ends = draft.tips, set[int]()
+        conversation = longest = draft.conversation
+        for branch in self.branches:
+            draft.tips, draft.conversation = fork, conversation
+            for step in branch:
+                step.lay(draft)
+            ends.update(draft.tips)
+            longest = max(longest, draft.conversation, key=lambda pair: pair[0])
+        draft.tips, draft.conversation = sorted(ends), longest
+
+
+@dataclass(frozen=True)
+class OneOf:
+    choices: Sequence[Sequence[Step]]
+    in_turn: bool = False
+
+    def lay(self, draft: _Draft) -> None:
+        for step in self.choices[draft.draws.pick(self, len(self.choices), self.in_turn)]:
+            step.lay(draft)
+
+
+def leaves(steps: Sequence[Step]) -> Iterator[Step]:
+    """The tool, LLM and pause steps, wherever they are nested."""
+    for step in steps:
+        match step:
+            case Repeat(_, inner):
+                yield from leaves(inner)
+            case Parallel(lists) | OneOf(lists):
+                yield from leaves([inner_step for branch in lists for inner_step in branch])
+            case _:
+                yield step
+
+
+def usual_steps(steps: Sequence[Step]) -> float:
+    """The mean number of steps in a request, with a turn that adds none counted as one."""
+    total = 0.0
+    for step in steps:
+        match step:
+            case Repeat(turns, inner):
+                total += _mean(turns) * max(1.0, usual_steps(inner))
+            case Parallel(branches):
+                total += sum(map(usual_steps, branches))
+            case OneOf(choices):
+                total += sum(map(usual_steps, choices)) / len(choices)
+            case _:
+                total += 1
+    return total
+
+
+def _mean(amount: Amount) -> float:
+    match amount:
+        case Fixed(mean) | Gamma(mean):
+            return mean
+        case Uniform(low, high):
+            return (low + high) / 2
+    assert isinstance(amount, Recorded)
+    return sum(amount.values) / len(amount.values)
+
+
+@dataclass(frozen=True)
+class SampledClass:
+    """`number` is its place in the scenario, which keeps its cached blocks apart from other classes'."""
+
+    number: int
+    name: str
+    kind: Kind
+    share: float
+    steps: Sequence[Step]
+    kind_declared: bool = True
+    deadline_s: float | None = None
+
+    @property
+    def uses_llm(self) -> bool:
+        return any(isinstance(step, LlmStep) for step in leaves(self.steps))
+
+    def programs(self, seed: int) -> Iterator[Program]:
+        draws = Draws(f"class {self.number} {seed}")
+        converses = any(isinstance(step, LlmStep) and step.continues for step in leaves(self.steps))
+        shared_blocks = self.number * _BLOCKS_APART**2
+        for own_blocks in itertools.count(shared_blocks + _BLOCKS_APART, _BLOCKS_APART):
+            draft = _Draft(draws, shared_blocks, own_blocks if converses else None)
+            for step in self.steps:
+                step.lay(draft)
+            yield Program(self.name, self.kind, draft.steps, draft.after)
+
+
+@dataclass(frozen=True)
+class RecordedClass:
+    """Requests that were seen, in their order, and again from the start if more are needed."""
+
+    recorded: Sequence[Program]
+    share: float = 1.0
+    kind_declared: bool = True
+    deadline_s: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.recorded[0].name
+
+    @property
+    def kind(self) -> Kind:
+        return self.recorded[0].kind
+
+    @property
+    def uses_llm(self) -> bool:
+        return any(type(step) is LlmDemand for program in self.recorded for step in program.steps)
+
+    def programs(self, seed: int) -> Iterator[Program]:
+        yield from self.recorded
+        # A repeat stands for another user's request, so it must not find the first one's prompt cached.
+        for lap in itertools.count(1):
+            for program in self.recorded:
+                yield program._replace(steps=[_renamed(step, lap << 96) for step in program.steps])
+
+
+def _renamed(step: Demand, offset: int) -> Demand:
+    if isinstance(step, LlmDemand) and step.blocks:
+        return step._replace(blocks=[block + offset for block in step.blocks])
+    return step
