@@ -4,8 +4,8 @@ A policy sees all the cores as one budget. Each call goes to the node that it wo
 with a free worker. If the policy counts cores, each node also keeps to its own:
 
 - A call waits rather than overfill a node, unless the policy is overfilling the whole cluster on purpose.
-- A call of several threads may find its cores scattered. It then closes one node to others, and starts as
-  soon as any has room. The closed node's idle cores leave the budget, or they would be spent elsewhere.
+- A call of several threads may find its cores scattered. It then reserves one node, which takes no other call,
+  and starts as soon as any has room. That node's idle cores leave the budget, or they would be spent elsewhere.
 - A call with more threads than any node has cores counts as filling one of the largest.
 """
 
@@ -40,7 +40,7 @@ class _Node:
         self.cores, self.held, self.budget = cores, held, max(1, cores - held)
 
 
-class Nodes:
+class Placement:
     def __init__(self, strict: bool, weight: Callable[[Call], float]) -> None:
         """`strict` says that the policy counts cores, and `weight` how many it expects a call to use."""
         self._strict = strict
@@ -49,17 +49,25 @@ class Nodes:
         self._slots: dict[str, dict[str, int]] = {}
         self._placed: dict[str, dict[Call, tuple[_Node, float]]] = {}
         """The running calls of each tool, oldest first."""
-        self._closed: dict[_Node, Call] = {}
+        self._reserved_by: dict[_Node, Call] = {}
 
     @property
     def cores(self) -> int:
         return sum(node.cores for node in self._nodes.values())
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._nodes.keys()
+
+    @property
+    def reserved(self) -> int:
+        return sum(node.held for node in self._nodes.values())
+
     def budget(self) -> int:
         """The cores that the policy may use now."""
-        closed = self._closed
+        reserved_by = self._reserved_by
         return sum(
-            min(node.budget, round(node.load)) if node in closed else node.budget
+            min(node.budget, round(node.load)) if node in reserved_by else node.budget
             for node in self._nodes.values()
         )
 
@@ -73,7 +81,7 @@ class Nodes:
         else:
             self._nodes.pop(name, None)
 
-    def hold(self, name: str | None, cores: int) -> None:
+    def hold(self, name: str, cores: int) -> None:
         if name in self._nodes:
             self._nodes[name].size(self._nodes[name].cores, cores)
 
@@ -84,18 +92,22 @@ class Nodes:
             self._slots.pop(pool, None)
 
     def narrow(self, call: Call) -> None:
-        """Or the policy would keep cores on other nodes free for threads that cannot reach them."""
+        """Cut a call's threads to one node's cores, so that the policy keeps none free on other nodes."""
         if self._strict and len(self._nodes) > 1:
             nodes = self._allowed(call.pool) or self._nodes.values()
             call.threads = min(call.threads, max(node.budget for node in nodes))
 
-    def place(self, call: Call, chosen: bool = True) -> Literal["placed", "claimed", "worker", "room"]:
-        """Sets `call.node`, or closes a node for the call, or says what it lacks.
+    def place(
+        self, call: Call, chosen: bool = True, among: Collection[str] | None = None
+    ) -> Literal["placed", "claimed", "worker", "room"]:
+        """Sets `call.node`, or reserves a node for the call, or says what it lacks.
 
-        Only a call that the policy has just `chosen` may overfill the cluster.
+        Only a call that the policy has just `chosen` may overfill the cluster. `among` limits the nodes.
         """
-        allowed, closed, weight = self._allowed(call.pool), self._closed, self._weight(call)
-        free = others = [node for node in allowed if node not in closed] if closed else allowed
+        allowed, reserved_by, weight = self._allowed(call.pool), self._reserved_by, self._weight(call)
+        if among is not None:
+            allowed = [node for node in allowed if node.name in among]
+        free = others = [node for node in allowed if node not in reserved_by] if reserved_by else allowed
         if call.pool is not None and others:
             slots = self._slots[call.pool]
             free = [node for node in others if node.running[call.pool] < slots[node.name]]
@@ -111,7 +123,7 @@ class Nodes:
                 free = fitting
             elif not (chosen and self._overfilled_by(weight)):
                 if call.threads > 1 and (large := [node for node in free if need <= node.budget]):
-                    closed[max(large, key=lambda node: node.room)] = call
+                    reserved_by[max(large, key=lambda node: node.room)] = call
                     return "claimed"
                 return "worker" if any(need <= node.room for node in others) else "room"
         node = min(free, key=lambda node: (node.load + weight) / node.budget)
@@ -142,12 +154,12 @@ class Nodes:
                     node.load += weight - before
 
     def claimants(self) -> list[Call]:
-        """The calls that have closed a node and are still wanted, in the order in which they first did."""
-        return [call for call in self._closed.values() if call.state == "parked"]
+        """The calls that have reserved a node and are still wanted, in the order in which they first did."""
+        return [call for call in self._reserved_by.values() if call.state == "parked"]
 
     def reopen(self) -> list[Call]:
-        """Open every node. Place the calls that this returns before any other."""
-        claimants, self._closed = self.claimants(), {}
+        """End every reservation. Place the calls that this returns before any other."""
+        claimants, self._reserved_by = self.claimants(), {}
         return claimants
 
     def demand(self, call: Call, calls: int, names: Collection[str]) -> dict[str, int]:
@@ -179,7 +191,7 @@ class Nodes:
 
     def _overfilled_by(self, weight: float) -> bool:
         """Whether the cluster has no room for it, wherever the workers are."""
-        rooms = [node.room for node in self._nodes.values() if node not in self._closed]
+        rooms = [node.room for node in self._nodes.values() if node not in self._reserved_by]
         if weight <= 1:
             return all(weight > room for room in rooms)
         loaded = any(node.calls for node in self._nodes.values())

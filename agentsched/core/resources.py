@@ -1,8 +1,11 @@
-"""What a tool call needs besides the policy's word: a worker, and on a cluster room on a node.
+"""What a call needs besides the policy's consent: its capacities, a worker, and room on a node.
 
-A call that lacks one is parked here, and holds no core. When a worker is free it is recalled: the policy is
-asked about it again. One that has closed a node to others starts unasked once there is room, so that its wait
-is never in vain.
+A call that lacks one is parked here, and holds no core. When what it lacked is free, it is recalled: the policy
+is asked about it again. A multi-core call reserves a node while it waits, and starts as soon as a node has
+enough free cores, without asking the policy again.
+
+One machine is a cluster with the single node `HOME`. There the policy's own count of cores is the node's, so
+placement is skipped.
 """
 
 import sys
@@ -10,11 +13,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from agentsched.core.capacities import Capacities
 from agentsched.core.lines import CallLine
-from agentsched.core.placement import Nodes
+from agentsched.core.placement import Placement
 from agentsched.core.policy import Rules, Usage
-from agentsched.core.work import Call
-from agentsched.metrics.summary import bounded_name
+from agentsched.core.work import HOME, Call, bounded_name
 
 
 @dataclass(slots=True)
@@ -26,78 +29,66 @@ class _Pool:
 
 
 class Resources:
-    def __init__(self, rules: Rules, cores: int) -> None:
-        self.cores = cores
-        self.reserved = 0
-        self.usage = Usage(cores)
-        self.nodes: Nodes | None = None
+    def __init__(self, rules: Rules, nodes: Mapping[str, int]) -> None:
+        self.places = list(nodes) != [HOME]
+        """Whether a call has to be given a node."""
+        self.capacities = Capacities()
+        self.placement = Placement(rules.tool_threads is not None, rules.dispatch.weight)
+        for name, cores in nodes.items():
+            self.placement.set(name, cores)
+        self.cores = self.placement.cores
+        self.usage = Usage(max(1, self.cores))
         self.pools: dict[str | None, _Pool] = {}
         """Under None are the calls that need no worker and have found no node."""
         self.worker_waits: Counter[str] = Counter()
         """For each call name, how many calls the policy would have started but for a worker."""
         self._rules = rules
-        self._counts_cores = rules.tool_threads is not None
 
-    def resize(self, pool: str, slots: int | Mapping[str, int]) -> None:
-        """The pool's live workers can now run this many calls at once, the running ones included.
-
-        With nodes, there is a number for each node on which the pool may have workers.
-        """
-        if not isinstance(slots, int):
-            assert self.nodes is not None
-            self.nodes.resize(pool, slots)
-            slots = sum(slots.values())
-        elif self.nodes is not None and not slots:
-            self.nodes.resize(pool, {})
-        self._pool(pool).slots = slots
-        if not slots and not self.demand(pool):
-            del self.pools[pool]
-
-    def reserve(self, cores: int, node: str | None = None) -> None:
-        """Something else, such as an LLM on the CPU, now holds this many cores. Tools always keep one."""
-        if self.nodes is None:
-            self.reserved = cores
-        else:
-            self.nodes.hold(node, cores)
-        self._count_cores()
-
-    def set_cores(self, cores: int) -> None:
-        """The one machine now gives this run so many cores. Calls that are running go on."""
-        if cores != self.cores:
+    def set_node(self, name: str, cores: int) -> None:
+        """A node has joined, or this run's share of it has changed. With 0 it has left: report its calls done."""
+        self.placement.set(name, cores)
+        if (cores := self.placement.cores) != self.cores:
             self.cores = cores
             self._rules.admission.cores_changed(max(1, cores))
         self._count_cores()
 
-    def set_node(self, name: str, cores: int) -> None:
-        """A node has joined, or its budget has changed. With 0 it has left: report its calls done.
+    def reserve(self, cores: int, node: str = HOME) -> None:
+        """Something else, such as an LLM on the CPU, now holds this many cores. Tools always keep one."""
+        self.placement.hold(node, cores)
+        self._count_cores()
 
-        From the first of these on, which must come before any call, the nodes' cores are all there are.
-        """
-        self.nodes = self.nodes or Nodes(self._counts_cores, self._rules.dispatch.weight)
-        self.nodes.set(name, cores)
-        self.set_cores(self.nodes.cores)
+    def resize(self, pool: str, slots: Mapping[str, int]) -> None:
+        """How many calls the pool's live workers can run at once, on each node where it may have workers."""
+        self.placement.resize(pool, slots)
+        self._pool(pool).slots = total = sum(slots.values())
+        if not total and not self._demand(pool):
+            del self.pools[pool]
 
-    def demand(self, pool: str) -> int:
-        """How many of the pool's slots the policy would use now if there were enough."""
-        state = self._pool(pool)
-        return state.running + state.recalled + len(state.parked) + len(self._claimants(pool))
-
-    def demand_by_node(self, pool: str, nodes: Collection[str]) -> dict[str, int]:
-        """The same for each of these nodes, or nothing if no call is parked."""
+    def demand(self, pool: str, nodes: Collection[str]) -> dict[str, int]:
+        """The slots of the pool that the policy would use on each of these nodes, if it lacks any."""
+        if not self.places:
+            demand = self._demand(pool)
+            return {HOME: demand} if demand > self.pools[pool].slots else {}
         parked, claimants = self._pool(pool).parked, self._claimants(pool)
-        if self.nodes is None or (call := claimants[0] if claimants else parked.first()) is None:
+        if (call := claimants[0] if claimants else parked.first()) is None:
             return {}
-        return self.nodes.demand(call, len(parked) + len(claimants), nodes)
+        return self.placement.demand(call, len(parked) + len(claimants), nodes)
 
     def claim(self, call: Call, chosen: bool = True) -> bool:
         """Give the call what it needs, or park it. `chosen` says that the policy has just taken it."""
+        nodes = None if call.only_node is None else [call.only_node]
         pool = self._pool(call.pool)
-        if self.nodes is None:
-            answer = "placed" if pool.running < pool.slots else "worker"
+        if call.needs and not (nodes := self.capacities.nodes_for(call, nodes or self.placement.names)):
+            call.state = "parked"
+            return False
+        if self.places and call.kind == "tool":
+            answer = self.placement.place(call, chosen, nodes)
         else:
-            answer = self.nodes.place(call, chosen)
+            answer = "placed" if call.pool is None or pool.running < pool.slots else "worker"
         if answer == "placed":
             pool.running += call.pool is not None
+            if call.needs:
+                self.capacities.hold(call)
             return True
         call.state = "parked"
         if answer == "claimed":
@@ -112,38 +103,48 @@ class Resources:
     def release(self, call: Call) -> None:
         if call.pool is not None:
             self.pools[call.pool].running -= 1
-        if self.nodes is not None:
-            self.nodes.release(call)
+        if call.needs:
+            self.capacities.release(call)
+        if self.places and call.kind == "tool":
+            self.placement.release(call)
 
     def forget(self, call: Call) -> None:
         """The call is parked or recalled, and is about to be neither."""
+        if call.needs and self.capacities.forget(call):
+            return
         if call.state == "parked":
             self._pool(call.pool).parked.discard(call)
         else:
             self._pool(call.pool).recalled -= 1
 
-    def due(self, nodes: Nodes) -> Iterator[Call]:
-        """The calls that had closed a node and now have their place. Start each before asking for more."""
-        nodes.reweigh()
-        yield from (call for call in nodes.reopen() if self.claim(call, chosen=False))
+    def due(self) -> Iterator[Call]:
+        """The calls that had reserved a node and now have their place. Start each before asking for more."""
+        self.placement.reweigh()
+        yield from (call for call in self.placement.reopen() if self.claim(call, chosen=False))
         self._count_cores()
-        if (homeless := self._pool(None)).parked:
-            homeless.slots = self.cores and (nodes.idle() + 1 if self._counts_cores else sys.maxsize)
+        if (unplaced := self._pool(None)).parked:
+            counts_cores = self._rules.tool_threads is not None
+            unplaced.slots = self.cores and (self.placement.idle() + 1 if counts_cores else sys.maxsize)
 
     def recall(self) -> list[Call]:
-        calls = []
+        calls = list(self.capacities.recall(self.placement.names)) if self.capacities.any_parked else []
         for pool in self.pools.values():
             while pool.running + pool.recalled < pool.slots and (call := pool.parked.pop_first()):
-                call.state = "recalled"
                 pool.recalled += 1
                 calls.append(call)
+        for call in calls:
+            call.state = "recalled"
         return calls
 
+    def _demand(self, pool: str) -> int:
+        state = self._pool(pool)
+        return state.running + state.recalled + len(state.parked) + len(self._claimants(pool))
+
     def _claimants(self, pool: str) -> list[Call]:
-        return [] if self.nodes is None else [call for call in self.nodes.claimants() if call.pool == pool]
+        return [call for call in self.placement.claimants() if call.pool == pool] if self.places else []
 
     def _count_cores(self) -> None:
-        self.usage.cores = max(1, self.cores - self.reserved if self.nodes is None else self.nodes.budget())
+        self.usage.cores = max(1, self.placement.budget())
 
     def _pool(self, name: str | None) -> _Pool:
         if name not in self.pools:

@@ -1,14 +1,14 @@
 """The scheduler: events in, decisions out. It reads no clock and does no I/O.
 
-A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, `report`, and changes to the
-`resources`), then calls `decide` and carries out what comes back, before it reports anything else. Events
+A driver reports what happened (`arrive`, `leave`, `ready`, `withdraw`, `done`, the `report`s, and changes to
+the `resources`), then calls `decide` and carries out what comes back, before it reports anything else. Events
 that happen at one instant are reported together, so that a batch is seen whole.
 
     request   new -> waiting -> admitted -> leaving -> gone
                         `------------------------------^     rejected, or cancelled in the line
 
     call      new -> queued -----------> running -> gone
-                        `-> parked <-> recalled -^           it waits for a worker, or for room on a node
+                        `-> parked <-> recalled -^           it waits for a capacity, a worker or a node
 
 - A slot is freed when the work has stopped. A request that leaves with calls running stays `leaving`,
   and keeps its admission, until the last of them is done.
@@ -19,13 +19,15 @@ Any other transition is a fault of the driver or the policy, and raises `Protoco
 
 import math
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from heapq import heapify, heappop, heappush
 
 from agentsched.core.decisions import Admit, Decision, Expire, Reject, Start, Stop, Wake
-from agentsched.core.events import Cost, LlmLoad, Watcher
+from agentsched.core.events import Cost, LlmLoad, Observer, Occupancy
+from agentsched.core.kv_history import KvHistory
 from agentsched.core.policy import Rules
 from agentsched.core.resources import Resources
-from agentsched.core.work import STATUSES, Call, Request, Status
+from agentsched.core.work import HOME, STATUSES, Call, Request, Status
 
 
 class ProtocolError(RuntimeError):
@@ -33,17 +35,24 @@ class ProtocolError(RuntimeError):
 
 
 class Scheduler:
-    def __init__(self, rules: Rules, cores: int, max_queue: int | None = None) -> None:
-        self.resources = Resources(rules, cores)
+    def __init__(
+        self,
+        rules: Rules,
+        cores: int | Mapping[str, int],
+        max_queue: int | None = None,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        """`cores` are those of one machine, or of each node that a cluster has at first."""
+        self.resources = Resources(rules, {HOME: cores} if isinstance(cores, int) else cores)
         self.usage = self.resources.usage
         self.counts: dict[str, int] = dict.fromkeys(("offered", *STATUSES), 0)
-        self.watcher: Watcher | None = None
-        self.sticky = rules.sticky
 
         self._max_queue = max_queue
         self._admission = rules.admission
         self._dispatch = rules.dispatch
         self._learner = rules.learner
+        self._observers = tuple(observers)
+        self._sticky = rules.sticky
         self._newly_due: list[Request] = []
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._admitted: dict[int, Request] = {}
@@ -51,6 +60,7 @@ class Scheduler:
         self._deadlines: list[tuple[float, int]] = []
         self._decisions: list[Decision] = []
         self._wake_s: float | None = None
+        self._sample_s: float | None = None
 
     @property
     def waiting(self) -> int:
@@ -63,7 +73,7 @@ class Scheduler:
     @property
     def learns(self) -> bool:
         """Whether costs and loads are worth gathering."""
-        return self._learner is not None
+        return self._learner is not None or bool(self._observers)
 
     def wanted_cores(self, most: int, engine: int = 1) -> int:
         """How many cores the run could use now, if it had up to `most`.
@@ -71,7 +81,7 @@ class Scheduler:
         Whatever has reserved cores would use `engine`. A waiting request counts as one, since more cores may
         raise the cap that holds it back.
         """
-        wanted: float = len(self._waiting) + (engine if self.resources.reserved else 0)
+        wanted: float = len(self._waiting) + (engine if self.resources.placement.reserved else 0)
         for request in self._admitted.values():
             if wanted >= most:
                 break
@@ -79,7 +89,7 @@ class Scheduler:
             wanted += sum(map(self._dispatch.weight, calls))
         return min(most, math.ceil(wanted))
 
-    def arrive(self, request: Request) -> None:
+    def arrive(self, now_s: float, request: Request) -> None:
         _expect(request, "new")
         request.state = "waiting"
         self.counts["offered"] += 1
@@ -88,20 +98,22 @@ class Scheduler:
         if request.deadline_s is not None:
             heappush(self._deadlines, (request.deadline_s, request.id))
             self._newly_due.append(request)
+        for observer in self._observers:
+            observer.request_arrived(now_s, request)
 
-    def leave(self, request: Request, status: Status) -> None:
+    def leave(self, now_s: float, request: Request, status: Status) -> None:
         """The request has its outcome. Its queued calls are dropped, and its running ones told to stop."""
         if request.state != "waiting":
             _expect(request, "admitted")
         self.counts[status] += 1
         if self._learner is not None:
-            self._learner.request_left(request, status)
+            self._learner.request_left(now_s, request, status)
         if request.calls:
             for call in list(request.calls.values()):
-                self.withdraw(call)
+                self.withdraw(now_s, call)
         request.state = "leaving"
-        if self.watcher is not None:
-            self.watcher.request_left(request)
+        for observer in self._observers:
+            observer.request_left(now_s, request, status)
         if not request.calls:
             self._release(request)
 
@@ -115,17 +127,20 @@ class Scheduler:
         if call.kind == "tool":
             if not call.prefill:
                 request.used_tool = True
-            if call.threads > 1 and self.resources.nodes is not None:
-                self.resources.nodes.narrow(call)
-        elif request.used_tool and not request.left_cpu_stage:
-            request.left_cpu_stage = True
-            self._admission.left_cpu_stage(request)
+            if call.threads > 1 and self.resources.places:
+                self.resources.placement.narrow(call)
+        else:
+            if request.kv_history is None:
+                request.kv_history = KvHistory(request.id, self._sticky)
+            if request.used_tool and not request.left_cpu_stage:
+                request.left_cpu_stage = True
+                self._admission.left_cpu_stage(request)
         self._queued += 1
         self._dispatch.add(call)
-        if self.watcher is not None:
-            self.watcher.call_ready(now_s, call)
+        for observer in self._observers:
+            observer.call_ready(now_s, call)
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, now_s: float, call: Call) -> None:
         """The caller gave up. A running call keeps its slots until it is reported `done`."""
         if call.state == "running":
             self._decisions.append(Stop(call))
@@ -137,8 +152,8 @@ class Scheduler:
             self._dispatch.remove(call)
         call.state = "gone"
         del call.request.calls[call.id]
-        if self.watcher is not None:
-            self.watcher.call_withdrawn(call)
+        for observer in self._observers:
+            observer.call_withdrawn(now_s, call)
 
     def done(self, now_s: float, call: Call, cost: Cost | None = None) -> None:
         """The call's work has stopped, with or without a result."""
@@ -146,35 +161,44 @@ class Scheduler:
         call.state = "gone"
         if not call.batched:
             self.usage.threads -= call.threads
-            if call.pool is not None or call.node is not None:
+            if call.pool is not None or call.needs or self.resources.places:
                 self.resources.release(call)
         if self._learner is not None:
-            self._learner.call_ended(now_s, call, cost)
+            learned = cost
+            for observer in self._observers:
+                learned = learned and observer.corrected_cost(now_s, call, learned)
+            self._learner.call_ended(now_s, call, learned)
         request = call.request
         del request.calls[call.id]
-        if self.watcher is not None:
-            self.watcher.call_ended(now_s, call)
+        for observer in self._observers:
+            observer.call_ended(now_s, call, cost)
         if request.state == "leaving" and not request.calls:
             self._release(request)
 
-    def adopted(self, call: Call, cost: Cost) -> None:
-        """Work that began on an idle core has answered the call. If it had ended, the call is still new."""
+    def adopted(self, now_s: float, call: Call, cost: Cost) -> None:
+        """Speculation has answered the call. If that work had already ended, the call is still new."""
         call.request.used_tool = True
         if self._learner is not None:
-            self._learner.call_adopted(call, cost)
+            self._learner.call_adopted(now_s, call, cost)
 
-    def report(self, now_s: float, load: LlmLoad, busy_cores: float | None = None) -> None:
+    def report_load(self, now_s: float, load: LlmLoad, origin_s: float = 0.0) -> None:
+        """The back end's latest sample. `origin_s` is what its clock reads at the driver's time 0."""
+        if self._learner is None or (load.taken_s is not None and load.taken_s == self._sample_s):
+            return
+        waiting, kv_usage, kv_tokens, self._sample_s = load
+        taken_s = now_s if load.taken_s is None else load.taken_s - origin_s
+        self._learner.server_reported(now_s, LlmLoad(waiting, kv_usage, kv_tokens, taken_s))
+
+    def report_host(self, now_s: float, busy_cores: float | None) -> None:
         if self._learner is not None:
-            self._learner.server_reported(now_s, load)
-            if busy_cores is not None:
-                self._learner.host_reported(now_s, busy_cores)
+            self._learner.host_reported(now_s, busy_cores)
 
     def decide(self, now_s: float) -> list[Decision]:
         if self._deadlines:
             self._expire(now_s)
         resources = self.resources
-        if resources.nodes is not None:
-            for call in resources.due(resources.nodes):
+        if resources.places:
+            for call in resources.due():
                 self._start(now_s, call)
         if resources.pools:
             for call in resources.recall():
@@ -190,6 +214,10 @@ class Scheduler:
             wake_s = again_s if wake_s is None else min(wake_s, again_s)
         if self._deadlines:
             wake_s = min(self._deadlines[0][0], math.inf if wake_s is None else wake_s)
+        for observer in self._observers:
+            occupancy = Occupancy(resources.cores, self.usage.threads, len(self._waiting))
+            if (again_s := observer.decided(now_s, occupancy)) is not None:
+                wake_s = again_s if wake_s is None else min(wake_s, again_s)
         if wake_s != self._wake_s:
             self._wake_s = wake_s
             if wake_s is not None:
@@ -202,12 +230,12 @@ class Scheduler:
         newly_due, self._newly_due = self._newly_due, []
         for request in newly_due:
             if request.state == "waiting" and (reason := self._admission.hopeless(now_s, request)):
-                self._reject(request, reason)
+                self._reject(now_s, request, reason)
         deadlines = self._deadlines
         while deadlines and deadlines[0][0] <= now_s:
             _, id = heappop(deadlines)
             if id in self._waiting:
-                self._reject(self._waiting[id], "its deadline passed while it waited for admission")
+                self._reject(now_s, self._waiting[id], "its deadline passed while it waited for admission")
             elif id in self._admitted and self._admitted[id].state == "admitted":
                 self._decisions.append(Expire(self._admitted[id]))
         # Far-off deadlines of requests that have left would otherwise pile up in a long-lived service.
@@ -224,12 +252,12 @@ class Scheduler:
             self._decisions.append(Admit(request))
         while self._max_queue is not None and len(self._waiting) > self._max_queue:
             newest = next(reversed(self._waiting.values()))
-            self._reject(newest, f"the queue is full ({self._max_queue} requests are waiting)")
+            self._reject(now_s, newest, f"the queue is full ({self._max_queue} requests are waiting)")
 
     def _start_calls(self, now_s: float) -> None:
         while self._queued and (call := self._dispatch.take(now_s, self.usage)):
             self._leave_queue(call)
-            needs_nothing = call.pool is None and (self.resources.nodes is None or call.kind != "tool")
+            needs_nothing = call.pool is None and not (call.needs or self.resources.places)
             if needs_nothing or self.resources.claim(call):
                 self._start(now_s, call)
 
@@ -244,9 +272,9 @@ class Scheduler:
             self._leave_queue(batched_call)
             batched_call.state, batched_call.start_s, batched_call.batched = "running", now_s, True
             batched_call.node = call.node
-        if self.watcher is not None:
+        for observer in self._observers:
             for started in (call, *batched_calls):
-                self.watcher.call_started(now_s, started)
+                observer.call_started(now_s, started)
         self._decisions.append(Start(call, batched_calls))
 
     def _leave_queue(self, call: Call) -> None:
@@ -256,8 +284,8 @@ class Scheduler:
             _expect(call, "queued")
         self._queued -= 1
 
-    def _reject(self, request: Request, reason: str) -> None:
-        self.leave(request, "rejected")
+    def _reject(self, now_s: float, request: Request, reason: str) -> None:
+        self.leave(now_s, request, "rejected")
         self._decisions.append(Reject(request, reason))
 
     def _release(self, request: Request) -> None:

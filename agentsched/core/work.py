@@ -1,6 +1,6 @@
 """Requests and calls as the scheduler sees them. Nothing here tells what a call will cost."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,14 +11,23 @@ Status = Literal["completed", "failed", "rejected", "cancelled"]
 
 KINDS: tuple[Kind, ...] = ("cpu", "gpu")
 STATUSES: tuple[Status, ...] = ("completed", "failed", "rejected", "cancelled")
+HOME = ""
+"""The name of the only node when there is one machine."""
+
+_MOST_NAMES = 256
+
+
+def bounded_name(name: str, known: Collection[object]) -> str:
+    """A service's names come from its callers. Any beyond the first few hundred are counted together."""
+    return name if name in known or len(known) < _MOST_NAMES else "other"
 
 
 @dataclass(slots=True, eq=False)
 class Request:
     """One run of an agent. `name` is its class in reports, and `kind` the resource that it leans on.
 
-    `deadline_s` is a time on the driver's clock. `marks` are the driver's notes on how it was served,
-    and `kv_history` those on its KV cache. Only the scheduler writes the fields after them.
+    `deadline_s` is a time on the driver's clock. `marks` are the driver's notes on how it was served.
+    Only the scheduler writes the fields after them.
     """
 
     id: int
@@ -27,13 +36,14 @@ class Request:
     arrival_s: float
     deadline_s: float | None = None
     marks: tuple[str, ...] = ()
-    kv_history: KvHistory | None = None
 
     state: Literal["new", "waiting", "admitted", "leaving", "gone"] = "new"
     admitted_s: float | None = None
     used_tool: bool = False
     left_cpu_stage: bool = False
     calls: dict[int, "Call"] = field(default_factory=dict)
+    kv_history: KvHistory | None = None
+    """Made at its first LLM call. The back end keeps it up to date."""
     group: str = ""
     """Its class as `auto` counts it: the name, unless too many names are present."""
 
@@ -43,9 +53,10 @@ class Call:
     """A tool call or an LLM call. Ids rise in the order in which calls become ready.
 
     `pool` names the workers that can run it, or is None when it needs none. Up to `most_together` calls
-    with the same `batch_key` can run as one. `tokens` is about how much KV cache an LLM call will need.
-    A `prefill` on the CPU takes cores as a tool call does, but is a part of an LLM call.
-    Only the scheduler writes the fields after it.
+    with the same `batch_key` can run as one. `tokens` estimates the length of an LLM call's prompt.
+    A `prefill` on the CPU takes cores as a tool call does, but is a part of an LLM call. `needs` has the
+    amount of each capacity that it holds while it runs, and `only_node` pins it to a node.
+    Only the scheduler writes the fields after that.
     """
 
     id: int
@@ -58,12 +69,14 @@ class Call:
     batch_key: Hashable = None
     tokens: int = 0
     prefill: bool = False
+    needs: Mapping[str, float] | None = None
+    only_node: str | None = None
 
     state: Literal["new", "queued", "parked", "recalled", "running", "gone"] = "new"
     ready_s: float = 0.0
     start_s: float | None = None
-    node: str | None = None
-    """Where a tool call runs, if there are nodes."""
+    node: str = HOME
+    """Where a tool call runs."""
     waited_for_worker: bool = False
     batched: bool = False
-    """It runs as one with another call, on that call's threads and worker."""
+    """It runs in another call's batch, on that call's threads and worker."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from agentsched.core.errors import LlmError
-from agentsched.core.events import LlmLoad, Watcher
+from agentsched.core.events import LlmLoad, Observer
 from agentsched.core.kv_history import KvHistory
 from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
@@ -89,10 +89,10 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class Keeping(Protocol):
+class KvManaged(Protocol):
     """A back end whose KV cache is ours to manage."""
 
-    def keeper(self) -> Watcher | None:
+    def kv_observer(self) -> Observer | None:
         """A new one for a run, which is to watch its scheduler, if the rule needs one."""
 
 

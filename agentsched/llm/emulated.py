@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentsched.core.errors import LlmError
-from agentsched.core.events import LlmLoad, Watcher
+from agentsched.core.events import LlmLoad, Observer
 from agentsched.core.kv_history import KvHistory
 from agentsched.features.kv import KvRule
 from agentsched.features.kv.eviction import Advice
@@ -69,7 +69,7 @@ class EmulatedLlm:
         self._fail_all("a new run began")
         self._fleet, self._forecast = Fleet(self._profile, self._replicas, self._kv), None
 
-    def keeper(self) -> Watcher | None:
+    def kv_observer(self) -> Observer | None:
         return observer_for(self._kv, self._core_wait, self._advise)
 
     async def recipe(self) -> Recipe:

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict, deque
 from itertools import accumulate
 from typing import Any
 
-from agentsched.core.work import STATUSES
+from agentsched.core.work import STATUSES, bounded_name
 from agentsched.metrics.records import RequestRecord, Span
-from agentsched.metrics.summary import bounded_name, stats
+from agentsched.metrics.summary import stats
 
 BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 500.0)
 RECENT = 1000

@@ -4,24 +4,17 @@ import math
 from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from agentsched.core.work import STATUSES
+from agentsched.core.work import STATUSES, bounded_name
 from agentsched.metrics.digest import Digest
 from agentsched.metrics.records import WASTED_GUESS, Basis, RequestRecord, Span
 
 TRUNCATED = "truncated"
 """The mark of a request with an LLM reply that was cut off."""
-
-_MOST_NAMES = 256
-
-
-def bounded_name(name: str, known: Collection[object]) -> str:
-    """A service's names come from its callers. Any beyond the first few hundred are counted together."""
-    return name if name in known or len(known) < _MOST_NAMES else "other"
 
 
 def nearest_rank(ordered: Sequence[float], percent: int) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from agentsched.core.errors import InputError, LlmError
-from agentsched.core.events import LlmLoad, Watcher
+from agentsched.core.events import LlmLoad, Observer
 from agentsched.core.kv_history import KvHistory
 from agentsched.features.kv.runtime.adviser import Adviser
 from agentsched.features.prefill.routing import Outlook
@@ -104,8 +104,8 @@ class LocalLlm:
         assert self._forecast is not None
         return self._forecast.outlook(prompt, kv_history)
 
-    def keeper(self) -> Watcher | None:
-        return self._adviser.keeper()
+    def kv_observer(self) -> Observer | None:
+        return self._adviser.kv_observer()
 
     def begin(self, cores: CoreBudget) -> None:
         self._cores = cores

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from agentsched.core.events import Watcher
-from agentsched.core.work import Call, Request
+from agentsched.core.events import Cost, Observer
+from agentsched.core.work import Call, Request, Status
 from agentsched.features.kv import KvRule
 from agentsched.features.kv.eviction import Advice
 from agentsched.features.kv.reuse_prediction import CallState, Reuse
@@ -20,7 +20,7 @@ _SLACK_S = 1e-6
 _MOST_TOOLS = 1024
 
 
-def observer_for(rule: KvRule, core_wait: bool, advise: Advise) -> Watcher | None:
+def observer_for(rule: KvRule, core_wait: bool, advise: Advise) -> Observer | None:
     """`lru` needs no advice."""
     if rule == "ttl":
         return TtlObserver(advise, core_wait)
@@ -43,7 +43,7 @@ class _Pause:
     """Set while the program has tool calls, and all of them wait for a core."""
 
 
-class TtlObserver:
+class TtlObserver(Observer):
     """A pause is learned without its wait for a core. With `core_wait`, the wait of this pause is added."""
 
     def __init__(self, advise: Advise, core_wait: bool = True) -> None:
@@ -79,7 +79,7 @@ class TtlObserver:
         if (pause := self._pauses.get(call.request.id)) and pause.waiting_since_s is not None:
             self._review(now_s, call.request, pause)
 
-    def call_ended(self, now_s: float, call: Call) -> None:
+    def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
         request, kv_history = call.request, call.request.kv_history
         if call.kind == "llm" and request.id in self._turns:
             self._turns[request.id] += 1
@@ -92,12 +92,12 @@ class TtlObserver:
         elif request.id in self._pauses and request.calls:
             self._review(now_s, request, self._pauses[request.id])
 
-    def call_withdrawn(self, call: Call) -> None:
+    def call_withdrawn(self, now_s: float, call: Call) -> None:
         self._in_line.pop(call.id, None)
         if _is_turn(call) and call.request.id in self._turns:
             self._advise(Advice(call.request.id, "away"))
 
-    def request_left(self, request: Request) -> None:
+    def request_left(self, now_s: float, request: Request, status: Status) -> None:
         self._pauses.pop(request.id, None)
         if request.id in self._turns:
             self.pins.finished(self._turns.pop(request.id))
@@ -123,7 +123,7 @@ class TtlObserver:
         return max(0.0, call.ready_s + pace.of(self._in_line[call.id]) - now_s) if pace else 0.0
 
 
-class WorkflowObserver:
+class WorkflowObserver(Observer):
     def __init__(self, advise: Advise) -> None:
         self.reuse = Reuse()
         self._advise = advise
@@ -143,17 +143,14 @@ class WorkflowObserver:
         self._states[request.id] = state
         self._review(request)
 
-    def call_started(self, now_s: float, call: Call) -> None:
-        """It makes no difference to the prediction."""
+    def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
+        self.call_withdrawn(now_s, call)
 
-    def call_ended(self, now_s: float, call: Call) -> None:
-        self.call_withdrawn(call)
-
-    def call_withdrawn(self, call: Call) -> None:
+    def call_withdrawn(self, now_s: float, call: Call) -> None:
         if call.kind == "llm" and call.request.id in self._states:
             self._review(call.request)
 
-    def request_left(self, request: Request) -> None:
+    def request_left(self, now_s: float, request: Request, status: Status) -> None:
         if state := self._states.pop(request.id, None):
             self.reuse.moved(state, None)
             self._advise(Advice(request.id, "gone"))

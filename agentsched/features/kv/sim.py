@@ -1,6 +1,6 @@
 """Joins the rule for the KV cache to a simulated run."""
 
-from agentsched.core.events import Watcher
+from agentsched.core.events import Observer
 from agentsched.features.kv.eviction import Advice
 from agentsched.features.kv.observers import observer_for
 from agentsched.gpu.fleet import Fleet
@@ -13,7 +13,7 @@ def fleet(system: System, server: Server) -> Fleet:
     return Fleet(server.profile, server.replicas, system.kv)
 
 
-def keeper(system: System, advised: Fleet | None, clock: SimClock, gpu_alarm: Alarm) -> Watcher | None:
+def keeper(system: System, advised: Fleet | None, clock: SimClock, gpu_alarm: Alarm) -> Observer | None:
     if advised is None:
         return None
 

@@ -1,4 +1,4 @@
-"""A scheduler that also sets the CPU clock. It extends the plain one so as not to slow it."""
+"""DVFS: an observer of the scheduler that asks a governor for a CPU clock after each round of decisions."""
 
 import math
 from bisect import bisect_left
@@ -7,17 +7,14 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Protocol
 
-from agentsched.core.decisions import Decision, Start, Wake
 from agentsched.core.errors import InputError
-from agentsched.core.events import Cost
-from agentsched.core.policy import Rules
-from agentsched.core.scheduler import Scheduler
+from agentsched.core.events import Cost, Observer, Occupancy
 from agentsched.core.work import Call, Request, Status
 from agentsched.features.power.governors import Activity, Governor, SlackGovernor, name_of
 from agentsched.features.power.power_model import Stay
 
 
-class Dial(Protocol):
+class ClockControl(Protocol):
     """The CPU's clock, as a driver offers it."""
 
     @property
@@ -39,20 +36,12 @@ class Dial(Protocol):
         """The governor or `turn` raised. Raise it again, or go back to the full clock and carry on."""
 
 
-class GovernedScheduler(Scheduler):
-    """`stays` count from the first arrival with at least `first_id`, at or after `first_s`."""
+class Dvfs(Observer):
+    """`stays` has the time at each clock, from the first arrival with at least `first_id` and `first_s`."""
 
     def __init__(
-        self,
-        rules: Rules,
-        cores: int,
-        max_queue: int | None,
-        governor: Governor,
-        dial: Dial,
-        first_id: int = 0,
-        first_s: float = 0.0,
+        self, governor: Governor, dial: ClockControl, first_id: int = 0, first_s: float = 0.0
     ) -> None:
-        super().__init__(rules, cores, max_queue)
         self.clock = 1.0
         self.stays: dict[float, Stay] = {}
         self._governor: Governor | None = governor
@@ -60,14 +49,13 @@ class GovernedScheduler(Scheduler):
         self._slack = governor if isinstance(governor, SlackGovernor) else None
         self._since_last: dict[float, Stay] = {}
         """The time since the machine emptied, which is part of the run only if another request comes."""
-        self._empty = True
+        self._empty, self._begun = True, False
         self._dial = dial
         self._first: tuple[int, float] | None = first_id, first_s
         self._changes = 0
         self._arrivals_s: OrderedDict[int, float] = OrderedDict()
         self._completed_s: list[float] = []
-        self._queued_tools: set[int] = set()
-        self._llm_calls = 0
+        self._queued_tools = self._llm_calls = 0
         self._cpu_s = 0.0
         self._booked_s = self._booked_busy_s = 0.0
         self._llm_ran = False
@@ -76,10 +64,6 @@ class GovernedScheduler(Scheduler):
         self._alarm_s: float | None = None
         if begin := getattr(governor, "begin", None):
             begin(tuple(dial.clocks))
-
-    @property
-    def learns(self) -> bool:
-        return True
 
     def figures(self) -> dict[str, Any]:
         seconds = {clock: stay.wall_s for clock, stay in sorted(self.stays.items())}
@@ -93,75 +77,67 @@ class GovernedScheduler(Scheduler):
             "clock_s": {f"{clock:.4g}": s for clock, s in seconds.items() if s},
         }
 
-    def arrive(self, request: Request) -> None:
-        super().arrive(request)
+    def request_arrived(self, now_s: float, request: Request) -> None:
         self._arrivals_s[request.id] = request.arrival_s
         for clock, stay in self._since_last.items():
             _add(self.stays, clock, stay)
         self._since_last.clear()
-        self._empty = False
+        self._empty, self._begun = False, True
         if self._first is not None and request.id >= self._first[0] and request.arrival_s >= self._first[1]:
             self._book(request.arrival_s)
             self._first, self._changes, self._booked_s = None, 0, request.arrival_s
 
-    def leave(self, request: Request, status: Status) -> None:
-        super().leave(request, status)
+    def request_left(self, now_s: float, request: Request, status: Status) -> None:
         arrival_s = self._arrivals_s.pop(request.id)
         if status == "completed":
             self._completed_s.append(arrival_s)
 
-    def ready(self, now_s: float, call: Call) -> None:
-        super().ready(now_s, call)
-        if call.kind == "tool":
-            self._queued_tools.add(call.id)
+    def call_ready(self, now_s: float, call: Call) -> None:
+        self._queued_tools += call.kind == "tool"
 
-    def withdraw(self, call: Call) -> None:
-        super().withdraw(call)
-        self._queued_tools.discard(call.id)
+    def call_withdrawn(self, now_s: float, call: Call) -> None:
+        self._queued_tools -= call.kind == "tool"
 
-    def done(self, now_s: float, call: Call, cost: Cost | None = None) -> None:
-        lost_s = self._lost_by(now_s) - self._lost_at_start_s.pop(call.id, 0.0)
-        super().done(now_s, call, cost and _at_full_clock(now_s, call, cost, lost_s))
+    def call_started(self, now_s: float, call: Call) -> None:
+        self._queued_tools -= call.kind == "tool"
+        self._llm_calls += call.kind == "llm"
+        self._lost_at_start_s[call.id] = self._lost_by(now_s)
+
+    def corrected_cost(self, now_s: float, call: Call, cost: Cost) -> Cost:
+        return _at_full_clock(now_s, call, cost, self._lost_by(now_s) - self._lost_at_start_s[call.id])
+
+    def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
+        del self._lost_at_start_s[call.id]
         if call.kind == "llm":
             self._llm_calls -= 1
         elif cost is not None:
             self._cpu_s += cost.cpu_s or 0.0
 
-    def decide(self, now_s: float) -> list[Decision]:
+    def decided(self, now_s: float, occupancy: Occupancy) -> float | None:
         self._book(now_s)
-        decisions: list[Decision] = [d for d in super().decide(now_s) if type(d) is not Wake]
-        for decision in decisions:
-            if type(decision) is Start:
-                for call in (decision.call, *decision.batched_calls):
-                    self._llm_calls += call.kind == "llm"
-                    self._queued_tools.discard(call.id)
-                    self._lost_at_start_s[call.id] = self._lost_by(now_s)
         self._llm_ran, self._empty = self._llm_calls > 0, not self._arrivals_s
-        wakes_s = [self._wake_s]
+        wake_s = None
         # Not before the first request, since a driver starts its time anew once it has warmed up.
-        if self._governor is not None and self.counts["offered"]:
+        if self._governor is not None and self._begun:
             try:
-                wakes_s.append(self._govern(self._governor, now_s))
+                wake_s = self._govern(self._governor, now_s, occupancy)
             except Exception as error:
                 self._governor = None
                 self._turned(now_s, 1.0)
                 self._dial.failed(error)
         self._completed_s.clear()
-        alarm_s = min((at_s for at_s in wakes_s if at_s is not None), default=None)
-        if alarm_s is not None and alarm_s != self._alarm_s:
-            decisions.append(Wake(alarm_s))
-        self._alarm_s = alarm_s
-        return decisions
+        self._alarm_s = wake_s
+        return wake_s
 
-    def _govern(self, governor: Governor, now_s: float) -> float | None:
+    def _govern(self, governor: Governor, now_s: float, occupancy: Occupancy) -> float | None:
         """Returns when the governor is to be asked again."""
-        engine = self.resources.cores if self._llm_calls and self._dial.llm_on_cpu() else 0
+        engine = occupancy.cores if self._llm_calls and self._dial.llm_on_cpu() else 0
         wanted: object = governor.choose(
             Activity(
                 now_s,
-                self.resources.cores,
-                max(self.usage.threads, engine),
-                len(self._queued_tools) + self.waiting,
+                occupancy.cores,
+                max(occupancy.threads, engine),
+                self._queued_tools + occupancy.waiting,
                 self._llm_calls,
                 len(self._arrivals_s),
                 now_s - next(iter(self._arrivals_s.values()), now_s),

@@ -21,7 +21,7 @@ Mode = Literal["gpu", "cpu", "auto"]
 
 MODES: tuple[Mode, ...] = ("gpu", "cpu", "auto")
 CPU_PREFILL = "cpu-prefill"
-"""The name of such a job, of its pool and its span, and the mark on its request."""
+"""The name of such a job, of its capacity and its span, and the mark on its request."""
 ADVANTAGE = 1.25
 
 _MOST_THREADS = 16
@@ -50,7 +50,8 @@ class PrefillLimits:
         return cls(mode, cap or max(1, (cores if mode == "cpu" else cores // 2) // threads), threads)
 
     def call(self, id: int, request: Request) -> Call:
-        return Call(id, request, "tool", CPU_PREFILL, self.threads, CPU_PREFILL, prefill=True)
+        """It holds one unit of the capacity `CPU_PREFILL`, which a driver gives to the engine's nodes."""
+        return Call(id, request, "tool", CPU_PREFILL, self.threads, prefill=True, needs={CPU_PREFILL: 1})
 
 
 class Outlook(NamedTuple):

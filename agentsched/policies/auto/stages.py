@@ -45,8 +45,7 @@ class Stages(Dispatch, Learner):
         self._places: dict[Request, dict[Call, Hashable]] = {}
         self._overtaker: Call | None = None
         self._obstacle = "cores"
-        self._now_s = self._heard_s = 0.0
-        self._sample_s: float | None = None
+        self._now_s = self._heard_s = self._sampled_s = 0.0
 
     def add(self, call: Call) -> None:
         places = self._places.setdefault(call.request, {})
@@ -151,30 +150,29 @@ class Stages(Dispatch, Learner):
                 self._forecast.spent(call, cost.cpu_s)
         self._note()
 
-    def call_adopted(self, call: Call, cost: Cost) -> None:
+    def call_adopted(self, now_s: float, call: Call, cost: Cost) -> None:
         """Its CPU time is what the call costs. How long it took says nothing of the tool."""
         if call.state == "new":
             self._forecast.place(call)
         if cost.cpu_s is not None:
             self._forecast.spent(call, cost.cpu_s)
 
-    def request_left(self, request: Request, status: Status) -> None:
+    def request_left(self, now_s: float, request: Request, status: Status) -> None:
         self._places.pop(request, None)
         self._forecast.ended(request, status == "completed")
         self._residency.left(request, status == "completed")
         if status == "completed":
-            self._intake.completed(self._now_s, request)
+            self._intake.completed(now_s, request)
 
     def server_reported(self, now_s: float, load: LlmLoad) -> None:
-        """Each sample moves the limits once, since it cannot show what that move then does to the server."""
-        is_new = load.taken_s is None or load.taken_s != self._sample_s
-        self._heard_s, self._sample_s = now_s, load.taken_s
-        if is_new:
-            self._window.reported(load, held=bool(self._llm))
-        if is_new or not self._window.running:  # With no call running, nothing is polled and the GPU is idle.
-            self._residency.reported(now_s, load, self._window.running)
+        self._heard_s = self._sampled_s = now_s
+        self._window.reported(load, held=bool(self._llm))
+        self._residency.reported(now_s, load, self._window.running)
 
-    def host_reported(self, now_s: float, busy_cores: float) -> None:
+    def host_reported(self, now_s: float, busy_cores: float | None) -> None:
+        self._heard_s = now_s
+        if self._sampled_s < now_s and not self._window.running:  # An idle server is not polled.
+            self._residency.reported(now_s, LlmLoad(), 0)
         self._cores.looked(now_s, busy_cores)
 
     def explain(self) -> dict[str, object]:

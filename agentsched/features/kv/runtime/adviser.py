@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentsched.core.events import Watcher
+from agentsched.core.events import Observer
 from agentsched.features.kv import KvRule
 from agentsched.features.kv.eviction import Advice
 from agentsched.features.kv.observers import observer_for
@@ -37,7 +37,7 @@ class Adviser:
         self._advice: list[tuple[float, Advice]] = []
         self._pace = Pace(1.0, 0.0)
 
-    def keeper(self) -> Watcher | None:
+    def kv_observer(self) -> Observer | None:
         return observer_for(self._rule, self._core_wait, self._advise)
 
     def settings(self) -> dict[str, Any]:
