@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
+import functools
 import inspect
 import itertools
+import logging
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
-from contextlib import AsyncExitStack, ExitStack, closing
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from contextlib import AsyncExitStack, ExitStack
+from typing import Any, Self, TypeVar, Unpack
 
 from agentsched import policies
 from agentsched.api.discovery import Needs, discover
@@ -21,14 +23,14 @@ from agentsched.metrics.live import Live
 from agentsched.metrics.records import RequestRecord, Sink
 from agentsched.metrics.summary import Tally
 from agentsched.runtime import context
+from agentsched.runtime.agents import Listener
+from agentsched.runtime.core_sharing import CoreSharing
 from agentsched.runtime.launch import open_session
+from agentsched.runtime.leases import Lease, LeaseDriver
+from agentsched.runtime.nodes.node import NodeSet
 from agentsched.runtime.orders import Agent, Order
-from agentsched.runtime.sharing import Sharing
+from agentsched.runtime.policy_run import PolicyRun
 from agentsched.runtime.tools import Tool
-
-if TYPE_CHECKING:
-    from agentsched.runtime.driver import Driver, Flight
-    from agentsched.runtime.nodes.sharing import NodeSharing
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,20 +67,20 @@ class Runtime:
         self._options = Options.of(options)
         self._max_queue = max_queue
         self._share_cores = share_cores
-        self._sharing: Sharing | NodeSharing | None = None
+        self._nodes = NodeSet()
         self._needs: dict[Hashable, Needs] = {}
         needs = [discover(agent) for agent in agents]
         self._tools = [*tools, *(tool for need in needs for tool in need.tools)]
         self._uses_llm = any(need.uses_llm for need in needs)
         self._ids = itertools.count()
-        self._driver: Driver | None = None
+        self._run: PolicyRun | None = None
         self._scheduler: Scheduler | None = None
         self._live = Live()
         self._out = out
         self._store_text = store_text
 
     async def __aenter__(self) -> Self:
-        if self._driver is not None:
+        if self._run is not None:
             raise RuntimeError("this Runtime is already open")
         self._live, tally = Live(), Tally(endless=True)
         async with AsyncExitStack() as stack:
@@ -86,39 +88,36 @@ class Runtime:
                 None if self._out is None else stack.enter_context(ResultFolder(self._out, self._store_text))
             )
             sinks: list[Sink] = [self._live, tally, folder.log(self._policy.name)] if folder else [self._live]
-            alone = stack.enter_context(closing(Sharing(self._options))) if self._share_cores else None
-            session = await stack.enter_async_context(open_session(self._options))
-            setting = Setting(session.machine.cores, max_queue=self._max_queue)
+            session = await stack.enter_async_context(open_session(self._options, self._share_cores))
+            machine = session.machine
+            setting = Setting(machine.cores, max_queue=self._max_queue)
             rules = self._policy.build(setting)
-            # Entered before the driver, so that it runs after it and counts the requests that it cancels.
+            # Entered before the run, so that it ends after it and counts the requests that it cancels.
             last_words = stack.enter_context(ExitStack())
-            driver = await stack.enter_async_context(session.driver(rules, sinks, self._max_queue))
-            warmed = rules
-            sharing = await alone.begin(driver, session.machine) if alone else None
-            if sharing is not None:
-                stack.callback(sharing.close)  # Before the driver closes, too.
-                if session.machine.cores < setting.cores:
-                    setting = dataclasses.replace(setting, cores=session.machine.cores)
-                    warmed = self._policy.build(setting)
-            await session.warm(driver, warmed, self._tools, self._uses_llm, requests=setting.b_cap)
+            run = await stack.enter_async_context(session.policy_run(rules, sinks, self._max_queue))
+            sharing = CoreSharing(machine, run.parts)
+            if self._share_cores:
+                stack.callback(sharing.close)  # Before the run closes, too.
+                await sharing.begin()
+                if machine.cores < setting.cores:  # Warm only as many workers as its share can use.
+                    setting = dataclasses.replace(setting, cores=machine.cores)
+                    rules = self._policy.build(setting)
+            await run.warm(rules, self._tools, session.needs_llm(self._uses_llm), setting.b_cap)
             if folder:
-                await driver.power.start_meters()
+                await run.start()
                 last_words.callback(
-                    lambda: folder.add(
-                        session.summary(driver, self._policy, rules, tally), session.environment()
-                    )
+                    lambda: folder.add(run.summary(self._policy.name, tally), session.environment())
                 )
             self._stack = stack.pop_all()
-        self._scheduler = driver.scheduler
-        driver.clock.restart()
-        if sharing is not None:
+        run.driver.clock.restart()
+        if self._share_cores:
             sharing.follow()
-        self._sharing = sharing
-        self._driver, self._loop = driver, asyncio.get_running_loop()
+        self._scheduler, self._nodes = run.driver.scheduler, machine.nodes
+        self._run, self._loop = run, asyncio.get_running_loop()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._driver = None
+        self._run = None
         await self._stack.aclose()
 
     async def submit(
@@ -140,16 +139,19 @@ class Runtime:
         """
         check_amount("deadline_s", deadline_s)
         if (parent := context.caller.get()) is not None and not parent.ended:
+            if ignored := [
+                key for key, given in {"kind": kind, "name": name, "on_end": on_end}.items() if given
+            ]:
+                _warn_of_nested(", ".join(ignored))
             async with asyncio.timeout(deadline_s):
                 return await agent(input)
-        driver, flight = self._launch(agent, input, kind, name, deadline_s)
+        driver, lease = self._open_lease(agent, input, kind, name, deadline_s)
         try:
-            await asyncio.shield(flight.landed)
+            await asyncio.shield(lease.closed)
         except asyncio.CancelledError:
-            driver.cancel(flight)
+            driver.cancel(lease)
             raise
-        _end(flight, on_end)
-        output: R = flight.output
+        output: R = _output_of(lease, on_end)
         return output
 
     async def stream(
@@ -166,52 +168,56 @@ class Runtime:
         check_amount("deadline_s", deadline_s)
         if (parent := context.caller.get()) is not None and not parent.ended:
             raise RuntimeError("inside an agent use submit: what a sub-agent emits goes to the outer caller")
-        driver, flight = self._launch(agent, input, kind, name, deadline_s)
         pieces: asyncio.Queue[Any] = asyncio.Queue()
-        flight.caller.listener = pieces.put_nowait
-        flight.landed.add_done_callback(pieces.put_nowait)
+        driver, lease = self._open_lease(agent, input, kind, name, deadline_s, pieces.put_nowait)
+        lease.closed.add_done_callback(pieces.put_nowait)
         try:
-            while (piece := await pieces.get()) is not flight.landed:
+            while (piece := await pieces.get()) is not lease.closed:
                 yield piece
         finally:
-            driver.cancel(flight)
-        _end(flight, on_end)
+            driver.cancel(lease)
+        _output_of(lease, on_end)
 
     def stats(self) -> dict[str, Any]:
         """The state now, totals since the start, and the latency of each class's last 1,000 requests.
 
         It is plain JSON, and any thread may ask for it.
         """
-        driver, scheduler = self._driver, self._scheduler
+        run, scheduler = self._run, self._scheduler
         return {
             "policy": self._policy.name,
             "waiting": scheduler.waiting if scheduler else 0,
             "in_service": scheduler.in_service if scheduler else 0,
             "cores": scheduler.usage.cores if scheduler else self._options.budget,
-            "tenants": self._sharing.tenants if self._sharing else 1,
+            "tenants": max((node.tenants for node in list(self._nodes.live)), default=1),
             "tool_threads": scheduler.usage.threads if scheduler else 0,
-            "workers": driver.calls.pools.workers if driver else 0,
-            "cpu_clock": driver.power.clock if driver else 1.0,
+            "workers": run.parts.pools.workers if run else 0,
+            "cpu_clock": 1.0,
             "counts": dict(scheduler.counts) if scheduler else dict.fromkeys(("offered", *STATUSES), 0),
-            "speculation": driver.speculator.ledger.figures() if driver and driver.speculator else None,
+            "speculation": None,
+            **(run.feature_stats() if run else {}),
             **self._live.snapshot(),
         }
 
-    def _launch(
-        self, agent: Agent, input: Any, kind: Kind | None, name: str | None, deadline_s: float | None
-    ) -> tuple["Driver", "Flight"]:
-        driver = self._driver
-        if driver is None:
+    def _open_lease(
+        self,
+        agent: Agent,
+        input: Any,
+        kind: Kind | None,
+        name: str | None,
+        deadline_s: float | None,
+        listener: Listener | None = None,
+    ) -> tuple[LeaseDriver, Lease]:
+        if (run := self._run) is None:
             raise RuntimeError("this Runtime is not open: submit inside `async with Runtime() as runtime`")
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError("submit from the event loop that opened this Runtime")
-        needs, now_s = self._needs_of(agent), driver.clock.now_s()
+        needs, now_s = self._needs_of(agent), run.driver.clock.now_s()
         order = Order(agent, input, name or needs.name, needs.kind(kind), kind is not None)
-        flight = driver.arrive(
-            next(self._ids), order, now_s, None if deadline_s is None else now_s + deadline_s
-        )
-        driver.act()
-        return driver, flight
+        due_s = None if deadline_s is None else now_s + deadline_s
+        lease = run.submit(next(self._ids), order, now_s, due_s, listener)
+        run.driver.act()
+        return run.driver, lease
 
     def _needs_of(self, agent: Agent) -> Needs:
         if isinstance(agent, Tool):
@@ -227,15 +233,25 @@ class Runtime:
         return self._needs[key]
 
 
-def _end(flight: "Flight", on_end: Callable[[RequestRecord], object] | None) -> None:
-    """Hand over the record, and raise the request's error if it has one."""
-    if on_end is not None and flight.record is not None:
-        on_end(flight.record)
-    if isinstance(flight.error, asyncio.CancelledError):
+def _output_of(lease: Lease, on_end: Callable[[RequestRecord], object] | None) -> Any:
+    """Hand over the record, and return the request's output or raise its error."""
+    assert lease.record is not None
+    if on_end is not None:
+        on_end(lease.record)
+    if isinstance(lease.error, asyncio.CancelledError):
         # Nobody cancelled the caller, whose `except Exception` would miss a CancelledError.
         raise RuntimeError("the request was cancelled, by its agent or because the Runtime closed")
-    if flight.error is not None:
-        try:
-            raise flight.error
-        finally:
-            flight.error = None  # Its traceback holds the flight.
+    if lease.error is None:
+        return lease.record.output
+    try:
+        raise lease.error
+    finally:
+        lease.error = None  # Its traceback holds the lease.
+
+
+@functools.cache
+def _warn_of_nested(keywords: str) -> None:
+    """Once, since a service may do it in every request."""
+    logging.getLogger("agentsched").warning(
+        "agentsched: %s had no effect: a submit inside an agent is a part of that agent's request", keywords
+    )

@@ -18,7 +18,7 @@ from agentsched.gpu.profile import dump_profile, load_profile, preset_names
 from agentsched.host.cores import usable_cores
 from agentsched.planning.question import Question
 from agentsched.planning.trial import Runner, Subject, Trial, TrialResult, run_trial
-from agentsched.runtime import sweeps
+from agentsched.runtime.ray import parallel_map
 from agentsched.runtime.ray.address import ray_is_up
 
 _Mapper = Callable[[Sequence[Trial]], Iterator[TrialResult]]
@@ -36,7 +36,7 @@ def runner(question: Question, jobs: int | None, address: str | None, progress: 
     with ExitStack() as stack:
         each: _Mapper
         if address is not None or (jobs != 1 and ray_is_up()):
-            each = stack.enter_context(sweeps.on_ray(run_trial, subject, address, jobs))
+            each = stack.enter_context(parallel_map.on_ray(run_trial, subject, address, jobs))
         elif (jobs := jobs or usable_cores()) > 1 and _portable(question):
             each = stack.enter_context(_processes(subject, jobs))
         else:

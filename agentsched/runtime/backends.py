@@ -1,4 +1,4 @@
-"""Makes the LLM back end that the options name. It imports Ray only for the embedded engine."""
+"""Makes the LLM back end that the options name."""
 
 from contextlib import nullcontext, suppress
 from functools import partial

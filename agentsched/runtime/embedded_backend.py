@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ray
-
-from agentsched.core.errors import InputError, LlmError
+from agentsched.core.errors import InputError, LlmError, describe
 from agentsched.core.events import LlmLoad, Observer
 from agentsched.core.kv_history import KvHistory
 from agentsched.features.kv.runtime.adviser import Adviser
@@ -22,8 +20,9 @@ from agentsched.llm.handover import Recipe
 from agentsched.llm.hub import fetch_model
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.metrics.records import Basis
-from agentsched.runtime.embedded_host import RemoteHost
-from agentsched.runtime.ray.actors import Actor, Surroundings
+from agentsched.runtime.embedded_host import EngineProcess
+from agentsched.runtime.ray import state
+from agentsched.runtime.ray.actors import Actor, ActorDied, ActorFailed, Surroundings
 
 _MAX_THREADS = 16
 """Beyond this, threads of a small model mostly wait for each other."""
@@ -73,17 +72,15 @@ class LocalLlm:
             if self._actor is not None:
                 return
             self._folder = folder = await asyncio.to_thread(fetch_model, self._model)
-            here = ray._private.state.available_resources_per_node()[ray.get_runtime_context().get_node_id()]
-            gpus = 1 if here.get("GPU", 0) >= 1 else 0
-            actor = Actor(RemoteHost, num_gpus=gpus)
+            actor = Actor(EngineProcess, num_gpus=int(state.has_free_gpu()))
             try:
                 await actor.settle(self._surroundings, self._threads)
-                info = await actor.handle.load.remote(folder, self._options)
+                info = await actor.ask("load", folder, self._options)
                 if isinstance(info, str):
                     raise InputError(info)
             except BaseException as error:
                 await actor.kill()
-                if isinstance(error, ray.exceptions.RayError):
+                if isinstance(error, ActorFailed):
                     raise InputError(f"cannot load the model {self._model}: {_cause(error)}") from error
                 raise
             self._actor, self._info = actor, info
@@ -94,8 +91,8 @@ class LocalLlm:
         assert self._actor is not None
         attention = self._options.get("attention", "agentsched")
         try:
-            probed: tuple[Recipe, int, float] = await self._actor.handle.probe.remote(self._folder, attention)
-        except ray.exceptions.RayError as error:
+            probed: tuple[Recipe, int, float] = await self._actor.ask("probe", self._folder, attention)
+        except ActorFailed as error:
             raise InputError(f"cannot run the model {self._model}: {_cause(error)}") from error
         self._forecast = EngineForecast(*probed)
         return probed[0]
@@ -184,7 +181,7 @@ class LocalLlm:
     def _start_over(self, error: Exception, had_engine: bool) -> None:
         """A new engine takes the calls that the old one had not begun, as when it died between two."""
         unsent, self._added, self._aborted = self._added, {}, []
-        died = isinstance(error, ray.exceptions.RayActorError)
+        died = isinstance(error, ActorDied)
         for id, sequence in list(self._sequences.items()):
             if had_engine and id in unsent:
                 self._added[id] = sequence.prompt
@@ -211,8 +208,8 @@ class LocalLlm:
         asked_s = time.monotonic()
         briefing = self._adviser.briefing(asked_s, {id: self._sequences[id].meter for id in added})
         async with asyncio.timeout(_STEP_TIMEOUT_S):
-            report = await self._actor.handle.step.remote(
-                added, caches, aborted, threads, briefing, self._forecast is not None
+            report = await self._actor.ask(
+                "step", added, caches, aborted, threads, briefing, self._forecast is not None
             )
         self._busy_s += report.wall_s
         self._load = report.load
@@ -269,9 +266,6 @@ class LocalLlm:
 
 
 def _cause(error: BaseException) -> str:
-    if isinstance(error, ray.exceptions.RayActorError):
-        return "its process died"
     if isinstance(error, TimeoutError):
         return f"one step took over {_STEP_TIMEOUT_S:g} s"
-    error = getattr(error, "cause", error)
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    return str(error) if isinstance(error, ActorFailed) else " ".join(describe(error).split())

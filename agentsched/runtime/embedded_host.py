@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.events import LlmLoad
 from agentsched.features.kv.runtime.adviser import Briefing
 from agentsched.llm.engine_steps import EngineInfo, EngineStep
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt
+from agentsched.runtime.ray import state
 from agentsched.runtime.ray.actors import ActorProcess
 
 _FETCH_TIMEOUT_S = 60.0
@@ -33,7 +32,7 @@ class _Report:
     resident: Mapping[int, int]
 
 
-class _Host(ActorProcess):
+class EngineProcess(ActorProcess):
     def load(self, folder: Path, options: Mapping[str, Any]) -> EngineInfo | str:
         from agentsched.llm.engine import Engine
 
@@ -78,10 +77,8 @@ class _Host(ActorProcess):
         for at_s, advice in briefing.advice:
             self._engine.advise(at_s, advice)
         for id, prompt in added.items():
-            try:
-                cache = ray.get(caches[id][0], timeout=_FETCH_TIMEOUT_S) if id in caches else None
-            except ray.exceptions.RayError:  # It goes with the worker that made it.
-                cache = None
+            cache = state.get(caches[id], _FETCH_TIMEOUT_S) if id in caches else None
+            if cache is None and id in caches:
                 lost.append(id)
             try:
                 self._engine.add(id, prompt, cache, briefing.programs.get(id))
@@ -95,6 +92,3 @@ class _Host(ActorProcess):
         wall_s, cpu_s = time.monotonic() - start_s, time.process_time() - cpu_s
         resident = self._engine.resident if tell_resident else {}
         return _Report(refused, step, wall_s, cpu_s, load, self._engine.room, lost, resident)
-
-
-RemoteHost = ray.remote(_Host)

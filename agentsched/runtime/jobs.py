@@ -1,15 +1,16 @@
-"""A call's work, as the driver starts and stops it."""
+"""A call's work, as the lease driver starts and stops it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from agentsched.core.events import Cost
 
 
 @dataclass(slots=True)
-class Stretch:
-    """One span to be. Times are on `time.monotonic`; None means when the call started, or ended.
+class SpanDraft:
+    """What a job knows of a span. Times are on `time.monotonic`; None means when the call started, or ended.
 
     `name` and `ready_s` are the call's own unless they are given.
     """
@@ -25,27 +26,36 @@ class Stretch:
 
 @dataclass(slots=True)
 class Outcome:
-    """How a job ended. With no stretches, it never began. Unless `recorded`, a later span takes them in."""
+    """How a job ended. With no `spans`, it never began. Unless `recorded`, a later span takes them in.
 
-    stretches: Sequence[Stretch]
+    It has a `cost` only if it ran to its end without an error.
+    """
+
+    spans: Sequence[SpanDraft]
     value: Any = None
     error: BaseException | None = None
+    cost: Cost | None = None
     recorded: bool = True
-    worked_s: float | None = None
-
-    def cost(self) -> Cost | None:
-        if self.error is not None or not self.stretches:
-            return None
-        figures = {**self.stretches[-1].figures, "worked_s": self.worked_s}
-        return Cost(**{name: figures[name] for name in Cost._fields if name in figures})
 
 
 Finished = Callable[[Outcome], None]
 
 
 class Job(Protocol):
-    def start(self, finished: Finished) -> None:
+    def start(self, node: str, finished: Finished) -> None:
         """`finished` is called once, later, on the event loop, when the work has stopped."""
 
     def stop(self) -> None:
         """End the work early if that is possible. May be asked more than once."""
+
+
+class BatchableJob(Job, ABC):
+    """The job of a call that may run in a batch."""
+
+    @abstractmethod
+    def join(self, others: Sequence[Job]) -> Self:
+        """One job for this one and the others, none of which has started."""
+
+    @abstractmethod
+    def shares(self, outcome: Outcome) -> list[Outcome]:
+        """What each call of a joined job gets."""

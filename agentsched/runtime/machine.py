@@ -1,40 +1,41 @@
-"""What a real run has to work with."""
+"""What a real run has to work with: nodes for its tools, and an LLM back end."""
 
-import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentsched.features.prefill.runtime.prefill_hook import Prefills
+from agentsched.core.events import LlmLoad
 from agentsched.llm.backend import Backend
-from agentsched.runtime.nodes.membership import Membership
-from agentsched.runtime.ray.actors import Surroundings
-from agentsched.runtime.sites import Site
-
-
-class RunClock:
-    """Seconds since the run began."""
-
-    def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
-        self.origin_s = time.monotonic()
-
-    def now_s(self) -> float:
-        return time.monotonic() - self.origin_s
+from agentsched.runtime.nodes.node import LocalNode, NodeSet
 
 
 @dataclass(frozen=True)
 class Machine:
-    """One machine, or with `cluster` several. `sites` then changes as nodes come and go."""
+    """`local` starts processes beside the driver. Without a cluster it is also the only one of the `nodes`.
 
-    sites: Sequence[Site]
+    It is the lease driver's `Gauges`.
+    """
+
+    nodes: NodeSet
+    local: LocalNode
     backend: Backend
-    surroundings: Surroundings
     max_workers: int | None = None
-    prefills: Prefills | None = None
-    cluster: Membership | None = None
 
     @property
     def cores(self) -> int:
-        return max(1, sum(site.cores for site in self.sites))
+        return max(1, sum(node.cores for node in self.nodes.live))
+
+    def llm_on_cpu(self) -> bool:
+        settings = self.backend.settings()
+        # An engine that is still loading has no device yet.
+        engines = (part for part in (settings, settings.get("fallback", {})) if part.get("llm") == "local")
+        return any(engine.get("device") in ("cpu", None) for engine in engines)
+
+    def llm_load(self) -> LlmLoad:
+        return self.backend.pressure()
+
+    def watch_cores(self) -> None:
+        for node in self.nodes.live:
+            node.watch_cores()
+
+    def busy_cores(self) -> float | None:
+        known = [busy for node in self.nodes.live if (busy := node.busy_cores()) is not None]
+        return sum(known) if known and len(known) == len(self.nodes.live) else None

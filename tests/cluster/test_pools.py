@@ -16,21 +16,21 @@ from agentsched.host.processes.oversight import WatchedProcess, new_mark
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.nodes import remote_node as node_module
 from agentsched.runtime.nodes.manifest import manifest
+from agentsched.runtime.nodes.node import LocalNode, NodeLost, NodeSet
 from agentsched.runtime.nodes.node_agent import NodeAgent
-from agentsched.runtime.nodes.remote_node import NodeLost, RemoteNode
+from agentsched.runtime.nodes.remote_node import RemoteNode
 from agentsched.runtime.orders import Order, RunPlan
 from agentsched.runtime.pools import pool_set as pools_module
 from agentsched.runtime.pools import worker_pool as pool_module
 from agentsched.runtime.pools.pool_set import Pools
 from agentsched.runtime.ray.actors import Surroundings
 from agentsched.runtime.session import Session
-from agentsched.runtime.sites import Site
 from agentsched.scenario.arrivals import Load
 
 ONE_EACH = SimpleNamespace(tool_calls=lambda requests, threads: 1, tool_threads=1)
 
 
-class Failing(Site):
+class Failing(LocalNode):
     """No worker starts on it."""
 
     gone = False
@@ -56,7 +56,9 @@ class Owner:
 
 
 def pools_on(*sites, home_refusal=None):
-    machine = Machine(list(sites), None, None, cluster=SimpleNamespace(home_refusal=home_refusal))
+    machine = Machine(
+        SimpleNamespace(live=list(sites), is_cluster=True, home_refusal=home_refusal), None, None
+    )
     return Pools(machine, owner := Owner()), owner.events
 
 
@@ -97,7 +99,7 @@ def test_nor_does_it_if_the_workers_death_is_heard_of_first():
     death = ags.InputError("its process died")
 
     class Dying(Failing):
-        prepare = Site.prepare
+        prepare = LocalNode.prepare
 
         def actor(self, remote_class, **options):
             return SimpleNamespace(settle=AsyncMock(side_effect=death), kill=AsyncMock())
@@ -118,7 +120,7 @@ def test_a_node_that_joins_as_a_policy_ends_gets_no_workers():
         pools, _ = pools_on()
         await pools.warm([ags.tool(abs)], ONE_EACH, 1)
         await pools.close()
-        pools._machine.sites.append(site := Failing(dies=True))
+        pools._machine.nodes.live.append(site := Failing(dies=True))
         pools.joined()
         await asyncio.sleep(0.01)
         assert not site.gone
@@ -147,10 +149,10 @@ def test_a_new_tool_gets_workers_that_have_the_modules_imported_since(tmp_path, 
 
 def test_a_policy_that_began_with_other_cores_says_so():
     async def main():
-        session = Session(Options.of({"llm": "emulated"}), {}, None)
+        session = Session(Options.of({"llm": "emulated"}), NodeSet(node := Failing()), node)
         plan = RunPlan([Order(asyncio.sleep, 0, "nap", "cpu")], Load(None, None, 0), [], False)
         first, cores = await session.run(ags.Fcfs(), plan), session.machine.cores
-        session.machine.sites[0].cores += 2
+        node.cores += 2
         second = await session.run(ags.Fcfs(), plan)
         await session.close()
         assert not [note for note in first.summary["notes"] if "came or went" in note]
@@ -167,8 +169,7 @@ def agent(monkeypatch):
     async def answer(self, method, arguments):
         return getattr(agent, method)(*arguments)
 
-    monkeypatch.setattr(node_module, "Actor", lambda *_, **__: SimpleNamespace(handle=None))
-    monkeypatch.setattr(node_module, "on_node", lambda id: {})
+    monkeypatch.setattr(node_module, "ActorHandle", lambda *_, **__: None)
     monkeypatch.setattr(RemoteNode, "_answer", answer)
     monkeypatch.setattr(RemoteNode, "_pinned", False, raising=False)
     yield agent
@@ -202,7 +203,7 @@ def test_workers_that_start_together_share_a_look_and_the_drivers_node_needs_no_
 def test_a_beat_tells_of_a_worker_that_died_while_idle(agent):
     with subprocess.Popen(["cat"], stdin=-1) as worker:
         agent.watch(ward := WatchedProcess(worker.pid, new_mark()))
-        assert agent.beat(0) == set()
-    assert agent.beat(0) == {ward.mark}
+        assert agent.beat(0, [0])[0] == set()
+    assert agent.beat(0, [0])[0] == {ward.mark}
     agent.end(worker.pid, 0.0, ward.mark, idle=True)
-    assert agent.beat(0) == set()
+    assert agent.beat(0, [0])[0] == set()

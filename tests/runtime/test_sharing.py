@@ -11,7 +11,7 @@ import agentsched as ags
 from agentsched.host.cores import allowed_cpus, usable_cores
 from agentsched.host.processes import trees
 from agentsched.host.tenancy import Tenancy
-from agentsched.runtime import sharing
+from agentsched.runtime import core_sharing
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
@@ -93,7 +93,7 @@ def test_caps_and_workers_follow_the_share_and_an_idle_runtime_lends_its_cores(
             await until(runtime, cores=2, in_service=4, workers=4)
             (tmp_path / "go").touch()
             await asyncio.gather(*tasks)
-            monkeypatch.setattr(sharing, "IDLE_WORKER_S", 0.1)
+            monkeypatch.setattr(core_sharing, "IDLE_WORKER_S", 0.1)
             await until(runtime, cores=1, workers=2)
             await runtime.submit(wait_for, tmp_path / "go")
         assert (neighbour.share(2), neighbour.tenants) == (2, 1)

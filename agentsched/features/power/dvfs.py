@@ -122,12 +122,16 @@ class Dvfs(Observer):
             try:
                 wake_s = self._govern(self._governor, now_s, occupancy)
             except Exception as error:
-                self._governor = None
-                self._turned(now_s, 1.0)
-                self._dial.failed(error)
+                self.give_up(now_s, error)
         self._completed_s.clear()
         self._alarm_s = wake_s
         return wake_s
+
+    def give_up(self, now_s: float, error: Exception) -> None:
+        """The governor or the clock has failed. The run goes on at the full clock."""
+        self._governor = None
+        self._turned(now_s, 1.0)
+        self._dial.failed(error)
 
     def _govern(self, governor: Governor, now_s: float, occupancy: Occupancy) -> float | None:
         """Returns when the governor is to be asked again."""

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
-
-import ray
 
 from agentsched.core.errors import InputError
 from agentsched.runtime.background import Background
-from agentsched.runtime.nodes.remote_node import NodeLost, RemoteNode
+from agentsched.runtime.nodes.node import NodeLost, NodeSet
+from agentsched.runtime.nodes.remote_node import RemoteNode
+from agentsched.runtime.ray import state
 
 _LOOK_S = 1.0
 _BEAT_S = 0.5
@@ -19,27 +18,20 @@ _RETRY_S = 60.0
 _log = logging.getLogger("agentsched")
 
 
-def several_nodes() -> bool:
-    return sum(node["Alive"] for node in ray.nodes()) > 1
+class Membership(NodeSet):
+    is_cluster = True
 
-
-class Membership:
     def __init__(self, most_cores: int | None, reserve_cores: int) -> None:
-        self.nodes: list[RemoteNode] = []
-        self.refused: dict[str, str] = {}
-        """Why each node that was left out cannot be used."""
+        super().__init__()
         self._home_has_cores = False
-        self.listener: Callable[[RemoteNode], None] | None = None
-        """Told of a node that has joined `nodes`, or left it."""
         self._budget = most_cores, reserve_cores
-        self._home = ray.get_runtime_context().get_node_id()
+        self._home = state.this_node_id()
         self._known: dict[str, RemoteNode] = {}
         self._retry_s: dict[str, float] = {}
         self._tasks = Background()
 
     @property
     def home_refusal(self) -> str | None:
-        """Why no tool can run on the driver's machine, if none can."""
         if not self._home_has_cores:
             return "Its Ray node declares no CPU: start that node with --num-cpus above 0."
         return self.refused.get(self._home)
@@ -48,12 +40,12 @@ class Membership:
         if not (joining := await self._look()):
             raise InputError("no node of the Ray cluster declares a CPU: start one with --num-cpus above 0")
         await asyncio.wait(joining)
-        if not self.nodes:
+        if not self.live:
             raise InputError(f"no node of the Ray cluster can run tools. {' '.join(self.refused.values())}")
         self._tasks.start(self._watch())
 
     async def close(self) -> None:
-        self.listener = None
+        self.listeners.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -65,21 +57,20 @@ class Membership:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_S)
-            with suppress(ray.exceptions.RayError, OSError):  # The head may be restarting.
+            with suppress(OSError):  # The head may be restarting.
                 await self._look()
 
     async def _look(self) -> list[asyncio.Task[None]]:
-        alive = {node["NodeID"]: node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]}
+        alive = await asyncio.to_thread(state.live_nodes)
         for id in self._known.keys() - alive.keys():
             self._known[id].lose()
         now_s, joining = time.monotonic(), []
         self._retry_s = {id: at_s for id, at_s in self._retry_s.items() if at_s > now_s}
         for id, listed in alive.items():
-            declared = int(listed["Resources"].get("CPU", 0))
-            if declared and id not in self._known and id not in self._retry_s:
+            if listed.cpus and id not in self._known and id not in self._retry_s:
                 self._home_has_cores |= id == self._home
-                self._known[id] = node = RemoteNode(id, listed["NodeManagerAddress"], id == self._home)
-                joining.append(self._tasks.start(self._join(node, declared)))
+                self._known[id] = node = RemoteNode(id, listed.address, id == self._home)
+                joining.append(self._tasks.start(self._join(node, listed.cpus)))
         return joining
 
     async def _join(self, node: RemoteNode, declared: int) -> None:
@@ -97,20 +88,19 @@ class Membership:
             await self._forget(node)
             return
         self.refused.pop(node.id, None)
-        self.nodes.append(node)
+        self.live.append(node)
         self._changed(node)
         self._tasks.start(self._keep(node))
 
     async def _alive(self, node: RemoteNode) -> bool:
-        listed = await asyncio.to_thread(ray.nodes)
-        return any(other["NodeID"] == node.id and other["Alive"] for other in listed)
+        return node.id in await asyncio.to_thread(state.live_nodes)
 
     async def _keep(self, node: RemoteNode) -> None:
         with suppress(NodeLost):
             while True:
-                node.dead_marks = await node.ask("beat", _BEAT_S)
+                await node.beat(_BEAT_S)
         _log.warning("agentsched: the node %s was lost", node)
-        self.nodes.remove(node)
+        self.live.remove(node)
         self._changed(node)
         await self._forget(node)
 
@@ -120,5 +110,5 @@ class Membership:
         del self._known[node.id]
 
     def _changed(self, node: RemoteNode) -> None:
-        if self.listener is not None:
-            self.listener(node)
+        for listener in list(self.listeners):
+            listener(node)

@@ -5,13 +5,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import psutil
 
 from agentsched.host import cores, memory
+from agentsched.host.load import CoreWatch
 from agentsched.host.processes import oversight, trees
 from agentsched.host.tenancy import Tenancy
 from agentsched.runtime.nodes.manifest import FileEntry
@@ -36,7 +37,7 @@ class NodeAgent:
         self._writing = threading.Lock()
         self._transfer: float = 0
         self._tenancy: Tenancy | None = None
-        self._wards: dict[int, oversight.WatchedProcess] = {}
+        self._workers: dict[int, oversight.WatchedProcess] = {}
         self._stack = ExitStack()
         self._marks = oversight.fresh_marks()
         self._stack.enter_context(oversight.guarded(in_actor=self._marks))
@@ -50,13 +51,18 @@ class NodeAgent:
             self._marks,
         )
 
-    def beat(self, wait_s: float) -> set[int]:
-        """Returns the marks of the workers that have died.
+    def beat(self, wait_s: float, cpus: Sequence[int]) -> tuple[set[int], float | None]:
+        """Returns the marks of the workers that have died, and how many of these CPUs were busy meanwhile.
 
         One of these is always under way, so the driver hears of the node's death when its calls do.
         """
+        watch = CoreWatch(cpus)
         time.sleep(wait_s)
-        return {mark for mark, ward in self._wards.copy().items() if not psutil.pid_exists(ward.pid)}
+        dead = {mark for mark, worker in self._workers.copy().items() if not psutil.pid_exists(worker.pid)}
+        return dead, watch.busy_cores()
+
+    def run(self, function: Callable[..., object], *arguments: object) -> object:
+        return function(*arguments)
 
     def lacks(
         self, transfer: int, entries: Sequence[FileEntry], cwd: str
@@ -86,23 +92,22 @@ class NodeAgent:
                 for piece in pieces:
                     self._mirror.write(*piece)
 
-    def share(self, cpus: Sequence[int], capacity: int, demand: int) -> tuple[int, int]:
-        """The driver's budget, and how many drivers divide these cores."""
+    def share(self, cpus: Sequence[int], capacity: int, demand: int) -> tuple[int, int, bool]:
         self._tenancy = self._tenancy or self._stack.enter_context(closing(Tenancy(cpus, capacity)))
-        return self._tenancy.share(demand), self._tenancy.tenants
+        return self._tenancy.share(demand), self._tenancy.tenants, self._tenancy.borrowed
 
-    def watch(self, ward: oversight.WatchedProcess) -> None:
-        self._wards[ward.mark] = ward
-        oversight.watch.add(ward)
+    def watch(self, worker: oversight.WatchedProcess) -> None:
+        self._workers[worker.mark] = worker
+        oversight.watch.add(worker)
 
     def end(self, pid: int, created_s: float, mark: int, idle: bool) -> int | None:
         """Returns by how much the worker had grown, if it was killed for that."""
-        if ward := self._wards.pop(mark, None):
-            oversight.watch.discard(ward)
+        if worker := self._workers.pop(mark, None):
+            oversight.watch.discard(worker)
         if idle:
             trees.await_exit(pid, created_s)
         trees.finish_off(trees.kill_group(pid, created_s), mark)
-        return ward.outgrew_bytes if ward else None
+        return worker.outgrew_bytes if worker else None
 
     def close(self) -> str | None:
         self._stack.close()

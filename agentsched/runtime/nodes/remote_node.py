@@ -1,50 +1,44 @@
-"""The driver's hold on one node of a cluster."""
+"""Driver-side handle to a cluster node: its core budget, file sync and workers."""
 
 import asyncio
 import importlib.metadata
 import itertools
 import os
 import stat
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
-
-import ray
 
 from agentsched.core.errors import InputError
 from agentsched.host.processes.oversight import WatchedProcess
 from agentsched.runtime.nodes import mirror
 from agentsched.runtime.nodes.manifest import FileEntry, manifest
+from agentsched.runtime.nodes.node import Node, NodeLost, T
 from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, Facts, NodeAgent
-from agentsched.runtime.ray.actors import Actor, Surroundings, on_node
-from agentsched.runtime.sites import Site
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorHandle, Surroundings
 from agentsched.runtime.tools import Tool
 
-_RemoteAgent = ray.remote(NodeAgent)
 _START_S = 120.0
 _CLOSE_S = 30.0
 
 
-class NodeLost(Exception):
-    """The node, or the agent on it, no longer answers."""
-
-
-class RemoteNode(Site):
-    name: str
-
+class RemoteNode(Node):
     def __init__(self, id: str, address: str, home: bool) -> None:
         self.id, self.name, self.address, self.home = id, id[:8], address, home
         self.cores = self.capacity = 0
-        """`cores` is less while other drivers have a share."""
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Its threads keep a beat, a transfer and the ending of workers from waiting for each other.
-        self._agent = Actor(_RemoteAgent, max_concurrency=32, **on_node(id)).handle
+        self._agent = ActorHandle(NodeAgent, id, max_concurrency=32)
         self._sending = asyncio.Lock()
         self._transfers = itertools.count()
         self._preparing = 0
         self._prepared: dict[frozenset[Tool[..., Any]], Surroundings] = {}
         self.dead_marks: Collection[int] = ()
         """Those of its workers that had died by the last beat."""
+        self._busy: tuple[float, float | None] = 0.0, None
+        """When the last beat began, and how many cores were busy during it."""
+        self._watched_s = 0.0
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})"
@@ -53,11 +47,11 @@ class RemoteNode(Site):
         """Its budget is the least of what Ray was told, what it can use, and `most`, less `reserved`."""
         try:
             async with asyncio.timeout(_START_S):
-                self._facts: Facts = await self._agent.facts.remote()
+                self._facts: Facts = await self._agent.ask("facts")
         except TimeoutError:
             raise InputError(f"it started no process within {_START_S:g} s") from None
-        except ray.exceptions.RayError as error:
-            raise InputError(f"agentsched does not start there: {_gist(error)}") from None
+        except ActorFailed as error:
+            raise InputError(f"agentsched does not start there: {_gist(error.__cause__ or error)}") from None
         if self._facts.version != (ours := importlib.metadata.version("agentsched")):
             raise InputError(f"it has agentsched {self._facts.version}, and this process has {ours}")
         cores = min(declared, self._facts.cores, most or declared)
@@ -78,6 +72,26 @@ class RemoteNode(Site):
             answer.cancel()
         raise NodeLost(f"the node {self} was lost")
 
+    async def beat(self, wait_s: float) -> None:
+        began_s = time.monotonic()
+        self.dead_marks, busy_cores = await self.ask("beat", wait_s, self.cpus)
+        self._busy = began_s, busy_cores
+
+    async def run(self, function: Callable[..., T], *arguments: object) -> T:
+        result: T = await self.ask("run", function, *arguments)
+        return result
+
+    async def share(self, demand: int) -> tuple[int, int, bool]:
+        share: tuple[int, int, bool] = await self.ask("share", self.cpus, self.capacity, demand)
+        return share
+
+    def watch_cores(self) -> None:
+        self._watched_s = time.monotonic()
+
+    def busy_cores(self) -> float | None:
+        began_s, busy_cores = self._busy
+        return busy_cores if began_s >= self._watched_s else None
+
     def lose(self) -> None:
         if not self.lost.done():
             self.lost.set_result(None)
@@ -91,7 +105,7 @@ class RemoteNode(Site):
                     return folder
             return None
         finally:
-            ray.kill(self._agent)
+            self._agent.end()
 
     @property
     def gone(self) -> bool:
@@ -99,13 +113,13 @@ class RemoteNode(Site):
 
     async def probe(self) -> None:
         with suppress(NodeLost):
-            await self.ask("beat", 0.0)
+            await self.ask("beat", 0.0, self.cpus)
 
     def available_bytes(self) -> int:
         return self._facts.available_bytes
 
-    def actor(self, remote_class: Any, **options: object) -> Actor:
-        return _FarActor(self, remote_class, **options)
+    def actor(self, process_class: type, **options: object) -> Actor:
+        return _RemoteActor(self, process_class, **options)
 
     async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
         """Workers that start together share one look at the files, which may be many."""
@@ -140,20 +154,20 @@ class RemoteNode(Site):
 
     async def _answer(self, method: str, arguments: Sequence[object]) -> Any:
         try:
-            return await getattr(self._agent, method).remote(*arguments)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-        except ray.exceptions.RayError:
+            return await self._agent.ask(method, *arguments)
+        except ActorFailed as error:
+            if error.cause is not None:
+                raise error.cause from None
             self.lose()
             raise NodeLost(f"the node {self} was lost") from None
 
 
-class _FarActor(Actor):
+class _RemoteActor(Actor):
     """Its process id means nothing here, so the agent ends it."""
 
-    def __init__(self, node: RemoteNode, remote_class: Any, **options: object) -> None:
+    def __init__(self, node: RemoteNode, process_class: type, **options: object) -> None:
         self._node = node
-        super().__init__(remote_class, **options, **on_node(node.id))
+        super().__init__(process_class, node.id, **options)
 
     @property
     def restartable(self) -> bool:
@@ -178,13 +192,13 @@ class _FarActor(Actor):
     async def kill(self, *, idle: bool = False, restart: bool = False) -> None:
         try:
             if idle:
-                ray.kill(self.handle)
+                self.end()
             if self.identity is not None:
                 with suppress(NodeLost):
                     self.outgrew_bytes = await self._node.ask("end", *self.identity, self.mark, idle)
         finally:
             if not restart or self._node.gone:
-                ray.kill(self.handle)
+                self.end()
 
 
 def _loads(entries: Sequence[FileEntry]) -> Iterator[list[tuple[FileEntry, int, bytes]]]:
@@ -217,7 +231,7 @@ def _pieces(entry: FileEntry) -> Iterator[tuple[FileEntry, int, bytes]]:
             yield entry, offset, data
 
 
-def _gist(error: Exception) -> str:
+def _gist(error: BaseException) -> str:
     """Ray wraps the cause in tracebacks."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return next((line for line in reversed(lines) if "Error: " in line), lines[-1] if lines else "")[:300]

@@ -1,15 +1,14 @@
-"""Keeps one run's scheduler and pools in step with the cluster, and remembers who took part."""
+"""Keeps one run's scheduler and pools in step with the nodes, and records when each joined and left."""
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agentsched.core.scheduler import Scheduler
-from agentsched.runtime.nodes.membership import Membership
-from agentsched.runtime.nodes.remote_node import RemoteNode
+from agentsched.runtime.leases import LeaseDriver
+from agentsched.runtime.nodes.node import Node, NodeSet
 from agentsched.runtime.pools.pool_set import Pools
 
 _REMEMBERED = 1000
@@ -26,19 +25,15 @@ class _Stay:
 
 
 class Roster:
-    def __init__(
-        self, cluster: Membership, scheduler: Scheduler, pools: Pools, act: Callable[[], None]
-    ) -> None:
-        self._cluster, self._scheduler, self._pools, self._act = cluster, scheduler, pools, act
-        self._present: dict[RemoteNode, _Stay] = {}
+    def __init__(self, nodes: NodeSet, driver: LeaseDriver, pools: Pools) -> None:
+        self._nodes, self._driver, self._pools = nodes, driver, pools
+        self._present = {node: _stay(node) for node in nodes.live}
         self._past: deque[_Stay] = deque(maxlen=_REMEMBERED)
-        scheduler.resources.set_node("", 0)  # There are nodes, even if none is left.
-        for node in cluster.nodes:
-            self._enter(node)
-        cluster.listener = self._changed
+        nodes.listeners.append(self._changed)
 
     def close(self) -> None:
-        self._cluster.listener = None
+        with suppress(ValueError):  # The cluster has closed first.
+            self._nodes.listeners.remove(self._changed)
 
     def figures(self, origin_s: float) -> list[dict[str, Any]]:
         """For a summary. `origin_s` is when the run began."""
@@ -59,7 +54,7 @@ class Roster:
         return max(1e-9, core_s / (now_s - origin_s))
 
     def notes(self, origin_s: float) -> list[str]:
-        notes = list(self._cluster.refused.values())
+        notes = list(self._nodes.refused.values())
         for stay in self._stays(origin_s):
             if stay.joined_s > origin_s:
                 notes.append(f"The node {stay.label} joined at {stay.joined_s - origin_s:.1f} s.")
@@ -71,17 +66,17 @@ class Roster:
         stays = (stay for stay in (*self._past, *self._present.values()) if stay.left_s > origin_s)
         return sorted(stays, key=lambda stay: stay.joined_s)
 
-    def _enter(self, node: RemoteNode) -> None:
-        self._present[node] = _Stay(node.name, str(node), node.capacity, time.monotonic())
-        self._scheduler.resources.set_node(node.name, node.cores)
-
-    def _changed(self, node: RemoteNode) -> None:
+    def _changed(self, node: Node) -> None:
+        self._driver.scheduler.resources.set_node(node.name, 0 if node.gone else node.cores)
         if node.gone:
             self._past.append(stay := self._present.pop(node))
             stay.left_s = time.monotonic()
-            self._scheduler.resources.set_node(node.name, 0)
             self._pools.left(node)
         else:
-            self._enter(node)
+            self._present[node] = _stay(node)
             self._pools.joined()
-        self._act()
+        self._driver.act()
+
+
+def _stay(node: Node) -> _Stay:
+    return _Stay(node.name, str(node), node.capacity, time.monotonic())

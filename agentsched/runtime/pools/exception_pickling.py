@@ -13,7 +13,7 @@ from types import MemberDescriptorType
 from typing import Any
 from urllib.error import HTTPError
 
-from ray import cloudpickle
+import cloudpickle
 
 from agentsched.core.errors import ToolError, describe
 

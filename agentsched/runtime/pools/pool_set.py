@@ -15,8 +15,8 @@ from agentsched.core.policy import Rules
 from agentsched.runtime.background import Background
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.nodes.manifest import users_modules
-from agentsched.runtime.pools.worker_pool import Owner, Pool
-from agentsched.runtime.sites import Site
+from agentsched.runtime.nodes.node import Node
+from agentsched.runtime.pools.worker_pool import Pool, PoolOwner
 from agentsched.runtime.tools import Tool
 
 _MEMORY_SHARE = 0.6
@@ -28,7 +28,7 @@ NO_NODE_S = 60.0
 
 
 class Pools:
-    def __init__(self, machine: Machine, owner: Owner) -> None:
+    def __init__(self, machine: Machine, owner: PoolOwner) -> None:
         self._machine = machine
         self._owner = owner
         self._pools: dict[Hashable, Pool] = {}
@@ -37,7 +37,7 @@ class Pools:
         """The workers that each keeps warm, for each core."""
         self._closing = Background()
         self._filling = Background()
-        self._budget_bytes = {site: _MEMORY_SHARE * site.available_bytes() for site in machine.sites}
+        self._budget_bytes = {node: _MEMORY_SHARE * node.available_bytes() for node in machine.nodes.live}
         self._modules: tuple[int, frozenset[str]] = 0, frozenset()
         """How many modules were loaded at the last look, and the user's among them."""
         self._modules_of: weakref.WeakKeyDictionary[Tool[..., Any], Hashable] = weakref.WeakKeyDictionary()
@@ -49,7 +49,7 @@ class Pools:
 
     @property
     def workers(self) -> int:
-        return sum(len(pool.members) for pool in list(self._pools.values()))
+        return sum(len(pool.workers) for pool in list(self._pools.values()))
 
     def of(self, tool: Tool[..., Any], *, alone: bool = False) -> Pool:
         """The tool's pool. With `alone`, one where the call has a process to itself."""
@@ -58,7 +58,7 @@ class Pools:
         if key not in self._pools:
             self._close_unused()
             name = f"{tool.name}#{next(self._numbers)}"
-            self._pools[key] = Pool(name, tool, threaded, self._machine.sites, self._owner)
+            self._pools[key] = Pool(name, tool, threaded, self._machine.nodes.live, self._owner)
         self._pools[key] = pool = self._pools.pop(key)  # The most recently used is last.
         return pool
 
@@ -69,22 +69,22 @@ class Pools:
             pool.code(tool)
             workers, cores = pool.workers_for(rules.tool_calls(requests, tool.threads)), self._machine.cores
             if rules.tool_threads is None:  # It starts every call, however few machines can take them.
-                cores = sum(site.cores for site in pool.sites) or cores
+                cores = sum(node.cores for node in pool.nodes) or cores
             self._warmed[pool] = Fraction(workers, cores)
         await self._fill()
 
-    def grow(self, pool: Pool, calls: Mapping[Site, int]) -> None:
+    def grow(self, pool: Pool, calls: Mapping[Node, int]) -> None:
         """Calls are waiting for this pool. Add a few workers: starting one takes a core for a while."""
-        for site, count in calls.items():
-            wanted, at_once = pool.workers_for(count), site.cores if pool.has_members(site) else 1
-            while pool.sizes[site] < wanted and pool.starting_on(site) < at_once and self._fits(pool, site):
-                pool.spawn(site)
+        for node, count in calls.items():
+            wanted, at_once = pool.workers_for(count), node.cores if pool.has_workers(node) else 1
+            while pool.sizes[node] < wanted and pool.starting_on(node) < at_once and self._fits(pool, node):
+                pool.spawn(node)
 
-    def trim(self, site: Site, cores: int, idle_s: float) -> None:
+    def trim(self, node: Node, cores: int, idle_s: float) -> None:
         """Give back the memory of idle workers, but for those that would be warm on so many cores."""
         for pool in self._pools.values():
             each = self._warmed.get(pool, Fraction(1, pool.tool.threads * pool.slots_each))
-            pool.trim(site, math.ceil(each * cores), idle_s)
+            pool.trim(node, math.ceil(each * cores), idle_s)
 
     def strand(self, pool: Pool) -> None:
         """Its calls have no node. They fail unless one comes."""
@@ -94,16 +94,16 @@ class Pools:
     def joined(self) -> None:
         if self._closed:
             return
-        for pool in [pool for pool in self._stranded if pool.sites]:
+        for pool in [pool for pool in self._stranded if pool.nodes]:
             self._stranded.pop(pool).cancel()
         for pool in list(self._pools.values()):
             self._owner.resized(pool)
         self._filling.start(self._fill(quietly=True))
 
-    def left(self, site: Site) -> None:
-        self._budget_bytes.pop(site, None)
+    def left(self, node: Node) -> None:
+        self._budget_bytes.pop(node, None)
         for pool in list(self._pools.values()):
-            pool.leave(site)
+            pool.leave(node)
 
     def refusals(self) -> list[str]:
         return [reason for pool in self._pools.values() for reason in pool.refusals.values()]
@@ -118,9 +118,9 @@ class Pools:
 
     def _whereabouts(self, tool: Tool[..., Any]) -> Hashable:
         """What sets a pool apart only on a cluster."""
-        if (cluster := self._machine.cluster) is None:
+        if not self._machine.nodes.is_cluster:
             return None
-        if tool.on_driver and (refusal := cluster.home_refusal):
+        if tool.on_driver and (refusal := self._machine.nodes.home_refusal):
             raise InputError(f"{tool.name} has to run on this machine. {refusal}")
         # The workers of older pools were not sent a module that has been imported since.
         if tool not in self._modules_of:
@@ -131,34 +131,34 @@ class Pools:
 
     async def _fill(self, quietly: bool = False) -> None:
         """One worker of each kind first, to learn its size. Then in turns, so that all get some memory."""
-        failed: set[tuple[Pool, Site]] = set()
+        failed: set[tuple[Pool, Node]] = set()
 
-        def start(turns: int) -> dict[asyncio.Task[None], tuple[Pool, Site]]:
+        def start(turns: int) -> dict[asyncio.Task[None], tuple[Pool, Node]]:
             return {
-                pool.spawn(site): (pool, site)
+                pool.spawn(node): (pool, node)
                 for turn in range(turns)
                 for pool, each in self._warmed.items()
-                for site in pool.sites
-                if pool.sizes[site] < (math.ceil(each * site.cores) if turns > 1 else 1)
-                and turn < 2 * site.cores
-                and (pool, site) not in failed
-                and self._fits(pool, site)
+                for node in pool.nodes
+                if pool.sizes[node] < (math.ceil(each * node.cores) if turns > 1 else 1)
+                and turn < 2 * node.cores
+                and (pool, node) not in failed
+                and self._fits(pool, node)
             }
 
         starts = start(1)
         while not self._closed:
-            endings = await asyncio.gather(*starts, return_exceptions=self._machine.cluster is not None)
-            for (pool, site), ending in zip(starts.values(), endings, strict=True):
+            endings = await asyncio.gather(*starts, return_exceptions=True)
+            for (pool, node), ending in zip(starts.values(), endings, strict=True):
                 if ending is not None:
-                    failed.add((pool, site))
-                    if isinstance(ending, Exception) and not (pool.size or quietly or site.gone):
+                    failed.add((pool, node))
+                    if isinstance(ending, Exception) and not (pool.size or quietly or node.gone):
                         raise ending
-            if not (starts := start(2 * max((site.cores for site in self._machine.sites), default=0))):
+            if not (starts := start(2 * max((node.cores for node in self._machine.nodes.live), default=0))):
                 return
 
     def _give_up(self, pool: Pool) -> None:
         del self._stranded[pool]
-        if pool.sites:  # One that was left alone may be tried again, and nothing else would notice.
+        if pool.nodes:  # One that was left alone may be tried again, and nothing else would notice.
             self._owner.resized(pool)
         else:
             self._owner.broken(pool, InputError(f"no node could run {pool.tool.name} for {NO_NODE_S:g} s"))
@@ -169,17 +169,17 @@ class Pools:
         for key in unused[:-_SPARE_POOLS]:
             self._closing.start(self._pools.pop(key).close())
 
-    def _fits(self, pool: Pool, site: Site) -> bool:
-        if not pool.sizes[site]:
+    def _fits(self, pool: Pool, node: Node) -> bool:
+        if not pool.sizes[node]:
             return True
-        if (most := self._machine.max_workers) is not None and pool.sizes[site] >= most:
+        if (most := self._machine.max_workers) is not None and pool.sizes[node] >= most:
             self.limited_by = "max_workers"
             return False
-        if site not in self._budget_bytes:
-            self._budget_bytes[site] = _MEMORY_SHARE * site.available_bytes()
+        if node not in self._budget_bytes:
+            self._budget_bytes[node] = _MEMORY_SHARE * node.available_bytes()
         pools = self._pools.values()
-        used = sum((other.sizes[site] + (other is pool)) * _size_bytes(other) for other in pools)
-        if used * site.tenants > self._budget_bytes[site]:
+        used = sum((other.sizes[node] + (other is pool)) * _size_bytes(other) for other in pools)
+        if used * node.tenants > self._budget_bytes[node]:
             self.limited_by = "memory"
             return False
         return True

@@ -1,14 +1,17 @@
-"""One attempt at a tool call, in a worker of its pool."""
+"""One attempt at a tool call, or at a batch of them, in a worker of its pool."""
 
 import asyncio
 import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
-from agentsched.core.errors import ToolError
-from agentsched.runtime.jobs import Finished, Outcome, Stretch
+from agentsched.core.errors import ToolError, describe
+from agentsched.core.events import Cost
+from agentsched.core.work import HOME
+from agentsched.runtime.jobs import BatchableJob, Finished, Job, Outcome, SpanDraft
 from agentsched.runtime.pools.worker import KEPT_TOOLS
-from agentsched.runtime.pools.worker_pool import Pool, PoolWorker, unpickle
+from agentsched.runtime.pools.worker_pool import Pool, PoolWorker, WorkerJob, unpickle
 from agentsched.runtime.tools import Tool
 
 _GRACE_S = 1.0
@@ -24,8 +27,16 @@ class WorkerLost(ToolError):
         self.suspect = suspect
 
 
-class ToolJob:
-    """One attempt at a tool call, or at several as one. `arguments` has a pickle for each."""
+class BatchFailed(ToolError):
+    """Nobody knows which call is to blame, so each has to run again singly."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(describe(cause))
+        self.suspect = isinstance(cause, WorkerLost) and cause.suspect
+
+
+class ToolJob(BatchableJob):
+    """`arguments` has a pickle for each call."""
 
     def __init__(
         self, pool: Pool, tool: Tool[..., Any], arguments: Sequence[bytes], timed: bool = True
@@ -33,30 +44,26 @@ class ToolJob:
         self.pool = pool
         self.tool = tool
         self.arguments = arguments
-        self.node: str | None = None
-        """The node that the scheduler chose, if there are nodes."""
         self._timeout_s = tool.timeout_s if timed else None
         self._key, self._code = pool.code(tool)
         self._timers: list[asyncio.TimerHandle] = []
-        self._member: PoolWorker | None = None
+        self._worker: PoolWorker | None = None
 
-    def start(self, finished: Finished) -> None:
+    def start(self, node: str, finished: Finished) -> None:
         self._loop = loop = asyncio.get_running_loop()
         pool = self.pool
-        member = pool.free_member(self.node)  # The scheduler hears of a loss a moment after us.
-        if member is None or member.actor.vanished:
-            if member is not None:
-                pool.retire(member, None, "died")
+        worker = pool.free_worker(node)  # The scheduler hears of a loss a moment after us.
+        if worker is None or worker.actor.vanished:
+            if worker is not None:
+                pool.retire(worker, None, "died")
             lost = WorkerLost(f"the worker for {self.tool.name} had died", began=False)
             loop.call_soon(finished, Outcome((), error=lost))
             return
-        self._member, self._finished = member, finished
-        member.jobs.add(self)
-        code = None if self._key in member.known else self._code
-        # Ray passes one bytes argument through untouched, and serialises anything else slowly.
-        self._reference = member.actor.handle.call.remote(pickle.dumps((self._key, code, self.arguments)))
-        # What `await` and `future()` are built on. Each of those adds a future and a turn of the loop.
-        self._reference._on_completed(self._answered)
+        self._worker, self._finished = worker, finished
+        worker.jobs.add(self)
+        code = None if self._key in worker.known else self._code
+        message = pickle.dumps((self._key, code, self.arguments))
+        self._reference = worker.actor.send("call", message, self._answered)
         if (timeout_s := self._timeout_s) is not None:
             self._kill_after(timeout_s, f"timed out after {timeout_s:g} s")
 
@@ -65,7 +72,31 @@ class ToolJob:
         if not self.pool.threaded:
             self._kill_after(_GRACE_S, "was cancelled")
 
-    def lose(self, culprit: "ToolJob | None", reason: str) -> None:
+    def join(self, others: Sequence[Job]) -> Self:
+        jobs = [job for job in (self, *others) if isinstance(job, ToolJob)]
+        return type(self)(self.pool, self.tool, [each for job in jobs for each in job.arguments])
+
+    def shares(self, outcome: Outcome) -> list[Outcome]:
+        """The batch's CPU time cannot be told apart, so its calls share it equally."""
+        count = len(self.arguments)
+        if not outcome.spans:  # It never began.
+            return [outcome] * count
+        (span,) = outcome.spans
+        cpu_s = None if (total_s := span.figures.get("cpu_s")) is None else total_s / count
+        spans = (replace(span, figures={**span.figures, "cpu_s": cpu_s, "together": count}),)
+        cost = outcome.cost and outcome.cost._replace(cpu_s=cpu_s, together=count)
+
+        def share(index: int) -> Outcome:
+            if outcome.error is not None:
+                return Outcome(spans, error=BatchFailed(outcome.error))
+            try:
+                return Outcome(spans, unpickle(outcome.value[index], self.tool.name), cost=cost)
+            except ToolError as error:
+                return Outcome(spans, error=BatchFailed(error))
+
+        return [share(index) for index in range(count)]
+
+    def lose(self, culprit: WorkerJob | None, reason: str) -> None:
         name = self.tool.name
         if culprit is self:
             error = ToolError(f"{name} {reason}; its worker was killed")
@@ -76,8 +107,8 @@ class ToolJob:
         self._finish(None, error, {})
 
     def _kill_after(self, delay_s: float, reason: str) -> None:
-        if self._member is not None:
-            self._timers.append(self._loop.call_later(delay_s, self.pool.retire, self._member, self, reason))
+        if self._worker is not None:
+            self._timers.append(self._loop.call_later(delay_s, self.pool.retire, self._worker, self, reason))
 
     def _answered(self, answer: bytes | Exception) -> None:
         """Runs on one of Ray's threads."""
@@ -85,12 +116,12 @@ class ToolJob:
             self._loop.call_soon_threadsafe(self._receive, answer)
 
     def _receive(self, answer: bytes | Exception) -> None:
-        member = self._member
-        if member is None or member.retired:
+        worker = self._worker
+        if worker is None or worker.retired:
             return
         if not isinstance(answer, bytes):
-            where = "" if member.site.name is None else f" on the node {member.site}"
-            self.pool.retire(member, None, f"died{where} (a crash, a signal, or too little memory)")
+            where = "" if worker.node.name == HOME else f" on the node {worker.node}"
+            self.pool.retire(worker, None, f"died{where} (a crash, a signal, or too little memory)")
             return
         returned, data, cpu_s, runqueue_s, worked_s = pickle.loads(answer)
         figures = {"cpu_s": cpu_s, "runqueue_s": runqueue_s}
@@ -99,25 +130,28 @@ class ToolJob:
         except ToolError as error:
             returned, value = False, error
         if returned and self._key < KEPT_TOOLS:
-            member.known.add(self._key)
-        self._finish(value if returned else None, None if returned else value, figures, worked_s)
+            worker.known.add(self._key)
+        if returned:
+            self._finish(value, None, figures, Cost(cpu_s, runqueue_s, worked_s=worked_s))
+        else:
+            self._finish(None, value, figures)
 
     def _finish(
         self,
         value: Any,
         error: BaseException | None,
         figures: Mapping[str, Any],
-        worked_s: float | None = None,
+        cost: Cost | None = None,
     ) -> None:
-        member, self._member = self._member, None
-        assert member is not None
-        member.jobs.discard(self)
+        worker, self._worker = self._worker, None
+        assert worker is not None
+        worker.jobs.discard(self)
         for timer in self._timers:
             timer.cancel()
-        stretch = Stretch(
-            "tool", figures={"threads": self.tool.threads, "node": member.actor.node, **figures}
+        span_draft = SpanDraft(
+            "tool", figures={"threads": self.tool.threads, "node": worker.actor.node, **figures}
         )
         # The callback refers to this job, and Ray holds the answer for as long as we hold its reference.
         finished = self._finished
         del self._finished, self._reference
-        finished(Outcome((stretch,), value, error, worked_s=worked_s))
+        finished(Outcome((span_draft,), value, error, cost))

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ray import cloudpickle
+import cloudpickle
 
 from agentsched.core.errors import ToolError
 from agentsched.runtime.pools.exception_pickling import pickle_error

@@ -1,17 +1,20 @@
-"""What tool workers and the engine's process have in common: how they begin, and how they are ended."""
+"""Ray actors, such as tool workers and the engine: how their processes are started, asked and ended."""
 
 import asyncio
+import functools
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
+from agentsched.core.errors import describe
 from agentsched.host import cores
 from agentsched.host.processes import oversight, trees, warden
+from agentsched.runtime.ray import state
 
 _RESTART_POLL_S = 0.05
 _THREAD_VARIABLES = (
@@ -42,7 +45,6 @@ class ActorProcess:
 
     def settle(self, surroundings: Surroundings, threads: int, mark: int) -> tuple[int, float, str]:
         """Returns the process id, its start time, and the Ray node."""
-        import ray
         import threadpoolctl
 
         ActorProcess.present = True
@@ -57,55 +59,101 @@ class ActorProcess:
         sys.path[:] = dict.fromkeys([*surroundings.import_path, *sys.path])
         if surroundings.cpus is not None:
             cores.pin(surroundings.cpus)
-        return os.getpid(), psutil.Process().create_time(), ray.get_runtime_context().get_node_id()
+        return os.getpid(), psutil.Process().create_time(), state.this_node_id()
 
     def private_bytes(self) -> int:
         """The memory that one more such process would take."""
         return oversight.private_bytes(os.getpid())
 
 
-def on_node(id: str) -> dict[str, object]:
-    """The options that keep an actor on this node."""
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+class ActorFailed(Exception):
+    """A method of an actor gave no result. If it raised, `cause` is that exception."""
 
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(id, soft=False)}
+    cause: BaseException | None = None
 
 
-class Actor:
-    """The driver's hold on one such process. It runs on the driver's machine unless `options` say where."""
+class ActorDied(ActorFailed):
+    def __str__(self) -> str:
+        return "its process died"
 
-    def __init__(self, remote_class: Any, **options: object) -> None:
+
+@functools.cache
+def _remote(process_class: type) -> Any:
+    import ray
+
+    return ray.remote(process_class)
+
+
+class ActorHandle:
+    """Driver-side handle to an instance of the class, in a process on a node: by default the driver's own."""
+
+    def __init__(self, process_class: type, node_id: str | None = None, **options: object) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        pinned = NodeAffinitySchedulingStrategy(node_id or state.this_node_id(), soft=False)
+        # With num_cpus above 0, Ray would queue work behind the scheduler's back.
+        usual = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": pinned}
+        self._handle = _remote(process_class).options(**usual, **options).remote()
+
+    async def ask(self, method: str, *arguments: object, wait_for_restart: bool = False) -> Any:
+        """Raises `ActorFailed`."""
+        from ray import exceptions
+
+        while True:
+            try:
+                return await getattr(self._handle, method).remote(*arguments)
+            except exceptions.RayActorError as error:
+                if not (wait_for_restart and isinstance(error, exceptions.ActorUnavailableError)):
+                    raise ActorDied from error
+            except exceptions.RayError as error:
+                cause = getattr(error, "cause", None)
+                failure = ActorFailed(" ".join(describe(cause or error).split()))
+                failure.cause = cause
+                raise failure from error
+            await asyncio.sleep(_RESTART_POLL_S)
+
+    def send(self, method: str, message: bytes, answered: Callable[[bytes | Exception], None]) -> object:
+        """A quicker `ask`. `answered` runs on one of Ray's threads. Keep what this returns until then."""
+        # Ray passes one bytes argument through untouched, and serialises anything else slowly.
+        reference = getattr(self._handle, method).remote(message)
+        # What `await` and `future()` are built on. Each of those adds a future and a turn of the loop.
+        reference._on_completed(answered)
+        return reference
+
+    def end(self) -> None:
+        """Have Ray end the actor for good. Does not wait."""
         import ray
 
-        options = on_node(ray.get_runtime_context().get_node_id()) | options
-        # With num_cpus above 0, Ray would queue work behind the scheduler's back.
-        self.handle = remote_class.options(num_cpus=0, enable_task_events=False, **options).remote()
+        ray.kill(self._handle)
+
+
+class Actor(ActorHandle):
+    """An `ActorProcess` whose whole process tree is watched, and ended with it."""
+
+    def __init__(self, process_class: type, node_id: str | None = None, **options: object) -> None:
+        super().__init__(process_class, node_id, **options)
         self.node: str | None = None
         self.identity: tuple[int, float] | None = None
         """Its process id, and when that began."""
         self.process: psutil.Process | None = None
         self.mark = self._new_mark()
-        self.ward: oversight.WatchedProcess | None = None
         self.outgrew_bytes: int | None = None
         """Once it is dead: by how much it had grown, if that is why it was killed."""
+        self._watched: oversight.WatchedProcess | None = None
 
     async def settle(self, surroundings: Surroundings, threads: int) -> None:
         """Set up its process: the first, or after `kill(restart=True)` the one that Ray starts next."""
-        import ray
-
-        self.mark, self.identity, self.process, self.ward = self._new_mark(), None, None, None
+        restarted = self.identity is not None
+        self.mark, self.identity, self.process, self._watched = self._new_mark(), None, None, None
         self.outgrew_bytes = None
-        while True:
-            try:
-                pid, created_s, node = await self.handle.settle.remote(surroundings, threads, self.mark)
-                break
-            except ray.exceptions.ActorUnavailableError:
-                await asyncio.sleep(_RESTART_POLL_S)
+        pid, created_s, node = await self.ask(
+            "settle", surroundings, threads, self.mark, wait_for_restart=restarted
+        )
         self.node, self.identity = node[:8], (pid, created_s)
         self.process = self._find()
         if self.process is not None:
-            self.ward = oversight.WatchedProcess(pid, self.mark)
-            oversight.watch.add(self.ward)
+            self._watched = oversight.WatchedProcess(pid, self.mark)
+            oversight.watch.add(self._watched)
 
     @property
     def vanished(self) -> bool:
@@ -119,9 +167,9 @@ class Actor:
 
     async def loaded(self) -> int:
         """Its set-up is done, so what it holds beyond this is a call's. Returns its private memory."""
-        idle_bytes: int = await self.handle.private_bytes.remote()
-        if self.ward is not None:
-            self.ward.idle_bytes = idle_bytes
+        idle_bytes: int = await self.ask("private_bytes")
+        if self._watched is not None:
+            self._watched.idle_bytes = idle_bytes
         return idle_bytes
 
     @property
@@ -136,17 +184,15 @@ class Actor:
         With `restart`, an actor that has `max_restarts` gets a new process. Ray never frees what a driver
         holds for an actor, about 10 KB, so a service that made a new one for each crash would grow.
         """
-        import ray
-
-        if self.ward is not None:
-            oversight.watch.discard(self.ward)
-            self.outgrew_bytes = self.ward.outgrew_bytes
+        if self._watched is not None:
+            oversight.watch.discard(self._watched)
+            self.outgrew_bytes = self._watched.outgrew_bytes
         if idle and self.process and self.identity:
-            ray.kill(self.handle)
+            self.end()
             await asyncio.to_thread(trees.await_exit, *self.identity)
         doomed = trees.kill_group(*self.identity) if self.process and self.identity else []
         if not restart:
-            ray.kill(self.handle)
+            self.end()
         await asyncio.to_thread(trees.finish_off, doomed, self.mark)
 
     def _new_mark(self) -> int:

@@ -41,7 +41,7 @@ _QUIET = {
 
 
 @dataclass(frozen=True)
-class Cluster:
+class RayInstance:
     """`restore` is what a worker must set (or, for None, unset) to get the user's environment back."""
 
     restore: Mapping[str, str | None]
@@ -77,12 +77,14 @@ class _Shared:
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="agentsched-ray")
         self._users = 0
         self._stack = ExitStack()
-        self._cluster = Cluster({})
+        self._cluster = RayInstance({})
 
-    def acquire(self, address: str | None = None) -> Cluster:
+    def acquire(self, address: str | None = None) -> RayInstance:
         self._users += 1
         if self._users == 1 or not ray_is_up():
             self._cluster = self._stack.enter_context(_start() if address is None else join(address))
+            if address is not None:  # For the processes that run beside the driver, such as the engine.
+                self._stack.enter_context(oversight.guarded())
         elif address is not None:
             _check_same(address)
         return self._cluster
@@ -97,7 +99,7 @@ _shared = _Shared()
 
 
 @asynccontextmanager
-async def connect(address: str | None = None) -> AsyncIterator[Cluster]:
+async def connect(address: str | None = None) -> AsyncIterator[RayInstance]:
     """The Ray at `address`, or the one in use already, or else a private one that ends with its last user."""
     try:
         yield await asyncio.shield(asyncio.wrap_future(_shared.thread.submit(_shared.acquire, address)))
@@ -106,7 +108,7 @@ async def connect(address: str | None = None) -> AsyncIterator[Cluster]:
 
 
 @contextmanager
-def keep_up() -> Iterator[Cluster]:
+def keep_up() -> Iterator[RayInstance]:
     """`connect` for code with no event loop."""
     try:
         yield _shared.thread.submit(_shared.acquire).result()
@@ -115,7 +117,7 @@ def keep_up() -> Iterator[Cluster]:
 
 
 @contextmanager
-def join(address: str) -> Iterator[Cluster]:
+def join(address: str) -> Iterator[RayInstance]:
     """Be a driver of the cluster whose head is at HOST:PORT, with the token that Ray's own tools would use.
 
     This starts none of the processes that probe for metadata, and loopback would cut it off from the nodes.
@@ -123,7 +125,7 @@ def join(address: str) -> Iterator[Cluster]:
     host, port = split_address(address)
     if ray_is_up():
         _check_same(address)
-        yield Cluster({})
+        yield RayInstance({})
         return
     try:  # Ray itself would keep trying for minutes.
         with socket.create_connection((host, port), timeout=10) as probe:
@@ -156,7 +158,7 @@ def join(address: str) -> Iterator[Cluster]:
                 ) from None
             except (OSError, RuntimeError, ray.exceptions.RayError) as error:
                 raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
-        yield Cluster({})
+        yield RayInstance({})
 
 
 def _check_same(address: str) -> None:
@@ -173,10 +175,10 @@ def _ends(address: str) -> set[object]:
 
 
 @contextmanager
-def _start() -> Iterator[Cluster]:
+def _start() -> Iterator[RayInstance]:
     if ray_is_up():
         with oversight.guarded():
-            yield Cluster({})
+            yield RayInstance({})
         return
     with ExitStack() as stack:
         home = _new_home()
@@ -185,7 +187,7 @@ def _start() -> Iterator[Cluster]:
         stack.enter_context(oversight.guarded(str(home)))
         # Ray's monitor would kill the newest calls for another's appetite. `oversight` does that job.
         private = private_environment(home) | upkeep.settings() | {"RAY_memory_monitor_refresh_ms": "0"}
-        cluster = Cluster({"HOME": os.environ.get("HOME")}, private=True)
+        cluster = RayInstance({"HOME": os.environ.get("HOME")}, private=True)
         # An inherited token would be shared with whatever else knows it; ours is in `home`.
         with _environment({**private, "RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": None}):
             import ray

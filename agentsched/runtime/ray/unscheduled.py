@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ray
-
 from agentsched.core.errors import InputError
 from agentsched.llm.backend import CallMeter, OnText
 from agentsched.llm.messages import Prompt, Reply
@@ -40,15 +38,15 @@ class _Plain:
 
     def __init__(self, machine: Machine, tools: Sequence[Tool[..., Any]]) -> None:
         self.loop = asyncio.get_running_loop()
-        self.actors = [Actor(ray.remote(_Toolbox)) for _ in range(machine.cores)]
+        self.actors = [Actor(_Toolbox) for _ in range(machine.cores)]
         self._machine = machine
         self._numbers = {tool: number for number, tool in enumerate(dict.fromkeys(tools))}
         self._idle = list(self.actors)
         self._turn = asyncio.Semaphore(machine.cores)
 
     async def warm(self, actor: Actor) -> None:
-        await actor.settle(self._machine.surroundings, 1)
-        await actor.handle.load.remote(list(self._numbers))
+        await actor.settle(self._machine.local.surroundings, 1)
+        await actor.ask("load", list(self._numbers))
 
     async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if tool not in self._numbers:
@@ -56,7 +54,7 @@ class _Plain:
         async with self._turn:
             actor = self._idle.pop()
             try:
-                return await actor.handle.call.remote(self._numbers[tool], args, kwargs)
+                return await actor.ask("call", self._numbers[tool], args, kwargs)
             finally:
                 self._idle.append(actor)
 

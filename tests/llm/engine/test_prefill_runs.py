@@ -74,7 +74,7 @@ def result(folder):
 
     with pytest.MonkeyPatch.context() as patch:
         # Room for 3,000 tokens of this model.
-        share = 3000 * 1024 / prefill_hook.ray.cluster_resources()["object_store_memory"]
+        share = 3000 * 1024 / prefill_hook.state.store_bytes()
         patch.setattr(prefill_hook, "_STORE_SHARE", share)
         options = {"model": str(folder), "prefill": "cpu", "prefill_cap": 1, "prefill_threads": 1}
         return ags.run(lambda step: step[0](step[1]), STEPS, concurrency=1, policy="per-core", **options)

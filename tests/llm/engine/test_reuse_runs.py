@@ -43,9 +43,9 @@ def test_turns_reuse_a_cache_from_a_cpu_job_and_no_policy_finds_anothers(tiny):
         async with open_session(options) as session:
             first = await session.run(ags.Fcfs(), RunPlan(orders, Load(), (), True))
             # Without the jobs, which would hide a warm cache.
-            session.machine = type(session.machine)(**vars(jobs := session.machine) | {"prefills": None})
+            workers, session.prefill_workers = session.prefill_workers, None
             second = await session.run(ags.Auto(), RunPlan(orders, Load(), (), True))
-            session.machine = jobs
+            session.prefill_workers = workers
             return first, second
 
     first, second = asyncio.run(compare())

@@ -4,23 +4,25 @@ import asyncio
 import dataclasses
 import ipaddress
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from agentsched.config.options import Options
 from agentsched.core.errors import InputError
-from agentsched.core.policy import Rules
-from agentsched.core.scheduler import Scheduler
+from agentsched.core.errors import describe as describe_error
+from agentsched.core.events import Observer
 from agentsched.features.power import power_model
-from agentsched.features.power.dvfs import GovernedScheduler
+from agentsched.features.power.dvfs import Dvfs
 from agentsched.features.power.governors import clocks_from, governor_for, name_of
 from agentsched.features.power.runtime import throttle
 from agentsched.features.power.runtime.energy_meter import EnergyMeter
+from agentsched.features.power.runtime.node_clocks import NodeClocks
 from agentsched.host import energy_counters
 from agentsched.host.root import host_root
-from agentsched.llm.backend import Backend
+from agentsched.runtime.hooks import CallHandler, RunHook, RunParts
+from agentsched.runtime.machine import Machine
 
 _log = logging.getLogger("agentsched")
 
@@ -55,77 +57,82 @@ def _dry_run(options: Options) -> str:
     )
 
 
-class Power:
-    """For one run. It is the scheduler's `Dial`."""
+class PowerHook(RunHook):
+    """It is also the `ClockControl` of the run's DVFS."""
 
-    def __init__(self, options: Options, backend: Backend, stack: ExitStack, metered: bool) -> None:
-        """Without `metered`, the tools run where this machine's CPU counter does not see them."""
-        self._metered = metered
-        self._options, self._backend, self._stack = options, backend, stack
+    def __init__(self, options: Options, machine: Machine) -> None:
+        self._options, self._machine, self._backend = options, machine, machine.backend
         self._model = power_model.PowerModel().changed(options.power)
-        self._throttle: throttle.Throttle | None = None
-        self._governed: GovernedScheduler | None = None
+        self._node_clocks: NodeClocks | None = None
+        self._dvfs: Dvfs | None = None
         self._meters: dict[str, EnergyMeter] = {}
         self._fault: str | None = None
-        if options.dvfs_write:
-            self._throttle = throttle.Throttle(host_root(), options.cpus())
-            stack.callback(self._throttle.close)
         self.applied = options.dvfs_write
-        self.clocks: Sequence[float] = clocks_from(
-            self._throttle.lowest if self._throttle else self._model.min_clock
-        )
+        self.clocks: Sequence[float] = ()
 
-    def scheduler(self, rules: Rules, max_queue: int | None) -> Scheduler:
-        options = self._options
-        if (governor := governor_for(options.dvfs, options.dvfs_target_s)) is None:
-            return Scheduler(rules, options.budget, max_queue)
-        self._governed = GovernedScheduler(rules, options.budget, max_queue, governor, self)
-        return self._governed
+    async def open(self) -> Observer | None:
+        if (governor := governor_for(self._options.dvfs, self._options.dvfs_target_s)) is None:
+            return None
+        lowest = self._model.min_clock
+        if self.applied:
+            self._node_clocks = NodeClocks(self._machine.nodes, self._write_failed)
+            lowest = await self._node_clocks.open()
+        self.clocks = clocks_from(lowest)
+        self._dvfs = Dvfs(governor, self)
+        return self._dvfs
+
+    def wrap(self, calls: CallHandler, parts: RunParts) -> CallHandler:
+        self._clock = parts.driver.clock
+        return calls
+
+    async def close(self) -> None:
+        for meter in self._meters.values():
+            meter.close()
+        if self._node_clocks is not None:
+            await self._node_clocks.close()
 
     def turn(self, now_s: float, clock: float) -> None:
-        if self._throttle is not None:
-            self._throttle.set(clock)
+        if self._node_clocks is not None:
+            self._node_clocks.set(clock)
 
     def busy_s(self, now_s: float) -> None:
         """A worker reports its CPU time only when the call ends."""
 
     def llm_on_cpu(self) -> bool:
-        settings = self._backend.settings()
-        # An engine that is still loading has no device yet.
-        engines = (part for part in (settings, settings.get("fallback", {})) if part.get("llm") == "local")
-        return any(engine.get("device") in ("cpu", None) for engine in engines)
+        return self._machine.llm_on_cpu()
 
     def failed(self, error: Exception) -> None:
-        self._fault = f"DVFS stopped, and the run went on at the full clock: {type(error).__name__}: {error}"
-        _log.warning("agentsched: %s", self._fault)
-        with suppress(OSError):  # Closing the throttle tries again, and reports it.
+        if self._fault is None:
+            self._fault = f"DVFS stopped, and the run went on at the full clock: {describe_error(error)}"
+            _log.warning("agentsched: %s", self._fault)
             self.turn(0.0, 1.0)
 
-    async def start_meters(self) -> None:
-        """Once everything is warm, and before the first request. With a counter, it takes a second."""
+    def _write_failed(self, error: Exception) -> None:
+        assert self._dvfs is not None
+        self._dvfs.give_up(self._clock.now_s(), error)
+
+    async def start(self) -> None:
+        """With an energy counter it takes a second, to measure the idle power."""
         sources: dict[str, Callable[[], energy_counters.Counter]] = {}
-        if self._metered:
+        if not self._machine.nodes.is_cluster:  # This machine's counter does not see a cluster's tools.
             sources["cpu"] = lambda: energy_counters.Rapl(host_root())
         if self._gpu_may_be_here():
             sources["gpu"] = energy_counters.Nvml
         for device, source in sources.items():
             with suppress(energy_counters.Unavailable):
                 self._meters[device] = EnergyMeter(source())
-                self._stack.callback(self._meters[device].close)
         await asyncio.gather(*(asyncio.to_thread(meter.measure_idle) for meter in self._meters.values()))
         for meter in self._meters.values():
             meter.start()
 
-    @property
-    def clock(self) -> float:
-        """The one in force. A dry run changes none."""
-        return self._governed.clock if self._governed and self._throttle else 1.0
+    def stats(self) -> dict[str, Any]:
+        return {"cpu_clock": self._dvfs.clock if self._dvfs and self.applied else 1.0}
 
-    def figures(self, summary: Mapping[str, Any], cores: float) -> tuple[dict[str, Any], list[str]]:
-        """The keys to add to a summary, and the notes."""
+    def summarize(self, summary: dict[str, Any], cores: float) -> None:
         wall_s = summary["makespan_s"] or 0.0
-        notes = [self._fault] if self._fault else []
-        if self._governed is not None and self._throttle is None:
+        notes = summary["notes"]
+        notes += [self._fault] if self._fault else []
+        if self._dvfs is not None and not self.applied:
             notes.append(_dry_run(self._options))
         settings, used = self._backend.settings(), {}
         for device, meter in self._meters.items():
@@ -138,26 +145,20 @@ class Power:
             else:
                 notes.append(f"{device.upper()} energy was not measured: {meter.fault}.")
         if "cpu" not in used:
-            stays = self._governed.stays if self._governed and self._throttle else {}
+            stays = self._dvfs.stays if self._dvfs and self.applied else {}
             spent = power_model.Stay(wall_s, cores * power_model.worked_s(summary, "cpu"))
             used["cpu"] = self._model.cpu(cores, spent, stays)
         if "gpu" not in used and summary["utilization"]["gpu"] is not None:
             used["gpu"] = self._model.gpu(
                 settings.get("gpus") or 1, wall_s, power_model.worked_s(summary, "gpu")
             )
-        dvfs = self._governed.figures() if self._governed else None
-        return power_model.figures(summary, used["cpu"], used.get("gpu")) | {"dvfs": dvfs}, notes
+        dvfs = self._dvfs.figures() if self._dvfs else None
+        summary |= power_model.figures(summary, used["cpu"], used.get("gpu")) | {"dvfs": dvfs}
 
     def _gpu_may_be_here(self) -> bool:
         if self._options.backend != "http":
             return self._options.backend == "local"
         return all(_is_loopback(urlsplit(url).hostname) for url in self._backend.settings()["llm"].split(","))
-
-
-@contextmanager
-def open_power(options: Options, backend: Backend, *, metered: bool = True) -> Iterator[Power]:
-    with ExitStack() as stack:
-        yield Power(options, backend, stack, metered)
 
 
 def _is_loopback(host: str | None) -> bool:

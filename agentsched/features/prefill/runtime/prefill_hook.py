@@ -1,159 +1,120 @@
-"""A prefill as a job that the scheduler places. The driver holds only a reference to its cache."""
+"""The call wrapper that runs a prefill as a scheduled job before its LLM call, on the driver's node.
+
+The driver holds only a reference to the KV cache that the job makes.
+"""
 
 import asyncio
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, Protocol
-
-import ray
+from collections.abc import Sequence
+from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
-from agentsched.core.scheduler import Scheduler
-from agentsched.core.work import Call, Request, Status
-from agentsched.features.prefill.routing import CPU_PREFILL, PrefillLimits, Router
-from agentsched.features.prefill.runtime.prefill_workers import (
-    PrefillProgress,
-    PrefillWorker,
-    affordable_workers,
-)
-from agentsched.llm.backend import Backend, CallMeter
-from agentsched.llm.handover import Decoder, Handover
-from agentsched.llm.messages import Prompt
-from agentsched.metrics.pace import Pace
-from agentsched.runtime.jobs import Finished, Job, Outcome, Stretch
+from agentsched.core.events import Cost
+from agentsched.core.work import Request
+from agentsched.features.prefill.routing import CPU_PREFILL, Router
+from agentsched.features.prefill.runtime.prefill_workers import PrefillProgress, PrefillWorker, PrefillWorkers
+from agentsched.llm.backend import CallMeter, OnText
+from agentsched.llm.handover import Handover
+from agentsched.llm.messages import Prompt, Reply
+from agentsched.runtime.hooks import CallHandler, RunHook, RunParts
+from agentsched.runtime.jobs import Finished, Outcome, SpanDraft
 from agentsched.runtime.lineage import Lineage
-from agentsched.runtime.ray.actors import Surroundings
+from agentsched.runtime.machine import Machine
+from agentsched.runtime.ray import state
+from agentsched.runtime.tools import Tool
 
 _STORE_SHARE = 0.5
 """Of the object store, for the caches that wait for the engine. Tools pass their values through it too."""
 _MOST_REASONS = 8
 
 
-class Performer(Protocol):
-    """The driver, as a prefill needs it."""
-
-    def call_id(self) -> int: ...
-
-    async def perform(self, call: Call, job: Job, lineage: Lineage) -> Any: ...
-
-    def write_spans(
-        self, call: Call, after: tuple[int, ...], stretches: Sequence[Stretch], status: Status, end_s: float
-    ) -> int | None: ...
-
-
-class Prefills:
-    """Its workers last for a session: they keep nothing from one prompt to the next."""
-
-    def __init__(self, placement: PrefillLimits, backend: Backend, surroundings: Surroundings) -> None:
-        assert isinstance(backend, Decoder)
-        self._asked = self._placement = placement
-        self._decoder: Decoder = backend
-        self._surroundings = surroundings
-        self._workers: list[PrefillWorker] = []
-
-    def begin(self, performer: Performer, scheduler: Scheduler, act: Callable[[], None]) -> None:
-        """A new run begins. It needs `open` before its first call."""
-        self._performer = performer
-        self._scheduler = scheduler
-        self._act = act
+class PrefillHook(RunHook):
+    def __init__(self, workers: PrefillWorkers, machine: Machine) -> None:
+        if (home := machine.nodes.home) is None:
+            raise InputError(f"a CPU prefill runs on the driver's machine. {machine.nodes.home_refusal}")
+        self._workers, self._node = workers, home.name
         self._held_bytes = 0.0
         self._store_filled = False
         self._misses: Counter[str] = Counter()
 
-    async def open(self) -> None:
-        if not self._workers:
-            recipe = await self._decoder.recipe()
-            threads, count = self._asked.threads, min(self._asked.cap, affordable_workers(recipe))
-            self._placement, self._size = dataclasses.replace(self._asked, cap=count), recipe.size
-            self._emulated = recipe.folder is None
-            self._store_bytes = _STORE_SHARE * ray.cluster_resources().get("object_store_memory", 0.0)
-            self._workers = [PrefillWorker(recipe, threads, self._surroundings) for _ in range(count)]
-            await asyncio.gather(*(worker.load() for worker in self._workers))
-            try:
-                self._probe: tuple[float, float] = await self._workers[0].ask("probe")
-            except LlmError as error:
-                raise InputError(f"cannot prefill on the CPU: {error}") from error
-        flops, cpu_s = self._probe
-        self._pace = Pace(flops, cpu_s / self._placement.threads)
-        self._idle = list(self._workers)
-        self._router = Router(self._placement)
-        self._scheduler.resources.resize(CPU_PREFILL, len(self._workers))
+    def wrap(self, calls: CallHandler, parts: RunParts) -> CallHandler:
+        self._ask_llm, self._driver, self._home = calls.llm, parts.driver, parts.home
+        return dataclasses.replace(calls, llm=self._llm)
 
-    async def close(self) -> None:
-        workers, self._workers = self._workers, []
-        await asyncio.gather(*(worker.close() for worker in workers))
+    async def warm(self, tools: Sequence[Tool[..., Any]]) -> None:
+        await self._workers.open()
+        self._size, self._emulated = self._workers.recipe.size, self._workers.recipe.folder is None
+        self._store_bytes = _STORE_SHARE * state.store_bytes()
+        self._idle = list(self._workers.all)
+        self._router = Router(self._workers.limits)
+        self._allow(len(self._idle))
 
-    @asynccontextmanager
-    async def place(self, request: Request, lineage: Lineage, prompt: Prompt) -> AsyncIterator[CallMeter]:
-        """Prefill on the CPU if the rule says so. Make the LLM call inside the block, with this meter."""
-        meter, key = CallMeter(), object()
-        if not self._route(key, meter, prompt, request):
-            try:
-                yield meter
-            finally:
-                self._router.left(key)
-            return
-        call, after = self._placement.call(self._performer.call_id(), request), lineage.before()
-        job, made = _PrefillJob(self, key, prompt.for_engine()), False
-        try:
-            await self._performer.perform(call, job, lineage)
-            meter.handover, made = job.handover, job.handover.usable
-            if made and CPU_PREFILL not in request.marks:
-                request.marks += (CPU_PREFILL,)
-            yield meter
-        finally:
-            job.stop()
-            if made and not job.handover.usable:
-                self._miss("the cache was lost with its worker")
-            if call.state != "running":
-                self._router.left(key)
-            if job.stretch is not None and not job.handover.recorded:
-                # The job has ended, and no LLM call has begun whose prefill span would take it in.
-                self._performer.write_spans(call, after, [job.stretch], "cancelled", call.ready_s)
-            job.handover.release()
-
-    def settings(self) -> dict[str, Any]:
-        if not self._workers:
-            return {}
-        return {"prefill_gflops": 1e-9 / self._pace.of(1.0) / self._placement.threads}
-
-    def figures(self) -> dict[str, Any]:
-        return self._router.figures() | {"left_to_engine": self._misses.total()}
-
-    def notes(self) -> list[str]:
-        notes = [self._router.note()]
+    def summarize(self, summary: dict[str, Any], cores: float) -> None:
+        summary["prefill"] = self._router.figures() | {"left_to_engine": self._misses.total()}
+        notes, cap, asked = summary["notes"], self._workers.limits.cap, self._workers.asked.cap
+        notes.append(self._router.note())
         if self._emulated:
             notes.append("A CPU prefill does the emulated model's arithmetic for real, on random matrices.")
-        if self._placement.cap < self._asked.cap:
-            notes.append(f"Memory allows {self._placement.cap} of the {self._asked.cap} prefill workers.")
+        if cap < asked:
+            notes.append(f"Memory allows {cap} of the {asked} prefill workers.")
         if self._store_filled:
             notes.append(
                 "CPU prefills were held back while caches that waited for the engine filled the store."
             )
         for reason, count in self._misses.items():
             notes.append(f"The engine had to do {count:,} of the CPU's prefills: {reason}.")
-        return notes
+
+    async def _llm(
+        self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: CallMeter
+    ) -> Reply:
+        key, calls = object(), self._driver.calls
+        if not self._route(key, meter, prompt, request):
+            try:
+                return await self._ask_llm(request, lineage, prompt, on_text, meter)
+            finally:
+                self._router.left(key)
+        call, after = self._workers.limits.call(calls.next_id(), request), lineage.before()
+        job, made = _PrefillJob(self, key, prompt), False
+        try:
+            await calls.perform(call, job, lineage)
+            meter.handover, made = job.handover, job.handover.usable
+            if made and CPU_PREFILL not in request.marks:
+                request.marks += (CPU_PREFILL,)
+            return await self._ask_llm(request, lineage, prompt, on_text, meter)
+        finally:
+            job.stop()
+            if made and not job.handover.usable:
+                self._miss("the cache was lost with its worker")
+            if call.state != "running":
+                self._router.left(key)
+            if job.span_draft is not None and not job.handover.recorded:
+                # The job has ended, and no LLM call has begun whose prefill span would take it in.
+                calls.write_spans(call, after, [job.span_draft], "cancelled", call.ready_s)
+            job.handover.release()
 
     def _route(self, key: object, meter: CallMeter, prompt: Prompt, request: Request) -> bool:
-        outlook, usage = self._decoder.outlook(prompt, request.kv_history), self._scheduler.usage
+        outlook = self._workers.decoder.outlook(prompt, request.kv_history)
         stored = self._held_bytes + outlook.tokens * self._size.kv_bytes <= self._store_bytes
-        loading = [worker.load() for worker in self._workers if worker.actor is None]
+        loading = [worker.load() for worker in self._workers.all if worker.actor is None]
         if loading or not (stored or self._emulated):
             outlook = outlook._replace(room=False)
-        cpu_s = self._pace.of(self._size.cpu_flops(outlook.tokens))
-        return self._router.route(time.monotonic(), key, meter, outlook, cpu_s, usage.cores - usage.threads)
+        cpu_s = self._workers.pace.of(self._size.cpu_flops(outlook.tokens))
+        idle_cores = self._home.tool_cores() - self._home.tool_threads()
+        return self._router.route(time.monotonic(), key, meter, outlook, cpu_s, idle_cores)
+
+    def _allow(self, jobs: int) -> None:
+        self._driver.scheduler.resources.capacities.set_limit(CPU_PREFILL, {self._node: jobs})
 
     def _hold(self, size_bytes: float) -> None:
-        """While the store is full the pool has no slots, so that jobs wait in the scheduler."""
+        """While the store is full no job may start, so that they wait in the scheduler."""
         was_full = self._held_bytes > self._store_bytes
         self._held_bytes += size_bytes
         if (full := self._held_bytes > self._store_bytes) != was_full:
             self._store_filled = True
-            self._scheduler.resources.resize(CPU_PREFILL, 0 if full else len(self._workers))
-            asyncio.get_running_loop().call_soon(self._act)
+            self._allow(0 if full else len(self._workers.all))
+            asyncio.get_running_loop().call_soon(self._driver.act)
 
     def _miss(self, reason: str) -> None:
         known = reason in self._misses or len(self._misses) < _MOST_REASONS
@@ -163,9 +124,9 @@ class Prefills:
 class _PrefillJob:
     """It never fails: whatever goes wrong, the engine can still prefill the prompt, or say why not."""
 
-    def __init__(self, owner: Prefills, key: object, prompt: Prompt) -> None:
+    def __init__(self, owner: PrefillHook, key: object, prompt: Prompt) -> None:
         self.handover = Handover(time.monotonic(), self._release)
-        self.stretch: Stretch | None = None
+        self.span_draft: SpanDraft | None = None
         self._owner = owner
         self._key = key
         self._prompt = prompt
@@ -173,12 +134,12 @@ class _PrefillJob:
         self._tokens: int | None = None
         self._held_bytes = 0.0
 
-    def start(self, finished: Finished) -> None:
+    def start(self, node: str, finished: Finished) -> None:
         owner = self._owner
         worker = next((worker for worker in owner._idle if worker.actor is not None), owner._idle[0])
         owner._idle.remove(worker)
         owner._router.began(self._key)
-        self.handover.began_s, self.handover.threads = time.monotonic(), owner._placement.threads
+        self.handover.began_s, self.handover.threads = time.monotonic(), owner._workers.limits.threads
         self._task = asyncio.create_task(self._prefill(worker))
         self._task.add_done_callback(lambda _: finished(self._outcome(worker)))
 
@@ -215,17 +176,20 @@ class _PrefillJob:
         if stopped:
             handover.cache = None
         elif handover.usable and self._tokens is not None:
-            owner._pace.add(owner._size.cpu_flops(self._tokens), handover.cpu_s / owner._placement.threads)
+            owner._workers.pace.add(
+                owner._size.cpu_flops(self._tokens), handover.cpu_s / owner._workers.limits.threads
+            )
             self._held_bytes = 0.0 if owner._emulated else self._tokens * owner._size.kv_bytes
             owner._hold(self._held_bytes)
         figures = {"threads": handover.threads, "cpu_s": handover.cpu_s, "node": handover.node}
-        self.stretch = Stretch(
+        self.span_draft = SpanDraft(
             "prefill", end_s=time.monotonic(), figures=figures | {"input_tokens": self._tokens}
         )
         handover.recorded = stopped
-        return Outcome((self.stretch,), recorded=stopped)
+        return Outcome((self.span_draft,), cost=None if stopped else Cost(handover.cpu_s), recorded=stopped)
 
     def _release(self) -> None:
         self.handover.cache = None
+        self.handover.release = lambda: None  # Or the two would keep each other, and the prompt, alive.
         held_bytes, self._held_bytes = self._held_bytes, 0.0
         self._owner._hold(-held_bytes)

@@ -1,17 +1,20 @@
 """The processes that prefill on the CPU. The driver asks for each chunk, so a job can stop between two."""
 
 import asyncio
+import dataclasses
 import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import ray
-
 from agentsched.core.errors import InputError, LlmError
+from agentsched.features.prefill.routing import PrefillLimits
 from agentsched.host import memory
-from agentsched.llm.handover import Recipe
+from agentsched.llm.backend import Backend
+from agentsched.llm.handover import Decoder, Recipe
 from agentsched.llm.messages import Prompt
-from agentsched.runtime.ray.actors import Actor, ActorProcess, Surroundings
+from agentsched.metrics.pace import Pace
+from agentsched.runtime.ray import state
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorProcess, Surroundings
 
 _MEMORY_SHARE = 0.6
 _PROCESS_BYTES = 400 << 20
@@ -36,7 +39,7 @@ class _Model(Protocol):
 
 @dataclass(frozen=True)
 class PrefillProgress:
-    """`cache` is a list with one reference: Ray would fetch a bare one wherever it is passed."""
+    """`cache` refers to a copy in the object store."""
 
     tokens: int
     cpu_s: float
@@ -71,7 +74,7 @@ class _Prefiller(ActorProcess):
         try:
             if prompt is not None:
                 self._tokens = self._model.begin(prompt, most_bytes)
-            cache = [ray.put(self._model.take())] if self._model.step() else None
+            cache = state.put(self._model.take()) if self._model.step() else None
         except LlmError as error:
             self._model.drop()
             return PrefillProgress(0, time.process_time() - cpu_s, declined=str(error))
@@ -79,9 +82,6 @@ class _Prefiller(ActorProcess):
 
     def drop(self) -> None:
         self._model.drop()
-
-
-_RemotePrefiller = ray.remote(_Prefiller)
 
 
 class PrefillWorker:
@@ -106,8 +106,8 @@ class PrefillWorker:
         assert self.actor is not None
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                return await getattr(self.actor.handle, method).remote(*arguments)
-        except (ray.exceptions.RayError, TimeoutError) as error:
+                return await self.actor.ask(method, *arguments)
+        except (ActorFailed, TimeoutError) as error:
             await self.close()
             raise LlmError(f"the worker failed: {_cause(error)}") from error
 
@@ -120,21 +120,57 @@ class PrefillWorker:
             await actor.kill()
 
     async def _load(self) -> None:
-        actor = Actor(_RemotePrefiller)
+        actor = Actor(_Prefiller)
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 await actor.settle(self._surroundings, self._threads)
-                if refusal := await actor.handle.load.remote(self._recipe):
+                if refusal := await actor.ask("load", self._recipe):
                     raise InputError(f"a prefill worker could not start: {refusal}")
         except BaseException as error:
             await actor.kill()
-            if isinstance(error, ray.exceptions.RayError | TimeoutError):
+            if isinstance(error, ActorFailed | TimeoutError):
                 raise InputError(f"a prefill worker could not start: {_cause(error)}") from error
             raise
         self.actor = actor
 
 
-def affordable_workers(recipe: Recipe) -> int:
+class PrefillWorkers:
+    """They last for a session, since they keep nothing from one prompt to the next."""
+
+    def __init__(self, limits: PrefillLimits, backend: Backend, surroundings: Surroundings) -> None:
+        assert isinstance(backend, Decoder)
+        self.decoder: Decoder = backend
+        self.asked = self.limits = limits
+        """`limits` has the cap that memory allows."""
+        self.all: list[PrefillWorker] = []
+        self._surroundings = surroundings
+
+    async def open(self) -> None:
+        """For each run. It forgets the pace that the last one learned."""
+        if not self.all:
+            self.recipe = recipe = await self.decoder.recipe()
+            self.limits = dataclasses.replace(
+                self.asked, cap=min(self.asked.cap, _affordable_workers(recipe))
+            )
+            threads, surroundings = self.limits.threads, self._surroundings
+            self.all = [PrefillWorker(recipe, threads, surroundings) for _ in range(self.limits.cap)]
+            await asyncio.gather(*(worker.load() for worker in self.all))
+            try:
+                self._probe: tuple[float, float] = await self.all[0].ask("probe")
+            except LlmError as error:
+                raise InputError(f"cannot prefill on the CPU: {error}") from error
+        flops, cpu_s = self._probe
+        self.pace = Pace(flops, cpu_s / self.limits.threads)
+
+    async def close(self) -> None:
+        workers, self.all = self.all, []
+        await asyncio.gather(*(worker.close() for worker in workers))
+
+    def settings(self) -> dict[str, Any]:
+        return {"prefill_gflops": 1e-9 / self.pace.of(1.0) / self.limits.threads} if self.all else {}
+
+
+def _affordable_workers(recipe: Recipe) -> int:
     """Each holds a copy of the weights."""
     available = memory.available_bytes()
     count = int(_MEMORY_SHARE * available / (recipe.weight_bytes + _PROCESS_BYTES))
@@ -147,9 +183,4 @@ def affordable_workers(recipe: Recipe) -> int:
 
 
 def _cause(error: BaseException) -> str:
-    if isinstance(error, ray.exceptions.RayActorError):
-        return "its process died"
-    if isinstance(error, TimeoutError):
-        return f"it gave no answer for {_TIMEOUT_S:g} s"
-    error = getattr(error, "cause", error)
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    return f"it gave no answer for {_TIMEOUT_S:g} s" if isinstance(error, TimeoutError) else str(error)

@@ -4,7 +4,7 @@ Ray cannot interrupt a synchronous call, and a new worker costs about a second o
 workers of their own, and one that is in a real call's way is paused with SIGSTOP, which loses nothing.
 
 speculator  stands between agents and the scheduler: it predicts calls, and adopts or discards guesses
-idle        fits guesses into idle cores
+idle_cores  fits guesses into idle cores
 guess       one such call, from its start to its span
 spares      the workers for guesses
 ledger      what it all came to

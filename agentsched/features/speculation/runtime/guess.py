@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from agentsched.core.work import Request
+from agentsched.core.work import HOME, Request
 from agentsched.features.speculation.runtime.spares import Spare, Spares
-from agentsched.runtime.jobs import Finished, Outcome, Stretch
+from agentsched.runtime.jobs import Finished, Outcome, SpanDraft
 from agentsched.runtime.pools.tool_job import ToolJob
 from agentsched.runtime.tools import Tool
 
@@ -47,10 +47,10 @@ class Guess:
         self._paused_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
-        self._node = spare.members[0].actor.node
+        self._node = spare.workers[0].actor.node
         self._cpu_before_s = spare.cpu_s()
         self._start_s = self._since_s = time.monotonic()
-        ToolJob(spare, tool, [arguments], timed=False).start(self._answered)
+        ToolJob(spare, tool, [arguments], timed=False).start(HOME, self._answered)
         self._enter("running")
 
     @property
@@ -78,7 +78,7 @@ class Guess:
         self._spare.send(signal.SIGCONT)
         self._enter("running")
 
-    def start(self, finished: Finished) -> None:
+    def start(self, node: str, finished: Finished) -> None:
         self._adopter = finished
         if self.state == "paused":
             self.resume()
@@ -90,12 +90,12 @@ class Guess:
             self._stopped = True
             self._kill()
 
-    def stretch(self, name: str, **figures: Any) -> Stretch:
+    def span_draft(self, name: str, **figures: Any) -> SpanDraft:
         """A pause counts as time in the run queue: it was ready, and kept off a core."""
         runqueue_s = (self._runqueue_s or 0.0) + self._paused_s if self._paused_s else self._runqueue_s
         figures |= {"threads": self.tool.threads, "node": self._node, "cpu_s": self.cpu_s}
         figures["runqueue_s"] = runqueue_s
-        return Stretch("tool", self._start_s, self._since_s, None, figures, name, self._start_s)
+        return SpanDraft("tool", self._start_s, self._since_s, None, figures, name, self._start_s)
 
     def _kill(self) -> None:
         # Stopped first, so that the core is free at once and its CPU time can still be read.
@@ -111,8 +111,11 @@ class Guess:
             return
         if self.state == "paused":  # The answer was already on its way.
             self._spare.send(signal.SIGCONT)
-        for stretch in outcome.stretches:
-            self.cpu_s, self._runqueue_s = stretch.figures.get("cpu_s"), stretch.figures.get("runqueue_s")
+        for span_draft in outcome.spans:
+            self.cpu_s, self._runqueue_s = (
+                span_draft.figures.get("cpu_s"),
+                span_draft.figures.get("runqueue_s"),
+            )
         self.value = outcome.value
         self._end("finished" if outcome.error is None else "failed")
 

@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from ray import cloudpickle
+import cloudpickle
 
-from agentsched.core.policy import Usage
 from agentsched.core.work import Request
 from agentsched.features.speculation.call_history import Prediction, call_key
 from agentsched.features.speculation.runtime.guess import Guess
 from agentsched.features.speculation.runtime.ledger import Ledger
 from agentsched.features.speculation.runtime.spares import Spares
+from agentsched.runtime.home_cores import HomeCores
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.pools.pool_set import Pools
 from agentsched.runtime.tools import Tool
@@ -28,11 +28,13 @@ class Wish(NamedTuple):
 
 
 class IdleCores:
-    def __init__(self, machine: Machine, pools: Pools, usage: Usage, llm_on_cpu: Callable[[], bool]) -> None:
+    def __init__(self, machine: Machine, pools: Pools, home: HomeCores) -> None:
         self.ledger = Ledger()
         self.spares = Spares(machine, pools, self.ledger, self.fit)
         self.wishes: dict[Request, list[Wish]] = {}
-        self._machine, self._usage, self._llm_on_cpu = machine, usage, llm_on_cpu
+        self._machine, self._home = machine, home
+        if machine.nodes.home is None:
+            self.ledger.obstacle = "guesses run on the driver's machine, which has no cores for tools"
         self._under_way: dict[Guess, None] = {}
         self._tool_s = weakref.WeakKeyDictionary[Tool[..., Any], float]()
         self._llm_s: float | None = None
@@ -68,14 +70,15 @@ class IdleCores:
             self._start_some(idle - self.spares.starting)
 
     def _idle(self) -> int:
-        if any(site.borrowed for site in self._machine.sites):
+        """Of the driver's own node."""
+        if (node := self._machine.nodes.home) is None or node.borrowed:
             return 0
-        usage, cores = self._usage, self._machine.cores
-        idle = usage.cores - usage.threads
-        if idle > 0 and (usage.cores < cores or cores == 1) and self._llm_on_cpu():
+        cores, tool_cores, threads = node.cores, self._home.tool_cores(), self._home.tool_threads()
+        idle = tool_cores - threads
+        if idle > 0 and (tool_cores < cores or cores == 1) and self._machine.llm_on_cpu():
             # The engine holds half of the cores that it can use, rounded down, and borrows the rest.
-            idle -= cores - usage.cores + 1
-            if idle + usage.threads <= 0:
+            idle -= cores - tool_cores + 1
+            if idle + threads <= 0:
                 self.ledger.obstacle = "the LLM runs on the CPU, and leaves no core idle while it works"
         # A core is not idle if the policy keeps it from a call: for a wide one, or to spare the memory bus.
         calls = (call for request in self._requests for call in request.calls.values())

@@ -15,8 +15,7 @@ from agentsched.host.processes import trees
 from agentsched.runtime.background import Background
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.pools.pool_set import Pools
-from agentsched.runtime.pools.tool_job import ToolJob
-from agentsched.runtime.pools.worker_pool import Pool
+from agentsched.runtime.pools.worker_pool import Pool, PoolWorker, WorkerJob
 from agentsched.runtime.tools import Tool
 
 _WARM = 2
@@ -27,10 +26,10 @@ _MOST_FAILURES = 3
 
 
 class Spare(Pool):
-    """A pool of one worker on this machine, where signals reach it. It stands beside the pool `beside`."""
+    """A pool of one worker on the driver's machine, where signals reach it. `beside` is the real pool."""
 
     def __init__(self, beside: Pool, tool: Tool[..., Any], machine: Machine, owner: "Spares") -> None:
-        super().__init__(f"{beside.name} spare", tool, False, machine.sites, owner)
+        super().__init__(f"{beside.name} spare", tool, False, [machine.local], owner)
         self.beside = beside
         self.process: psutil.Process | None = None
 
@@ -38,9 +37,9 @@ class Spare(Pool):
         """The real workers' pickle. A later one would hold the globals of a script as they are by then."""
         return self._codes.setdefault(tool, self.beside.code(tool))
 
-    def retire(self, member: Any, culprit: ToolJob | None, reason: str) -> None:
+    def retire(self, worker: PoolWorker, culprit: WorkerJob | None, reason: str) -> None:
         self._closed = True  # Its replacement has to wait for an idle core.
-        super().retire(member, culprit, reason)
+        super().retire(worker, culprit, reason)
 
     def send(self, number: signal.Signals) -> None:
         """To the worker and the processes that it has started."""
@@ -63,7 +62,8 @@ class Spares:
     def __init__(self, machine: Machine, pools: Pools, ledger: Ledger, ready: Callable[[], None]) -> None:
         """`ready` is called when a new worker is."""
         self._machine, self._pools, self._ledger, self._ready = machine, pools, ledger, ready
-        self._most_each = min(machine.cores, machine.max_workers or machine.cores)
+        cores = machine.nodes.home.cores if machine.nodes.home else 0
+        self._most_each = min(cores, machine.max_workers or cores)
         self._budget_bytes = _MEMORY_SHARE * memory.available_bytes()
         self._spares: dict[Spare, None] = {}
         """The one that was used last is last."""
@@ -91,7 +91,7 @@ class Spares:
     def idle(self, tool: Tool[..., Any]) -> Spare | None:
         beside = self._pools.of(tool)
         for spare in self._spares:
-            if spare.beside is beside and spare.members and not spare.in_use:
+            if spare.beside is beside and spare.workers and not spare.in_use:
                 self._spares[spare] = self._spares.pop(spare)
                 return spare
         return None
@@ -114,9 +114,9 @@ class Spares:
 
     def resized(self, pool: Pool) -> None:
         assert isinstance(pool, Spare)
-        if pool.process is not None or not pool.members:
+        if pool.process is not None or not pool.workers:
             self.discard(pool)  # It died.
-        elif (process := pool.members[0].actor.process) is None:
+        elif (process := pool.workers[0].actor.process) is None:
             self.broken(pool, OSError("its process cannot be signalled from here"))
         else:
             pool.process, self._failures = process, 0
@@ -135,7 +135,7 @@ class Spares:
         for tool in tools[1:]:
             spare.code(tool)
         self._spares[spare] = None
-        return spare.spawn(self._machine.sites[0])
+        return spare.spawn(self._machine.local)
 
     def _has_room(self, beside: Pool) -> bool:
         spares = self._spares
@@ -147,7 +147,7 @@ class Spares:
         # An agent that makes a new set-up for each request must not leave a worker behind each time.
         for spare in [each for each in spares if not (each.beside.size or each.in_use)]:
             self.discard(spare)
-        if not beside.members:  # No real worker has shown that it can start, or how large it is.
+        if not beside.workers:  # No real worker has shown that it can start, or how large it is.
             return False
         pools = [beside, *(each.beside for each in spares)]
         if sum(pool.worker_bytes or _UNMEASURED_BYTES for pool in pools) > self._budget_bytes:

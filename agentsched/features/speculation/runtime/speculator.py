@@ -1,16 +1,15 @@
-"""Stands between agents and `Calls`, and has the same `tool` and `llm`."""
+"""The call wrapper that predicts an agent's tool calls, and adopts or discards the guesses."""
 
 import inspect
 import logging
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentsched.core.events import Cost
-from agentsched.core.scheduler import Scheduler
+from agentsched.core.events import Cost, Observer
 from agentsched.core.work import Call, Request, Status
 from agentsched.features.speculation.call_history import CallHistory, Prediction, call_key
 from agentsched.features.speculation.patterns import Patterns
@@ -18,13 +17,13 @@ from agentsched.features.speculation.runtime.guess import Guess
 from agentsched.features.speculation.runtime.idle_cores import IdleCores, Wish
 from agentsched.features.speculation.runtime.pattern_file import write_patterns
 from agentsched.formats.results import Log
-from agentsched.llm.backend import OnText
+from agentsched.llm.backend import CallMeter, OnText
 from agentsched.llm.messages import Prompt, Reply
-from agentsched.metrics.records import WASTED_GUESS
-from agentsched.runtime.calls import Calls
-from agentsched.runtime.jobs import Stretch
+from agentsched.metrics.records import WASTED_GUESS, Sink
+from agentsched.runtime.hooks import CallHandler, RunHook, RunParts
+from agentsched.runtime.jobs import SpanDraft
 from agentsched.runtime.lineage import Lineage
-from agentsched.runtime.machine import RunClock
+from agentsched.runtime.machine import Machine
 from agentsched.runtime.pools.worker_pool import Pool
 from agentsched.runtime.tools import Tool
 
@@ -44,12 +43,12 @@ class _Followed:
     llm_calls: int = 0
 
 
-class Speculator:
-    def __init__(
-        self, patterns: Patterns, calls: Calls, scheduler: Scheduler, clock: RunClock, idle: IdleCores
-    ) -> None:
-        self._patterns, self.ledger = patterns, idle.ledger
-        self._calls, self._scheduler, self._clock, self._idle = calls, scheduler, clock, idle
+class Speculator(RunHook, Observer):
+    def __init__(self, patterns: Patterns, machine: Machine, sinks: Sequence[Sink]) -> None:
+        """What it learns is stored beside the records of any of the `sinks` that is a `Log`."""
+        self._patterns, self._machine = patterns, machine
+        self._logs = [sink for sink in sinks if isinstance(sink, Log)]
+        self._wrapped = False
         self._followed: dict[Request, _Followed] = {}
         self._tools = weakref.WeakValueDictionary[tuple[str | None, str], Tool[..., Any]]()
         """By class and name. A guess is adopted only by a call of the very tool that made it."""
@@ -57,18 +56,30 @@ class Speculator:
         self._abandoned_writers: list[Call] = []
         self._written = weakref.WeakSet[Pool]()
         """Threaded pools that have served a write. It may have changed the state that their calls share."""
-        idle.begin(self._followed.keys(), self._may_start, self._started)
 
-    async def warm(self, tools: Iterable[Tool[..., Any]]) -> None:
+    async def open(self) -> Observer:
+        return self
+
+    def wrap(self, calls: CallHandler, parts: RunParts) -> CallHandler:
+        self._inner, self._driver, self._pools = calls, parts.driver, parts.pools
+        self._idle = IdleCores(self._machine, parts.pools, parts.home)
+        self.ledger, self._wrapped = self._idle.ledger, True
+        self._idle.begin(self._followed.keys(), self._may_start, self._started)
+        parts.driver.after_decisions.append(self._idle.fit)
+        return CallHandler(self._tool, self._llm, self._admitted)
+
+    async def warm(self, tools: Sequence[Tool[..., Any]]) -> None:
         declared = [tool for tool in dict.fromkeys(tools) if tool.effects != "any"]
         self._tools.update({(None, tool.name): tool for tool in declared})
         await self._idle.spares.warm(declared)
 
-    def admitted(self, request: Request, input: Any) -> None:
+    def _admitted(self, request: Request, input: Any) -> None:
+        self._inner.request_admitted(request, input)
         self._followed[request] = _Followed(CallHistory(self._patterns, request.name, input))
 
-    def left(self, request: Request, status: Status) -> None:
-        followed = self._followed.pop(request)
+    def request_left(self, now_s: float, request: Request, status: Status) -> None:
+        if (followed := self._followed.pop(request, None)) is None:
+            return
         self._idle.wishes.pop(request, None)
         for guess in (*followed.guesses.values(), *followed.claimed):
             self._waste(guess)
@@ -76,34 +87,42 @@ class Speculator:
         if status == "completed":
             followed.call_history.completed()
 
-    def act(self) -> None:
-        self._idle.fit()
+    def stats(self) -> dict[str, Any]:
+        return {"speculation": self.ledger.figures()}
+
+    def summarize(self, summary: dict[str, Any], cores: float) -> None:
+        summary |= self.stats()
+        summary["notes"].append(self.ledger.note(summary["policy"]))
 
     async def close(self) -> None:
-        await self._idle.spares.close()
+        if self._wrapped:
+            await self._idle.spares.close()
+            self._store_patterns()
 
-    def store(self, logs: Iterable[Log]) -> None:
+    def _store_patterns(self) -> None:
         """Beside a run's records, for a later run to start from."""
         parameters = {}
         for tool in self._tools.values():
             with suppress(ValueError, TypeError):  # A built-in function may have no signature.
                 parameters[tool.name] = inspect.signature(tool.function).parameters
-        for log in logs:
+        for log in self._logs:
             try:
                 if not log.empty:
                     write_patterns(log.folder, self._patterns, log.store_text, parameters)
             except OSError as error:
                 _log.warning("agentsched: the patterns could not be stored in %s: %s", log.folder, error)
 
-    async def llm(self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None) -> Reply:
+    async def _llm(
+        self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: CallMeter
+    ) -> Reply:
         if (followed := self._followed.get(request)) is None:
-            return await self._calls.llm(request, lineage, prompt, on_text)
+            return await self._inner.llm(request, lineage, prompt, on_text, meter)
         # They start when the scheduler has been told of this call, and has said what is idle.
         self._idle.wishes[request] = self._wishes(request, followed.call_history.llm_began())
         followed.llm_calls += 1
         start_s = time.monotonic()
         try:
-            reply = await self._calls.llm(request, lineage, prompt, on_text)
+            reply = await self._inner.llm(request, lineage, prompt, on_text, meter)
         finally:
             followed.llm_calls -= 1
             if not followed.llm_calls:
@@ -111,7 +130,7 @@ class Speculator:
         self._idle.llm_took(time.monotonic() - start_s)
         return reply
 
-    async def tool(
+    async def _tool(
         self,
         request: Request,
         lineage: Lineage,
@@ -120,7 +139,7 @@ class Speculator:
         kwargs: Mapping[str, Any],
     ) -> Any:
         if (followed := self._followed.get(request)) is None:
-            return await self._calls.tool(request, lineage, tool, args, kwargs)
+            return await self._inner.tool(request, lineage, tool, args, kwargs)
         followed.call_history.asked(tool.name, tool.effects, args, kwargs)
         value = None
         try:
@@ -129,7 +148,7 @@ class Speculator:
             elif (guess := self._match(request, tool, args, kwargs)) and await self._adopt(guess, lineage):
                 value = guess.value
             else:
-                value = await self._calls.tool(request, lineage, tool, args, kwargs)
+                value = await self._inner.tool(request, lineage, tool, args, kwargs)
         finally:
             followed.call_history.answered(tool.name, args, kwargs, value)
         return value
@@ -146,7 +165,7 @@ class Speculator:
         self._abandoned_writers = [call for call in self._abandoned_writers if call.state != "gone"]
         if tool.effects == "none":
             return True
-        if tool.releases_gil and self._calls.pools.of(tool) in self._written:
+        if tool.releases_gil and self._pools.of(tool) in self._written:
             self.ledger.obstacle = f"{tool.name} shares its worker with a tool that may change what it reads"
             return False
         return not (self._writers or self._abandoned_writers)
@@ -165,10 +184,10 @@ class Speculator:
             for key in [key for key in followed.guesses if key[0].effects == "reads"]:
                 self._waste(followed.guesses.pop(key))
         if tool.releases_gil:
-            self._written.add(self._calls.pools.of(tool))
+            self._written.add(self._pools.of(tool))
         self._writers += 1
         try:
-            return await self._calls.tool(request, lineage, tool, *arguments)
+            return await self._inner.tool(request, lineage, tool, *arguments)
         finally:
             self._writers -= 1
             # A call that its agent gave up on goes on for a while.
@@ -189,14 +208,16 @@ class Speculator:
 
     async def _adopt(self, guess: Guess, lineage: Lineage) -> bool:
         """False if it failed, and the call has to be made after all."""
-        request, tool, asked_s = guess.request, guess.tool, self._clock.now_s()
+        request, tool, asked_s = guess.request, guess.tool, self._driver.clock.now_s()
         claimed, after, head_start_s = self._followed[request].claimed, lineage.before(), guess.worked_s()
-        call = Call(self._calls.call_id(), request, "tool", tool.name, tool.threads)
+        home = self._machine.nodes.home
+        call = Call(self._driver.calls.next_id(), request, "tool", tool.name, tool.threads)
+        call.only_node = home.name if home else None
         guess.claimed = True
         claimed.add(guess)
         try:
             if guess.under_way:  # The rest of it needs a core, and takes its turn as any call does.
-                await self._calls.perform(call, guess, Lineage())
+                await self._driver.calls.perform(call, guess, Lineage())
             adopted = guess.state == "finished" and guess in claimed
         except BaseException:
             adopted = False
@@ -206,9 +227,9 @@ class Speculator:
                 self._waste(guess)
             claimed.discard(guess)
         if adopted:
-            self._scheduler.adopted(call, Cost(guess.cpu_s))
-            stretch = guess.stretch(tool.name, guess="adopted", asked_s=asked_s)
-            lineage.after(self._write_span(request, after, stretch, "completed"), after)
+            self._driver.scheduler.adopted(self._driver.clock.now_s(), call, Cost(guess.cpu_s))
+            span_draft = guess.span_draft(tool.name, guess="adopted", asked_s=asked_s)
+            lineage.after(self._write_span(request, after, span_draft, "completed"), after)
             self.ledger.adopted += 1
             self.ledger.adopted_cpu_s += guess.cpu_s or 0.0
             self.ledger.head_start_s += head_start_s
@@ -219,15 +240,17 @@ class Speculator:
         status: Status = (
             "completed" if guess.state == "finished" else "failed" if guess.faulty else "cancelled"
         )
-        stretch = guess.stretch(guess.tool.name + WASTED_GUESS, guess="wasted")
-        self._write_span(guess.request, (), stretch, status)
+        span_draft = guess.span_draft(guess.tool.name + WASTED_GUESS, guess="wasted")
+        self._write_span(guess.request, (), span_draft, status)
         self.ledger.wasted += 1
         self.ledger.failed += guess.faulty
         self.ledger.wasted_cpu_s += guess.cpu_s or 0.0
 
-    def _write_span(self, request: Request, after: tuple[int, ...], stretch: Stretch, status: Status) -> int:
-        # The stretch has all of its own times, so the call only names the request.
+    def _write_span(
+        self, request: Request, after: tuple[int, ...], span_draft: SpanDraft, status: Status
+    ) -> int:
+        # The span_draft has all of its own times, so the call only names the request.
         call = Call(-1, request, "tool", "", start_s=0.0)
-        id = self._calls.write_spans(call, after, [stretch], status, self._clock.now_s())
+        id = self._driver.calls.write_spans(call, after, [span_draft], status, self._driver.clock.now_s())
         assert id is not None
         return id

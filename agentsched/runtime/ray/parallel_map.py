@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from agentsched.core.errors import InputError
 from agentsched.host.cores import usable_cores
+from agentsched.runtime.ray import ray_instance
 from agentsched.runtime.ray.address import ray_is_up
 
 S = TypeVar("S")
@@ -18,8 +19,6 @@ def on_ray(
     function: Callable[[S, T], R], shared: S, address: str | None, jobs: int | None
 ) -> Iterator[Callable[[Sequence[T]], Iterator[R]]]:
     """Yields a `map` of `function(shared, item)`, on the cluster at `address` or this process's own."""
-    from agentsched.runtime.ray import ray_instance
-
     if address is None and not ray_is_up():
         raise InputError("this process uses no Ray cluster: give its address")
     with nullcontext() if address is None else ray_instance.join(address):

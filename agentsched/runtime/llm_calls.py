@@ -1,21 +1,49 @@
-"""One LLM call on a back end, and the spans that it leaves."""
+"""Takes an agent's LLM calls to the back end. A retry goes through the scheduler again."""
 
 import asyncio
 import contextvars
 import hashlib
 import json
 
+from agentsched.core.events import Cost
+from agentsched.core.work import Call, Request
 from agentsched.features.prefill.routing import CPU_PREFILL
-from agentsched.llm.backend import Backend, CallMeter, OnText
+from agentsched.llm.backend import Backend, CallMeter, OnText, TryAgain
 from agentsched.llm.handover import Handover
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.metrics.summary import TRUNCATED
-from agentsched.runtime.jobs import Finished, Outcome, Stretch
+from agentsched.runtime.calls import CallRunner
+from agentsched.runtime.jobs import Finished, Outcome, SpanDraft
+from agentsched.runtime.lineage import Lineage
 
 
-class LlmJob:
-    def __init__(self, backend: Backend, prompt: Prompt, on_text: OnText | None, meter: CallMeter) -> None:
+class LlmCalls:
+    def __init__(self, backend: Backend, calls: CallRunner) -> None:
+        self._backend, self._calls = backend, calls
+
+    async def call(
+        self, request: Request, lineage: Lineage, prompt: Prompt, on_text: OnText | None, meter: CallMeter
+    ) -> Reply:
+        while True:
+            call = Call(self._calls.next_id(), request, "llm", "llm", tokens=prompt.rough_tokens())
+            try:
+                reply: Reply = await self._calls.perform(
+                    call, _LlmJob(self._backend, request, prompt, on_text, meter), lineage
+                )
+                return reply
+            except TryAgain as again:
+                await asyncio.sleep(again.after_s)
+            finally:
+                request.marks += tuple(mark for mark in meter.marks if mark not in request.marks)
+            meter = CallMeter(meter.attempt + 1)
+
+
+class _LlmJob:
+    def __init__(
+        self, backend: Backend, request: Request, prompt: Prompt, on_text: OnText | None, meter: CallMeter
+    ) -> None:
         self._backend = backend
+        self._request = request
         self._prompt = prompt
         self._on_text = on_text
         self._context = contextvars.copy_context()
@@ -24,7 +52,8 @@ class LlmJob:
         self._listener_error: Exception | None = None
         self._task: asyncio.Task[Reply] | None = None
 
-    def start(self, finished: Finished) -> None:
+    def start(self, node: str, finished: Finished) -> None:
+        self._meter.kv_history = self._request.kv_history
         if self._meter.handover is not None:
             self._meter.handover.recorded = True
         self._task = asyncio.create_task(self._backend.complete(self._prompt, self._relay, self._meter))
@@ -48,31 +77,32 @@ class LlmJob:
         error = self._listener_error or (asyncio.CancelledError() if task.cancelled() else task.exception())
         self._task = self._listener_error = None  # They hold the error, whose traceback holds this job.
         if error is not None:
-            return Outcome(self._stretches(), None, error)
+            return Outcome(self._spans(), None, error)
         reply = task.result()
         if self._prompt.was_cut(reply):
             self._meter.marks += (TRUNCATED,)
-        return Outcome(self._stretches(), reply)
+        cost = Cost(input_tokens=self._meter.input_tokens, output_tokens=self._meter.output_tokens)
+        return Outcome(self._spans(), reply, cost=cost)
 
-    def _stretches(self) -> list[Stretch]:
+    def _spans(self) -> list[SpanDraft]:
         meter = self._meter
         both = {"input_tokens": meter.input_tokens, "threads": meter.threads, "node": meter.node}
         read = {"cached_tokens": meter.cached_tokens, "prefix": _prefix(self._prompt)}
         read["recomputed_tokens"] = meter.recomputed_tokens
         written = {"output_tokens": meter.output_tokens}
         if meter.remote:
-            return [Stretch("llm", first_token_s=meter.first_token_s, figures=both | read | written)]
+            return [SpanDraft("llm", first_token_s=meter.first_token_s, figures=both | read | written)]
         prefill = both | read | {"cpu_s": meter.prefill_cpu_s}
-        stretches = [Stretch("prefill", meter.began_s, meter.first_token_s, figures=prefill)]
+        spans = [SpanDraft("prefill", meter.began_s, meter.first_token_s, figures=prefill)]
         if meter.handover is not None:
-            _take_in(stretches[0], meter.handover)
+            _take_in(spans[0], meter.handover)
         if meter.first_token_s is not None:
             decode = both | written | {"cpu_s": meter.decode_cpu_s}
-            stretches.append(Stretch("decode", meter.first_token_s, figures=decode))
-        return stretches
+            spans.append(SpanDraft("decode", meter.first_token_s, figures=decode))
+        return spans
 
 
-def _take_in(prefill: Stretch, job: Handover) -> None:
+def _take_in(prefill: SpanDraft, job: Handover) -> None:
     """A call has one prefill span, from when it was made to its first token, wherever the work was done."""
     prefill.ready_s = job.ready_s
     prefill.figures = {**prefill.figures, "cpu_s": job.cpu_s + (prefill.figures["cpu_s"] or 0.0)}
