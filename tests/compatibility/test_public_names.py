@@ -1,141 +1,148 @@
-"""What users can name today, they can name tomorrow.
+"""Everything that the user docs show still works. These tests use no internal name.
 
-public.txt holds one fact a line. Run this file as a script to record what has been added.
+public.txt lists calls, attributes and flags. Keywords that a signature takes as `**options` are listed here,
+each with a value, because only a call shows whether they are accepted.
 """
 
-import argparse
-import dataclasses
-import importlib
 import inspect
 import pkgutil
-import typing
+import re
+import subprocess
+import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from agentsched import policies
-from agentsched.cli import flags, main, workloads
-from agentsched.experiments import benchmarks
-from agentsched.gpu import profile
-from agentsched.scenario.definition import System
-from agentsched.sim import sources
+import agentsched as ags
 
-FROZEN = Path(__file__).with_name("public.txt")
-MODULES = ("", ".attention", ".authoring", ".prometheus", ".transport")
-REQUIRED = " is required"
+LINES = re.sub(r"\n +", " ", Path(__file__).with_name("public.txt").read_text()).splitlines()
+CALLS = [match.groups() for line in LINES if (match := re.fullmatch(r"(async )?([\w.]+)\((.*)\)", line))]
+LISTS = [match.groups() for line in LINES if (match := re.fullmatch(r"(agentsched.*): (.*)", line))]
+ATTRIBUTES = {owner: words.split() for owner, words in LISTS if " " not in owner}
+COMMANDS = {command: words.split() for command, words in LISTS if " " in command}
 
-
-def argument_facts(name, function):
-    yield f"{name}()"
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.kind is each.VAR_KEYWORD and typing.get_origin(each.annotation) is typing.Unpack:
-            yield from (f"{name}({key})" for key in typing.get_args(each.annotation)[0].__annotations__)
-        elif each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
-            yield f"{name}({'**' if each.kind is each.VAR_KEYWORD else '*'})"
-        elif each.name != "self":
-            named = each.kind is not each.POSITIONAL_ONLY
-            argument = f"{name}({each.name if named else place})"
-            yield argument
-            if named and each.kind is not each.KEYWORD_ONLY:
-                yield f"{argument} is at {place}"
-            if each.default is each.empty:
-                yield argument + REQUIRED
-
-
-def value_facts(name, value):
-    yield name
-    if inspect.isclass(value):
-        ours = [base for base in value.__mro__ if base.__module__.startswith("agentsched")]
-        if issubclass(value, BaseException):
-            yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
-        elif not getattr(value, "_is_protocol", False):
-            yield from argument_facts(name, value)
-        members = {key for base in ours for key in (*vars(base), *inspect.get_annotations(base))}
-        for member in members:
-            if not member.startswith("_") or member in ("__aenter__", "__enter__", "__call__"):
-                yield from value_facts(f"{name}.{member}", getattr(value, member, None))
-    elif inspect.isfunction(value):
-        yield from argument_facts(name, value)
-        if inspect.iscoroutinefunction(value):
-            yield f"{name} is async"
+GPU = {"gpu": "rtx4090-llama-3.1-8b", "gpus": 2, "kv_tokens": 50_000, "max_seqs": 8}
+KV = {"kv": "ttl", "kv_core_wait": False, "prefix_cache": True}
+PREFILL = {"prefill": "auto", "prefill_cap": 1, "prefill_threads": 1}
+DVFS = {"dvfs": "slack", "dvfs_target_s": 9.0, "power": {}}
+RUN_OPTIONS = {
+    "host": {"cores": 1, "reserve_cores": 0, "max_workers": 2},
+    "cluster": {"address": "127.0.0.1:6379"},
+    "engine": {"llm": "local", "model": "some/model", "attention": "sdpa", **PREFILL},
+    "emulated": {"llm": "emulated", **GPU, **KV},
+    "speculation": {"speculate": True, "speculate_from": None},
+    "dvfs": {**DVFS, "dvfs_write": False},
+    "server": {
+        "llm": "http://127.0.0.1:1/v1",
+        "api_key_env": "PATH",
+        "llm_timeout_s": 5.0,
+        "llm_retries": 1,
+        "fallback_llm": "http://127.0.0.1:2/v1",
+        "fallback_model": "other",
+        "fallback_api_key_env": "PATH",
+        "fallback_cap": 2,
+        "fallback_after_s": 1.0,
+    },
+}
+SIMULATE_OPTIONS = {
+    "load": {"rate": 1.0, "seed": 3, "warmup_s": 0.0},
+    "clients": {"concurrency": 2, "nodes": 2},
+    "cpu": {"cores": 4, "cpu_speed": 2.0, "smt": 1.2, "contention": 0.1, "memory_bandwidth": 1.0},
+    "background": {"background_cores": 0.5, "idle_worker_cores": 0.01, "remote_llm": True},
+    "gpu": {**GPU, **KV, "gpu_speed": 2.0, "max_batch_tokens": 4096},
+    "prefill": {**PREFILL, "prefill_gflops": 100.0, "transfer_gbs": 10.0},
+    "dvfs": DVFS,
+    "trimming": {"trim_share": 0.2, "trim_every": 4, "trim_cost": 100},
+}
 
 
-class Parsed(Exception):
-    pass
+def check_call(function, arguments):
+    """Raises `TypeError` unless `function` takes these arguments, with the optional ones and without."""
+    names = arguments.replace(",", " ").split()
+    required = [name for name in names if not name.endswith("=")]
+    signature = inspect.signature(function)
+    signature.bind(**dict.fromkeys(required))
+    signature.bind(**dict.fromkeys(name.removesuffix("=") for name in names))
+    if list(signature.parameters)[: len(required)] != required:
+        raise TypeError(f"the first arguments are not {required}")
 
 
-def flag_facts(*words):
-    def stop(parser, argv):
-        raise Parsed(parser)
-
-    with mock.patch.object(flags.Parser, "parse_args", stop), pytest.raises(Parsed) as caught:
-        main.main(words)
-    command = " ".join(["agentsched", *words])
-    yield command
-    for action in caught.value.args[0]._actions:
-        if words[1:] and not action.dest.startswith("workload."):
-            continue
-        for flag in action.option_strings or [action.dest.upper()]:
-            yield f"{command} {flag}" + " VALUE" * (bool(action.option_strings) and action.nargs != 0)
-            yield from (f"{command} {flag} {choice}" for choice in action.choices or ())
-            if action.required and not isinstance(action, argparse.BooleanOptionalAction):
-                yield f"{command} {flag}{REQUIRED}"
+def test_every_line_of_the_list_is_checked():
+    assert len(CALLS) + len(LISTS) == sum(bool(line) and not line.startswith("#") for line in LINES)
 
 
-def facts():
-    for module in (importlib.import_module(f"agentsched{name}") for name in MODULES):
-        own = [key for key, item in vars(module).items() if inspect.getmodule(item) is module]
-        for name in getattr(module, "__all__", [key for key in own if key[0] != "_"]):
-            yield from value_facts(f"{module.__name__}.{name}", getattr(module, name))
-    settings = [*inspect.signature(sources.adjust).parameters][1:-1]
-    settings += [field.name for field in dataclasses.fields(System)]
-    yield from (f"agentsched.simulate({name})" for name in settings)
-    for command in main.COMMANDS.keys() - {"bench"}:
-        yield from flag_facts(command)
-    for workload in workloads.names():
-        yield from flag_facts("run", workload)
-    files = (file.name for file in pkgutil.iter_modules(benchmarks.__path__))
-    yield from (f"agentsched bench {name.replace('_', '-')}" for name in files if name[0] != "_")
-    yield from (f"policy {name}" for name in policies.known())
-    yield from (f"scenario preset {name}" for name in sources.preset_names())
-    yield from (f"GPU preset {name}" for name in profile.preset_names())
-
-
-def breaks(frozen, now):
-    """What is gone, and what an old call or command now has to be given."""
-    gone = [f"gone: {fact}" for fact in frozen - now if not fact.endswith(REQUIRED)]
-    demands = [fact.removesuffix(REQUIRED) for fact in now - frozen if fact.endswith(REQUIRED)]
-    owners = {
-        demand: f"{demand.partition('(')[0]}()" if "(" in demand else demand.rpartition(" ")[0]
-        for demand in demands
-    }
-    return sorted([*gone, *(f"newly required: {demand}" for demand in demands if owners[demand] in frozen)])
-
-
-def test_nothing_public_is_removed_or_newly_required():
-    assert breaks(set(FROZEN.read_text().splitlines()), set(facts())) == []
+@pytest.mark.parametrize(("is_async", "name", "arguments"), CALLS, ids=[call[1] for call in CALLS])
+def test_calls(is_async, name, arguments):
+    function = ags.run if name == "agentsched.run" else pkgutil.resolve_name(name)  # It is a module too.
+    check_call(function, arguments)
+    assert inspect.iscoroutinefunction(function) == bool(is_async)
 
 
 @pytest.mark.parametrize(
-    ("changed", "is_break"),
+    "changed",
     [
-        (lambda a, b=1, c=2: None, False),
-        (lambda a=0, b=1: None, False),
-        (lambda a: None, True),
-        (lambda a, c=2, b=1: None, True),
-        (lambda a, *, b=1: None, True),
-        (lambda a, b: None, True),
-        (lambda a, b=1, *, c: None, True),
+        lambda a, b: None,
+        lambda b, a, c=1: None,
+        lambda a, b, c: None,
+        lambda a, b, c=1, *, d: None,
+        lambda a, b, d=1: None,
     ],
 )
-def test_the_check_tells_an_addition_from_a_break(changed, is_break):
-    frozen = set(value_facts("f", lambda a, b=1: None))
-    assert bool(breaks(frozen, set(value_facts("f", changed)))) == is_break
+def test_the_check_of_calls_tells_an_addition_from_a_break(changed):
+    check_call(lambda a, b=0, d=1, c=2: None, "a, b, c=")
+    with pytest.raises(TypeError):
+        check_call(changed, "a, b, c=")
 
 
-if __name__ == "__main__":
-    now = set(facts())
-    if broken := breaks(set(FROZEN.read_text().splitlines()), now):
-        raise SystemExit("\n".join(broken))
-    FROZEN.write_text("\n".join(sorted(now)) + "\n")
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_attributes(name):
+    owner = pkgutil.resolve_name(name)
+    fields = {field for base in getattr(owner, "__mro__", ()) for field in inspect.get_annotations(base)}
+    assert [word for word in ATTRIBUTES[name] if word not in fields and not hasattr(owner, word)] == []
+
+
+def test_errors_keep_their_base_classes():
+    assert issubclass(ags.InputError, ValueError)
+    assert all(issubclass(error, RuntimeError) for error in (ags.LlmError, ags.Rejected, ags.ToolError))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands(command):
+    done = subprocess.run([sys.executable, "-m", *command.split()], capture_output=True, text=True)
+    text = done.stdout + done.stderr
+    words = set(re.findall(r"\w[\w.-]*\w", text))
+    flags = re.findall(r"(--[\w-]+)( [A-Z{])?", text)
+    words |= {flag + "=" * bool(value) for flag, value in flags}
+    assert [word for word in COMMANDS[command] if word not in words] == []
+
+
+def test_tool_takes_its_keywords():
+    def size(state, text):
+        return len(text)
+
+    def sizes(state, texts):
+        return list(map(len, texts))
+
+    limits = {"threads": 1, "timeout_s": 5, "max_batch": 4}
+    declared = {"idempotent": True, "effects": "none", "releases_gil": False, "on_driver": False}
+    tool = ags.tool(name="size", setup=dict, batch=sizes, files=[], **limits, **declared)(size)
+    assert tool.function is size
+
+
+@pytest.mark.parametrize("group", RUN_OPTIONS)
+def test_runtime_and_run_take_their_keywords(group, tmp_path):
+    async def agent(text):
+        return text
+
+    ags.Runtime("fcfs", **RUN_OPTIONS[group])
+    # `run` checks its options before it opens `out`, so an unusable folder stops it before anything starts.
+    (taken := tmp_path / "a-file").touch()
+    with pytest.raises(ags.InputError, match="a-file"):
+        ags.run(agent, ["x"], out=taken, **RUN_OPTIONS[group])
+    with pytest.raises(ags.InputError, match="no_such_option"):
+        ags.run(agent, ["x"], out=taken, no_such_option=1, **RUN_OPTIONS[group])
+
+
+@pytest.mark.parametrize("group", SIMULATE_OPTIONS)
+def test_simulate_takes_its_keywords(group):
+    assert len(ags.simulate("chat", requests=2, **SIMULATE_OPTIONS[group]).requests) == 2
