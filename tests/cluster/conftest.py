@@ -98,6 +98,7 @@ class Network:
             folder.mkdir()
         base = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         base |= {"TMPDIR": str(self.tmp), "AGENTSCHED_TENANTS": str(self.tmp / "tenants")}
+        base["AGENTSCHED_HOST_ROOT"] = str(self.tmp / "host")
         # Ray's own defaults take over 20 s to give up on a silent node.
         checks = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000"}
         self.ray_environment = base | private_environment(home, loopback=False) | checks

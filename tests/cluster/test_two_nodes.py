@@ -299,3 +299,64 @@ def test_a_driver_that_cannot_join_is_told_why(network, node, case, cause):
     program = network.python(*words, env=env, machine=network.machine() if case == "outsider" else None)
     _, errors = program.communicate()
     assert program.returncode == 2 and cause in errors and "Traceback" not in errors, errors
+
+
+FEATURES = """
+import asyncio
+from pathlib import Path
+
+@ags.tool(effects="none")
+def double(word):
+    time.sleep(0.05)
+    return word * 2
+
+@ags.tool
+def clock_khz(_):
+    time.sleep(0.3)
+    cap = Path(os.environ["AGENTSCHED_HOST_ROOT"], "sys/devices/system/cpu/cpufreq/policy0/scaling_max_freq")
+    return mine.here(), int(cap.read_text())
+
+class Lowest:
+    def choose(self, activity):
+        return 0.0
+
+async def agent(word):
+    await ags.generate(word, max_tokens=20)
+    return await double(word)
+
+async def both(_):
+    return await asyncio.gather(*map(clock_khz, range(6)))
+"""
+
+
+def test_speculation_and_cpu_prefill_run_together_on_the_drivers_node(network, node):
+    outputs, summary, spans = run(
+        network,
+        FEATURES
+        + """
+options = {"llm": "emulated", "speculate": True, "prefill": "cpu", "prefill_threads": 1, "dvfs": "phase"}
+result = ags.run(agent, list("abcdefgh"), concurrency=1, address=ADDRESS, **options)
+print(json.dumps([result.outputs, result.summary, [span._asdict() for span in result.spans]]))
+""",
+    )
+    assert outputs == [letter * 2 for letter in "abcdefgh"]
+    assert summary["speculation"]["adopted"] and summary["prefill"]["on_cpu"] == 8 and summary["dvfs"]
+    (head,) = (each["name"] for each in summary["nodes"] if each["cores"] == 1)
+    assert {span["node"] for span in spans if span["guess"] or span["name"] == "cpu-prefill"} == {head}
+
+
+def test_dvfs_sets_the_clock_of_every_node_and_restores_it(network, node, fake_host):
+    machines, root = (network.head, node), network.tmp / "host"
+    for machine in machines:  # Each has a temporary folder of its own.
+        machine.run("cp", "-r", fake_host.root, root)
+    seen = run(
+        network,
+        FEATURES
+        + """
+options = {"dvfs": Lowest(), "dvfs_write": True, "policy": "per-core"}
+print(json.dumps(ags.run(both, [0], address=ADDRESS, **options).outputs[0]))
+""",
+    )
+    assert {tuple(each) for each in seen} == {(machine.ip, 1_500_000) for machine in machines}
+    cap = root / fake_host.cap().relative_to(fake_host.root)
+    assert [machine.run("cat", cap) for machine in machines] == ["3000000\n"] * 2
