@@ -46,6 +46,8 @@ class Scheduler:
         self.resources = Resources(rules, {HOME: cores} if isinstance(cores, int) else cores)
         self.usage = self.resources.usage
         self.counts: dict[str, int] = dict.fromkeys(("offered", *STATUSES), 0)
+        self.learns = rules.learner is not None or bool(observers)
+        """Whether costs and loads are worth gathering."""
 
         self._max_queue = max_queue
         self._admission = rules.admission
@@ -70,10 +72,10 @@ class Scheduler:
     def in_service(self) -> int:
         return len(self._admitted)
 
-    @property
-    def learns(self) -> bool:
-        """Whether costs and loads are worth gathering."""
-        return self._learner is not None or bool(self._observers)
+    def observe(self, observer: Observer) -> None:
+        """Add an observer, before the first request arrives."""
+        self._observers += (observer,)
+        self.learns = True
 
     def wanted_cores(self, most: int, engine: int = 1) -> int:
         """How many cores the run could use now, if it had up to `most`.

@@ -36,10 +36,10 @@ class Fleet:
         shelves: Iterator[EvictionOrder[Kept]] = (
             kv() if callable(kv) else shelf_for(kv) for _ in range(replicas)
         )
-        self._kept = (
+        self._advised = (
             [] if kv == "lru" else [AdvisedReplica(profile, eviction_order) for eviction_order in shelves]
         )
-        self._replicas: Sequence[Replica] = self._kept or [Replica(profile) for _ in range(replicas)]
+        self._replicas: Sequence[Replica] = self._advised or [Replica(profile) for _ in range(replicas)]
         self._newcomers = [0] * replicas
         self._inputs: Counter[int] = Counter()
         self._contexts: Counter[int] = Counter()
@@ -56,18 +56,20 @@ class Fleet:
     def replicas(self) -> int:
         return len(self._replicas)
 
-    def next_replica(
-        self, now_s: float, demand: LlmDemand | None = None, kv_history: KvHistory | None = None
-    ) -> Replica:
-        """The one that `add` would choose now. All of them are brought up to date."""
+    def run_to(self, now_s: float) -> None:
+        """Bring every replica up to date."""
         for replica in self._replicas:
             replica.run_to(now_s)
-        if demand is not None and kv_history is not None and kv_history.sticky:
+
+    def next_replica(self, now_s: float, demand: LlmDemand, kv_history: KvHistory | None = None) -> Replica:
+        """The one that `add` would choose now. All of them are brought up to date."""
+        self.run_to(now_s)
+        if kv_history is not None and kv_history.sticky:
             return self._replicas[self._sticky_choice(demand, kv_history)]
         return min(self._replicas, key=_LOAD)
 
     def advise(self, now_s: float, advice: Advice) -> None:
-        for replica in self._kept:
+        for replica in self._advised:
             replica.advise(now_s, advice)
 
     def pressure(self) -> LlmLoad:

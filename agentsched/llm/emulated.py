@@ -129,7 +129,7 @@ class EmulatedLlm:
         )
 
     def pressure(self) -> LlmLoad:
-        self._fleet.next_replica(time.monotonic())  # It brings them all up to date.
+        self._fleet.run_to(time.monotonic())
         self._set_timer()
         return self._fleet.pressure()
 

@@ -23,6 +23,9 @@ class KindLearner:
     def begin(self, request: int, name: str, guess: Kind) -> Kind:
         """Watch this request. Returns its class's kind so far, or `guess` for a class not yet seen."""
         self._open[request] = [0.0, 0.0]
+        return self.kind_of(name, guess)
+
+    def kind_of(self, name: str, guess: Kind) -> Kind:
         return self._classes[name][2] if name in self._classes else guess
 
     def add_span(self, span: Span) -> None:
@@ -34,12 +37,17 @@ class KindLearner:
 
     def add_request(self, record: RequestRecord) -> None:
         spent_s = self._open.pop(record.id, None)
-        if spent_s is None or record.status != "completed" or not any(spent_s):
+        if spent_s is not None and record.status == "completed":
+            self.learn(record.name, record.kind, *spent_s)
+
+    def learn(self, name: str, kind: Kind, tool_cpu_s: float, ran_llm_s: float) -> None:
+        """A request that arrived as this `kind` has completed. For a driver that adds up its own spans."""
+        if not (tool_cpu_s or ran_llm_s):
             return
-        cpu_s, llm_s, kind = self._classes.pop(record.name, (0.0, 0.0, record.kind))
-        cpu_s, llm_s = _KEEP * cpu_s + spent_s[0], _KEEP * llm_s + spent_s[1]
+        cpu_s, llm_s, kind = self._classes.pop(name, (0.0, 0.0, kind))
+        cpu_s, llm_s = _KEEP * cpu_s + tool_cpu_s, _KEEP * llm_s + ran_llm_s
         share = cpu_s / (cpu_s + llm_s)
         kind = "cpu" if share > _CPU_HEAVY_ABOVE else "gpu" if share < _GPU_HEAVY_BELOW else kind
-        self._classes[record.name] = cpu_s, llm_s, kind
+        self._classes[name] = cpu_s, llm_s, kind
         if len(self._classes) > _MOST_CLASSES:
             del self._classes[next(iter(self._classes))]

@@ -16,7 +16,6 @@ from agentsched.policies.fcfs import Fcfs
 from agentsched.scenario.arrivals import MAX_REQUESTS
 from agentsched.scenario.definition import Scenario
 from agentsched.scenario.demand import Pause, ToolDemand
-from agentsched.sim.cpu import Cpu
 from agentsched.sim.nodes import NodeCpus
 from agentsched.sim.offering import offer
 
@@ -118,10 +117,8 @@ class Traffic:
         if not self.cpu_s:
             return math.inf
         system = dataclasses.replace(self._scenario.system, cores=cores)
-        if system.members:
-            replicas = gpus // question.profile.gpus if question.profile else 0
-            return NodeCpus(system, replicas, held / (replicas or 1)).peak_rate() / self.cpu_s
-        return Cpu[None](system, held).peak_rate() / self.cpu_s
+        replicas = gpus // question.profile.gpus if question.profile else 0
+        return NodeCpus(system, replicas, held / (replicas or 1)).peak_rate() / self.cpu_s
 
     def least_cores(self, gpus: int) -> int | None:
         """The fewest allowed cores that the servers and the tools' work alone do not rule out."""

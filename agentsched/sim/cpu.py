@@ -6,7 +6,7 @@ A call ends when that clock reaches its mark, so an arrival or an ending touches
 
 import math
 from collections.abc import Callable
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import Generic, Protocol, TypeVar
 
 from agentsched.scenario.definition import System
@@ -22,11 +22,9 @@ class Processors(Protocol[T]):
 
     def add(self, now_s: float, demand: ToolDemand, owner: T) -> None: ...
 
+    def remove(self, now_s: float, owner: T) -> tuple[float, float]: ...
+
     def finish(self) -> list[tuple[T, float, float]]: ...
-
-    def busy_cores(self) -> float: ...
-
-    def peak_rate(self) -> float: ...
 
 
 class _Group(Generic[T]):
@@ -65,8 +63,7 @@ class Cpu(Generic[T]):
         self._plain = _Group[T](("", 0.0, 0.0))
         self._plain_speeds: dict[int, tuple[float, float, float]] = {}
         self._pace: Callable[[float], float] | None = None
-        """Under DVFS, the speed of a thread with this bandwidth, against that at the full clock."""
-        self._now_s = 0.0
+        self._now_s = self._busy_s = 0.0
         self._added = 0
         self._next: _Group[T] | None = None
         self.next_s: float | None = None
@@ -105,8 +102,38 @@ class Cpu(Generic[T]):
         self._plan()
         return ended
 
-    def busy_cores(self) -> float:
-        return sum(group.share * group.threads for group in self._groups.values())
+    def remove(self, now_s: float, owner: T) -> tuple[float, float]:
+        """Cut its job short. Returns its CPU time and its time in the run queue, which are 0 with no job."""
+        self._advance(now_s)
+        for group in self._groups.values():
+            if mark := next((mark for mark in group.marks if mark[2] is owner), None):
+                _, _, _, threads, on_core_s, queued_s = mark
+                spent_s = threads * (group.on_core_s - on_core_s), group.queued_s - queued_s
+                group.marks.remove(mark)
+                heapify(group.marks)
+                group.threads -= threads
+                if not group.marks:
+                    del self._groups[group.key]
+                self._plan()
+                return spent_s
+        return 0.0, 0.0
+
+    def set_pace(self, now_s: float, pace: Callable[[float], float] | None) -> None:
+        """`pace` gives a thread's speed against that at the full clock.
+
+        It takes the share of the memory bandwidth that such threads would ask for on every core.
+        """
+        self._advance(now_s)
+        self._pace = pace
+        self._plain_speeds.clear()
+        self._plan()
+
+    def busy_s(self, now_s: float) -> float:
+        """The core-seconds that jobs have had, running ones included."""
+        busy_s = self._busy_s
+        for group in self._groups.values():
+            busy_s += (now_s - self._now_s) * group.share * group.threads
+        return busy_s
 
     def peak_rate(self) -> float:
         """Seconds of work a second, with a thread on every core and nothing lost to contention."""
@@ -118,7 +145,8 @@ class Cpu(Generic[T]):
             self._now_s = now_s
             for group in self._groups.values():
                 group.work_s += elapsed_s * group.rate
-                group.on_core_s += elapsed_s * group.share
+                group.on_core_s += (on_core_s := elapsed_s * group.share)
+                self._busy_s += on_core_s * group.threads
                 group.queued_s += elapsed_s * group.queued
 
     def _plan(self) -> None:
@@ -154,7 +182,7 @@ class Cpu(Generic[T]):
             group.queued = want - group.share
             group.rate = group.share * efficiency
             if self._pace is not None:
-                group.rate *= self._pace(group.bandwidth)
+                group.rate *= self._pace(group.bandwidth * self._system.cores / self._system.memory_bandwidth)
             left -= group.share * group.threads
             threads -= group.threads
             traffic += group.rate * group.threads * group.bandwidth

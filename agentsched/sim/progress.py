@@ -5,19 +5,36 @@ from typing import Any
 
 from agentsched.core.work import Call, Request
 from agentsched.gpu.fleet import Generation
-from agentsched.scenario.demand import Program
+from agentsched.scenario.demand import Demand, Program
 
 
 class SimRequest:
-    """An admitted request. A chain needs no more than its steps; a graph also tracks what each awaits."""
+    """An admitted request. A chain tracks the `index` of its step, and a graph what each step awaits.
 
-    __slots__ = ("after", "awaited", "followers", "left", "measured", "request", "spans", "steps")
+    `tool_cpu_s` and `llm_s` are what its calls have used so far. Its class's kind is learned from them.
+    """
+
+    __slots__ = (
+        "after",
+        "awaited",
+        "followers",
+        "index",
+        "left",
+        "llm_s",
+        "measured",
+        "request",
+        "spans",
+        "steps",
+        "tool_cpu_s",
+    )
 
     def __init__(self, request: Request, program: Program, measured: bool) -> None:
         self.request = request
         self.steps = program.steps
         self.after = after = program.after
         self.measured = measured
+        self.index = 0
+        self.tool_cpu_s = self.llm_s = 0.0
         if after is not None:
             self.left = len(after)
             self.awaited = [len(earlier) for earlier in after]
@@ -27,35 +44,47 @@ class SimRequest:
                 for other in earlier:
                     self.followers[other].append(index)
 
+    def steps_ahead(self) -> Sequence[Demand]:
+        """The steps that have not become ready yet."""
+        if self.after is None:
+            return self.steps[self.index + 1 :]
+        return [step for step, awaited in zip(self.steps, self.awaited, strict=True) if awaited]
+
 
 class Work:
-    """One step in progress."""
+    """One step in progress, or one of the calls that a wrapper has made of it."""
 
     __slots__ = (
         "after",
-        "batched_calls",
+        "batch",
         "call",
         "cpu_s",
         "demand",
-        "flight",
+        "earlier",
         "generation",
         "index",
         "parts",
+        "progress",
         "text_s",
         "then",
     )
 
     call: Call
     cpu_s: float
-    generation: Generation
+    earlier: dict[str, Any] | None
+    """Of an LLM call: the span fields of a CPU job that began its prefill."""
+    generation: Generation | None
     parts: int
+    """Of an LLM call: how many of its generation and its detokenising have yet to end."""
     text_s: float
-    then: Callable[["Work", float, float], None]
+    then: Callable[["Work", float, float], bool]
+    """Takes the CPU time and run-queue time of its CPU job. Returns whether a call has ended."""
 
-    def __init__(self, flight: SimRequest, index: int, after: tuple[int, ...]) -> None:
-        self.flight = flight
+    def __init__(self, progress: SimRequest, index: int, after: tuple[int, ...]) -> None:
+        self.progress = progress
         self.index = index
-        self.demand: Any = flight.steps[index]
+        self.demand: Any = progress.steps[index]
         self.after = after
-        self.batched_calls: Sequence[Work] = ()
-        """The steps that run as one with it. Its demand is then that of them all."""
+        self.batch: Sequence[Work] = ()
+        """While it runs in a batch, all of that batch. The first one's demand is that of them all."""
+        self.earlier = self.generation = None

@@ -1,4 +1,4 @@
-"""From a scenario and a policy to a result."""
+"""From a scenario and a policy to a result. This is where features are joined to a simulation."""
 
 import dataclasses
 import functools
@@ -8,21 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from agentsched.core.errors import InputError
-from agentsched.core.policy import Policy, Rules, Setting
+from agentsched.core.policy import Policy, Setting
+from agentsched.features.kv import sim as kv
 from agentsched.features.power import sim as power
-from agentsched.features.prefill.sim import PrefillSimulation
+from agentsched.features.prefill import sim as prefill
+from agentsched.gpu.fleet import Fleet
 from agentsched.gpu.server import Server
 from agentsched.metrics.records import Memory, Sink
 from agentsched.metrics.run_data import RunData
 from agentsched.metrics.summary import Tally
 from agentsched.scenario.definition import Scenario
-from agentsched.sim.cluster import ClusterSimulation
 from agentsched.sim.driver import Simulation
-from agentsched.sim.offering import Offering, offer
+from agentsched.sim.node_changes import NodeChanges
+from agentsched.sim.offering import offer
 from agentsched.sim.overload import in_doubt, sign_of_overload
 
 T = TypeVar("T")
 _PROBE_REQUESTS = 4000
+_NAMED_NODES = 10
 
 
 def simulate(scenario: Scenario, policy: Policy, seeds: int = 1, sinks: Sequence[Sink] = ()) -> RunData:
@@ -104,87 +107,96 @@ def _server(scenario: Scenario) -> Server | None:
     return Server.of(system.gpu, system.gpus, system.gpu_speed, **limits)
 
 
-def _simulation(
-    scenario: Scenario, offering: Offering, rules: Rules, server: Server | None, sinks: Sequence[Sink]
-) -> Simulation:
-    if scenario.system.members:
-        return ClusterSimulation(scenario, offering, rules, server, sinks)
-    if server is None or scenario.system.prefill == "gpu":
-        return Simulation(scenario, offering, rules, server, sinks)
-    return PrefillSimulation(scenario, offering, rules, server, sinks)
+class _Run:
+    """A finished simulation, with every feature that its scenario asks for."""
+
+    def __init__(
+        self, scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
+    ) -> None:
+        system, offering = scenario.system, offer(scenario)
+        self.rules = policy.build(Setting(system.total_cores, offering.batch))
+        fleet = Fleet(server.profile, server.replicas, system.kv) if server else None
+        self.simulation = simulation = Simulation(scenario, offering, self.rules, fleet, sinks)
+        self.nodes = NodeChanges(simulation)
+        kv.attach(simulation)
+        self.router = prefill.attach(simulation)
+        self.dvfs = power.attach(simulation)
+        simulation.run()
 
 
 def _summarise(
     scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
 ) -> dict[str, Any]:
-    cores, offering, tally = scenario.system.total_cores, offer(scenario), Tally()
-    rules = policy.build(Setting(cores, offering.batch))
-    simulation = _simulation(scenario, offering, rules, server, [tally, *sinks])
-    simulation.run()
-    if simulation.warmup_requests == scenario.requests:
+    tally = Tally()
+    run = _Run(scenario, policy, server, [tally, *sinks])
+    rules, fleet, recorder = run.rules, run.simulation.fleet, run.simulation.recorder
+    if recorder.warmup_requests == scenario.requests:
         raise InputError(
             f"all {scenario.requests} requests arrive during the warm-up, so none is left to measure"
         )
 
-    notes = [*scenario.notes, *rules.notes, *(simulation.fleet.notes() if simulation.fleet else ())]
-    sign = _overload(scenario, policy, server, simulation, offering)
-    if sign:
-        notes.append(f"{policy.name} is overloaded: {sign}. Its latencies depend on the length of the run.")
-    if simulation.too_large and server:
-        kv_tokens = server.profile.kv_tokens
-        notes.append(f"{simulation.too_large:,} requests were rejected: they exceed {kv_tokens:,} KV tokens.")
-    cluster = simulation if isinstance(simulation, ClusterSimulation) else None
-    if cluster:
-        notes += cluster.notes()
-    elif simulation.held_cores >= cores:
-        notes.append(
-            f"The LLM server holds {simulation.held_cores:g} of the {cores} cores, and tools share them."
-        )
-    if simulation.warmup_requests:
-        notes.append("Requests that arrived during the warm-up are in no count and no latency.")
-    router = simulation.router if isinstance(simulation, PrefillSimulation) else None
-    if router:
-        notes.append(router.note())
-    present = cluster.mean_cores() if cluster else cores
-    summary = tally.summary(policy.name, "simulated", present, simulation.gpu_busy_s())
+    sign = _overload(run, policy, server)
+    cores, nodes = run.nodes.mean_size()
+    summary = tally.summary(policy.name, "simulated", cores, run.simulation.gpu_busy_s())
     if makespan_s := summary["makespan_s"]:
-        summary["throughput_rps"] += simulation.carried_requests / makespan_s
+        summary["throughput_rps"] += recorder.carried_requests / makespan_s
         if summary["utilization"]["cpu"] is not None:
-            summary["utilization"]["cpu"] += simulation.carried_cpu_s / present / makespan_s
+            summary["utilization"]["cpu"] += recorder.carried_cpu_s / cores / makespan_s
     return summary | {
-        **simulation.energy(server, summary),
+        **power.figures(scenario, server, run.dvfs, summary, cores, nodes),
         "limits": dict(rules.limits),
         "learned": rules.learner.explain() if rules.learner else None,
         "overloaded": sign is not None,
-        "warmup_requests": simulation.warmup_requests,
-        "preemptions": simulation.fleet.preemptions if simulation.fleet else None,
-        "prefill": router.figures() if router else None,
-        "nodes": cluster.figures() if cluster else None,
-        "notes": notes,
+        "warmup_requests": recorder.warmup_requests,
+        "preemptions": fleet.preemptions if fleet else None,
+        "prefill": run.router.figures() if run.router else None,
+        "nodes": run.nodes.figures() if scenario.system.members else None,
+        "notes": list(_notes(run, policy, sign)),
     }
 
 
-def _overload(
-    scenario: Scenario, policy: Policy, server: Server | None, simulation: Simulation, offering: Offering
-) -> str | None:
+def _notes(run: _Run, policy: Policy, overload: str | None) -> Iterator[str]:
+    simulation, fleet = run.simulation, run.simulation.fleet
+    system, held = simulation.scenario.system, simulation.cpus.held
+    yield from (*simulation.scenario.notes, *run.rules.notes, *(fleet.notes() if fleet else ()))
+    if overload:
+        unbounded = "" if simulation.late else " Its latencies depend on the length of the run."
+        yield f"{policy.name} is overloaded: {overload}.{unbounded}"
+    if simulation.late:
+        yield f"Deadlines ended {simulation.late:,} of the requests. The latencies are those of the others."
+    if simulation.too_large and fleet:
+        kv_tokens = fleet.profile.kv_tokens
+        yield f"{simulation.too_large:,} requests were rejected: they exceed {kv_tokens:,} KV tokens."
+    yield from run.nodes.notes()
+    if fleet and not held and not system.remote_llm:
+        yield "No node stays throughout, so the LLM server is taken to run on another machine."
+    full = [node for node, cores in held.items() if cores >= node.cores]
+    if full and system.members:
+        names = ", ".join(node.name for node in full[:_NAMED_NODES])
+        yield f"The LLM servers hold all the cores of {names}, and tools share them."
+    elif full:
+        yield f"The LLM server holds {held[full[0]]:g} of the {system.cores} cores, and tools share them."
+    if simulation.recorder.warmup_requests:
+        yield "Requests that arrived during the warm-up are in no count and no latency."
+    if fleet and system.prefill != "gpu":
+        yield run.router.note() if run.router else prefill.NO_HOST
+
+
+def _overload(run: _Run, policy: Policy, server: Server | None) -> str | None:
+    simulation = run.simulation
+    scenario, offering, backlog = simulation.scenario, simulation.offering, simulation.backlog
     if offering.closed or offering.batch:
         return None
-    peak_rate = (
-        simulation.lasting_rate() if isinstance(simulation, ClusterSimulation) else simulation.cpu.peak_rate()
-    )
-    if not peak_rate:  # With no node left, requests fail and do not queue.
+    if not (peak_rate := run.nodes.lasting_rate()):  # With no node left, requests fail and do not queue.
         return None
-    sign = sign_of_overload(simulation.backlog, simulation.work_s / (peak_rate * offering.times_s[-1]))
+    sign = sign_of_overload(backlog, simulation.offered_work_s() / (peak_rate * offering.times_s[-1]))
     settled = all(node.lasts for node in scenario.system.members)
     steady = settled and scenario.arrivals_s is None and not scenario.phases
-    if sign or not steady or scenario.requests >= _PROBE_REQUESTS or not in_doubt(simulation.backlog):
+    if sign or not steady or scenario.requests >= _PROBE_REQUESTS or not in_doubt(backlog):
         return sign
     # A short run cannot tell a GPU that is filling its batches from one that is falling behind.
     longer = dataclasses.replace(scenario, requests=_PROBE_REQUESTS)
-    offering = offer(longer)
-    probe = _simulation(longer, offering, policy.build(Setting(scenario.system.total_cores)), server, ())
-    probe.run()
-    sign = _overload(longer, policy, server, probe, offering)
+    sign = _overload(_Run(longer, policy, server, ()), policy, server)
     return sign and f"over {_PROBE_REQUESTS:,} requests, {sign}"
 
 

@@ -1,24 +1,19 @@
 """Joins the rule for the KV cache to a simulated run."""
 
-from agentsched.core.events import Observer
 from agentsched.features.kv.eviction import Advice
 from agentsched.features.kv.observers import observer_for
-from agentsched.gpu.fleet import Fleet
-from agentsched.gpu.server import Server
-from agentsched.scenario.definition import System
-from agentsched.sim.clock import Alarm, SimClock
+from agentsched.sim.driver import Simulation
 
 
-def fleet(system: System, server: Server) -> Fleet:
-    return Fleet(server.profile, server.replicas, system.kv)
-
-
-def keeper(system: System, advised: Fleet | None, clock: SimClock, gpu_alarm: Alarm) -> Observer | None:
-    if advised is None:
-        return None
+def attach(simulation: Simulation) -> None:
+    """Let the scenario's rule follow the scheduler and advise the modelled replicas."""
+    system, fleet = simulation.scenario.system, simulation.fleet
+    if fleet is None:
+        return
 
     def advise(advice: Advice) -> None:
-        advised.advise(clock.now_s, advice)
-        gpu_alarm.set(advised.next_s())
+        fleet.advise(simulation.clock.now_s, advice)
+        simulation.executor.fleet_changed()
 
-    return observer_for(system.kv, system.kv_core_wait, advise)
+    if (observer := observer_for(system.kv, system.kv_core_wait, advise)) is not None:
+        simulation.scheduler.observe(observer)

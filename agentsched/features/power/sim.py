@@ -2,40 +2,32 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from agentsched.core.policy import Rules
-from agentsched.core.scheduler import Scheduler
 from agentsched.features.power import power_model
-from agentsched.features.power.dvfs import GovernedScheduler
+from agentsched.features.power.dvfs import Dvfs
 from agentsched.features.power.governors import clocks_from, governor_for, name_of
 from agentsched.gpu.server import Server
 from agentsched.scenario.definition import Scenario
-from agentsched.sim.cpu import Cpu
+from agentsched.sim.driver import Simulation
+from agentsched.sim.nodes import NodeCpus
 
-T = TypeVar("T")
 
-
-class ClockedCpu(Cpu[T]):
-    """Cores with one clock between them. It is the scheduler's `Dial`."""
+class _SimulatedClock:
+    """The `ClockControl` of a simulated run. All the cores of all its nodes share one clock."""
 
     applied = True
 
-    def __init__(self, scenario: Scenario, held: float, workers: int) -> None:
-        super().__init__(scenario.system, held, workers)
-        self.clocks = clocks_from(scenario.power.min_clock)
-        self._model = scenario.power
-        self._busy_s = 0.0
+    def __init__(self, model: power_model.PowerModel, cpus: NodeCpus) -> None:
+        self.clocks = clocks_from(model.min_clock)
+        self._model = model
+        self._cpus = cpus
 
     def turn(self, now_s: float, clock: float) -> None:
-        self._advance(now_s)
-        everywhere = self._system.cores / self._system.memory_bandwidth
-        self._pace = lambda bandwidth: self._model.pace(clock, bandwidth * everywhere)
-        self._plain_speeds.clear()
-        self._plan()
+        self._cpus.set_pace(now_s, lambda saturation: self._model.pace(clock, saturation))
 
     def busy_s(self, now_s: float) -> float:
-        return self._busy_s + (now_s - self._now_s) * self.busy_cores()
+        return self._cpus.busy_s(now_s)
 
     def llm_on_cpu(self) -> bool:
         return False
@@ -43,41 +35,37 @@ class ClockedCpu(Cpu[T]):
     def failed(self, error: Exception) -> None:
         raise error
 
-    def _advance(self, now_s: float) -> None:
-        self._busy_s = self.busy_s(now_s)
-        super()._advance(now_s)
 
-
-def machine(scenario: Scenario, rules: Rules, held: float, workers: int) -> tuple[Cpu[Any], Scheduler]:
-    cores = scenario.system.cores
+def attach(simulation: Simulation) -> Dvfs | None:
+    """Let the scenario's governor, if it has one, set the clock."""
+    scenario = simulation.scenario
     if (governor := governor_for(scenario.dvfs, scenario.dvfs_target_s)) is None:
-        return Cpu(scenario.system, held, workers), Scheduler(rules, cores)
-    cpu = ClockedCpu[Any](scenario, held, workers)
-    warmup = scenario.warmup_requests, scenario.warmup_s
-    return cpu, GovernedScheduler(rules, cores, None, governor, cpu, *warmup)
+        return None
+    control = _SimulatedClock(scenario.power, simulation.cpus)
+    dvfs = Dvfs(governor, control, scenario.warmup_requests, scenario.warmup_s)
+    simulation.scheduler.observe(dvfs)
+    return dvfs
 
 
 def figures(
     scenario: Scenario,
     server: Server | None,
-    scheduler: Scheduler,
+    dvfs: Dvfs | None,
     summary: Mapping[str, Any],
-    size: tuple[float, float] | None = None,
+    cores: float,
+    nodes: float,
 ) -> dict[str, Any]:
     """The keys that energy and DVFS add to a summary. A server's own cores are busy while its GPU is.
 
-    A cluster's `size` is its mean number of cores, and of nodes.
+    `cores` and `nodes` are means over the run.
     """
     system, model, wall_s = scenario.system, scenario.power, summary["makespan_s"] or 0.0
-    cores, nodes = size or (system.cores, 1)
-    governed = scheduler if isinstance(scheduler, GovernedScheduler) else None
     gpu_s = power_model.worked_s(summary, "gpu")
     held_s = server.held_cores * gpu_s if server else 0.0
     spent = power_model.Stay(wall_s, cores * power_model.worked_s(summary, "cpu"), held_s)
-    cpu = model.cpu(cores, spent, governed.stays if governed else {}, nodes * system.background_cores)
+    cpu = model.cpu(cores, spent, dvfs.stays if dvfs else {}, nodes * system.background_cores)
     gpu = model.gpu(server.replicas * server.profile.gpus, wall_s, gpu_s) if server else None
-    dvfs = governed.figures() if governed else None
-    return power_model.figures(summary, cpu, gpu) | {"dvfs": dvfs}
+    return power_model.figures(summary, cpu, gpu) | {"dvfs": dvfs.figures() if dvfs else None}
 
 
 def settings(scenario: Scenario) -> dict[str, Any]:
