@@ -4,8 +4,9 @@ A policy sees all the cores as one budget. Each call goes to the node that it wo
 with a free worker. If the policy counts cores, each node also keeps to its own:
 
 - A call waits rather than overfill a node, unless the policy is overfilling the whole cluster on purpose.
-- A call of several threads may find its cores scattered. It then reserves one node, which takes no other call,
-  and starts as soon as any has room. That node's idle cores leave the budget, or they would be spent elsewhere.
+- A call of several threads may find its cores scattered. It then reserves one node, which takes no other
+  call, and starts as soon as any node has room. The reserved node's idle cores leave the policy's budget, or
+  the policy would spend them on other nodes.
 - A call with more threads than any node has cores counts as filling one of the largest.
 """
 

@@ -1,8 +1,8 @@
 """What a call needs besides the policy's consent: its capacities, a worker, and room on a node.
 
-A call that lacks one is parked here, and holds no core. When what it lacked is free, it is recalled: the policy
-is asked about it again. A multi-core call reserves a node while it waits, and starts as soon as a node has
-enough free cores, without asking the policy again.
+A call that lacks one is parked here, and holds no core. When what it lacked is free, it is recalled: the
+policy is asked about it again. A multi-core call reserves a node while it waits, and starts as soon as a node
+has enough free cores, without asking the policy again.
 
 One machine is a cluster with the single node `HOME`. There the policy's own count of cores is the node's, so
 placement is skipped.
@@ -45,7 +45,7 @@ class Resources:
         self._rules = rules
 
     def set_node(self, name: str, cores: int) -> None:
-        """A node has joined, or this run's share of it has changed. With 0 it has left: report its calls done."""
+        """A node has joined, or the run's share of it has changed. With 0 it left: report its calls done."""
         self.placement.set(name, cores)
         if (cores := self.placement.cores) != self.cores:
             self.cores = cores

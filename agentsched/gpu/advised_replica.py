@@ -1,4 +1,4 @@
-"""A replica that takes a keeper's advice. It extends the plain one so as not to slow it.
+"""A replica whose cache follows a KV rule's advice. It is a subclass, so that `lru` pays nothing for it.
 
 Under a rule that pins, the queue is served in the rule's order, and a call is not admitted at the cost of
 another program's pin unless nothing is running. A sequence that decodes takes pinned memory last.
@@ -7,7 +7,7 @@ another program's pin unless nothing is running. A sequence that decodes takes p
 import math
 
 from agentsched.features.kv.eviction import Advice, EvictionOrder
-from agentsched.gpu.advised_cache import AdvisedCache, Kept
+from agentsched.gpu.advised_cache import AdvisedCache, CachedBlocks
 from agentsched.gpu.generation import Generation
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.replica import Replica
@@ -16,14 +16,14 @@ from agentsched.gpu.replica import Replica
 class AdvisedReplica(Replica):
     _cache: AdvisedCache
 
-    def __init__(self, profile: GpuProfile, eviction_order: EvictionOrder[Kept]) -> None:
+    def __init__(self, profile: GpuProfile, eviction_order: EvictionOrder[CachedBlocks]) -> None:
         super().__init__(profile)
         self._cache = AdvisedCache(eviction_order)
         self._eviction_order = eviction_order
         self._arrivals_s: dict[Generation, float] = {}
 
     def advise(self, now_s: float, advice: Advice) -> None:
-        """Steps are taken late, so those that are due have to be taken before the advice is known."""
+        """Steps are computed lazily, so those that came before the advice are computed first."""
         self.run_to(now_s)
         self._cache.now_s = now_s
         self._cache.shrink(self._free)
@@ -47,7 +47,9 @@ class AdvisedReplica(Replica):
         started = super()._start_run(now_s)
         if started and self._decode_only and self._queue:
             expiries_s = (
-                kept.pinned_until_s for kept in self._eviction_order.pinned(self._start_s) if not kept.awaited
+                context.pinned_until_s
+                for context in self._eviction_order.pinned(self._start_s)
+                if not context.awaited
             )
             self._cut(min(expiries_s, default=math.inf))
         return started
@@ -57,7 +59,7 @@ class AdvisedReplica(Replica):
         if len(self._running) >= self._profile.max_seqs or not self._bring_forward():
             return None
         generation = queue[0]
-        cache.turn_to(now_s, generation)
+        cache.set_current(now_s, generation)
         cache.shrink(self._free)
         tokens = generation.input_tokens + generation.produced
         if self._eviction_order.pins and self._running and tokens > self._free - cache.idle_tokens:
@@ -85,7 +87,7 @@ class AdvisedReplica(Replica):
         return bool(queue)
 
     def _stop(self, generation: Generation, *, resumes: bool = False) -> None:
-        self._cache.turn_to(self._start_s, generation)
+        self._cache.set_current(self._start_s, generation)
         super()._stop(generation, resumes=resumes)
         if resumes or generation not in self._arrivals_s:
             return

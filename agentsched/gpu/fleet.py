@@ -1,4 +1,4 @@
-"""Replicas behind a load balancer: the face of the GPU model. Its callers bring the time."""
+"""Replicas behind a load balancer: the interface of the GPU model. Its callers pass the time in."""
 
 import math
 from collections import Counter
@@ -9,8 +9,8 @@ from agentsched.core.errors import InputError, check_count
 from agentsched.core.events import LlmLoad
 from agentsched.core.kv_history import KvHistory, returns
 from agentsched.features.kv import KvRule, check_rule
-from agentsched.features.kv.eviction import Advice, EvictionOrder, shelf_for
-from agentsched.gpu.advised_cache import Kept
+from agentsched.features.kv.eviction import Advice, EvictionOrder, eviction_order_for
+from agentsched.gpu.advised_cache import CachedBlocks
 from agentsched.gpu.advised_replica import AdvisedReplica
 from agentsched.gpu.generation import Generation
 from agentsched.gpu.profile import GpuProfile
@@ -27,17 +27,20 @@ class Fleet:
     """`now_s` must never go back. After any call that takes it, ask `next_s` again."""
 
     def __init__(
-        self, profile: GpuProfile, replicas: int = 1, kv: KvRule | Callable[[], EvictionOrder[Kept]] = "lru"
+        self,
+        profile: GpuProfile,
+        replicas: int = 1,
+        kv: KvRule | Callable[[], EvictionOrder[CachedBlocks]] = "lru",
     ) -> None:
         check_count("replicas", replicas)
         if not callable(kv):
             check_rule(kv, profile.prefix_cache)
         self.profile = profile
-        shelves: Iterator[EvictionOrder[Kept]] = (
-            kv() if callable(kv) else shelf_for(kv) for _ in range(replicas)
+        orders: Iterator[EvictionOrder[CachedBlocks]] = (
+            kv() if callable(kv) else eviction_order_for(kv) for _ in range(replicas)
         )
         self._advised = (
-            [] if kv == "lru" else [AdvisedReplica(profile, eviction_order) for eviction_order in shelves]
+            [] if kv == "lru" else [AdvisedReplica(profile, eviction_order) for eviction_order in orders]
         )
         self._replicas: Sequence[Replica] = self._advised or [Replica(profile) for _ in range(replicas)]
         self._newcomers = [0] * replicas
@@ -123,7 +126,7 @@ class Fleet:
             self._replicas[generation.replica].abort(now_s, generation)
 
     def next_s(self) -> float | None:
-        """When to call `advance`, or None with nothing to do. None ends earlier; maybe none ends then."""
+        """When to call `advance`, or None with nothing to do. No call ends before that time."""
         soonest_s = math.inf
         for replica in self._replicas:
             due_s = replica.ended[0].end_s if replica.ended else replica.wake_s
@@ -177,7 +180,7 @@ class Fleet:
         return notes
 
     def _sticky_choice(self, demand: LlmDemand, kv_history: KvHistory) -> int:
-        """Requests in their tools are no load, so ties go to the replica that has begun fewest."""
+        """A request that is in a tool adds no load, so a tie goes to the replica with fewest requests."""
         replicas, (_, _, blocks, block_tokens) = self._replicas, demand
         other = min(range(len(replicas)), key=lambda index: (replicas[index].load, self._newcomers[index]))
         if not isinstance(home := kv_history.replica, int) or home == other:

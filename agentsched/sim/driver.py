@@ -208,9 +208,12 @@ class Simulation:
         self._depart(request, "rejected", describe(Rejected(reason)))
 
     def _expire(self, request: Request) -> None:
+        """As a cancelled agent does, it gives up its queued calls before it leaves."""
         progress = self._admitted[request.id]
-        queued = [self._works[call].demand for call in request.calls.values() if call.state != "running"]
-        self._drop(request, [*queued, *progress.steps_ahead()])
+        queued = [call for call in request.calls.values() if call.state != "running"]
+        self._drop(request, [*(self._works.pop(call).demand for call in queued), *progress.steps_ahead()])
+        for call in queued:
+            self.scheduler.withdraw(self.clock.now_s, call)
         self.leave(progress, "cancelled", describe(TimeoutError("the request's deadline passed")))
 
     def _drop(self, request: Request, steps: Iterable[Demand]) -> None:
@@ -252,7 +255,7 @@ class Simulation:
 
 
 def _joined(groups: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """The spans that a step waited for. Only the latest are kept, or two wide stages would list every pair."""
+    """The spans that a step waited for. Only the latest count, or two wide stages would list every pair."""
     if len(groups) == 1:
         return groups[0]
     spans = tuple(span for group in groups for span in group)

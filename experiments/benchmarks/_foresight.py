@@ -7,8 +7,8 @@ from typing import Any
 from agentsched.core.kv_history import shared
 from agentsched.core.policy import Policy, Setting
 from agentsched.features.kv import sim as kv
-from agentsched.features.kv.eviction import WorkflowShelf
-from agentsched.gpu.advised_cache import Kept
+from agentsched.features.kv.eviction import WorkflowEviction
+from agentsched.gpu.advised_cache import CachedBlocks
 from agentsched.gpu.fleet import Fleet
 from agentsched.gpu.server import Server
 from agentsched.metrics.summary import Tally
@@ -17,7 +17,7 @@ from agentsched.scenario.demand import LlmDemand, Pause
 from agentsched.sim import sources
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import offer
-from agentsched.sim.progress import SimRequest
+from agentsched.sim.progress import SimRequest, Work
 
 _A_TURN_S = 1e9
 """A cache that is needed only after another call of its program is needed after all that are not."""
@@ -29,40 +29,39 @@ _Places = dict[int, tuple[SimRequest, int, float]]
 def summary(scenario: Scenario, policy: Policy) -> dict[str, Any]:
     """It pins nothing and reorders no queue. With a queue in order of arrival, the latest back goes first."""
     scenario, tally = sources.adjust(scenario, kv="workflow"), Tally()
-    simulation = _Foreseen(scenario, policy, tally)
+    system, offering, places = scenario.system, offer(scenario), _Places()
+    server = Server.of(system.gpu, system.gpus, kv_tokens=system.kv_tokens)
+    fleet = Fleet(server.profile, server.replicas, lambda: _FurthestFirst(places))
+    rules = policy.build(Setting(system.cores, offering.batch))
+    simulation = Simulation(scenario, offering, rules, fleet, [tally])
+
+    def note_place(work: Work) -> bool:
+        places[work.progress.request.id] = work.progress, work.index, simulation.clock.now_s
+        return False
+
+    simulation.wrappers.append(note_place)
+    kv.attach(simulation)
     simulation.run()
-    return tally.summary(policy.name, "simulated", scenario.system.cores, simulation.gpu_busy_s())
+    return tally.summary(policy.name, "simulated", system.cores, simulation.gpu_busy_s())
 
 
-class _Foreseen(Simulation):
-    def __init__(self, scenario: Scenario, policy: Policy, tally: Tally) -> None:
-        system, offering = scenario.system, offer(scenario)
-        server = Server.of(system.gpu, system.gpus, kv_tokens=system.kv_tokens)
-        super().__init__(
-            scenario, offering, policy.build(Setting(system.cores, offering.batch)), server, [tally]
-        )
-        self._places: _Places = {}
-        self.fleet = Fleet(server.profile, server.replicas, lambda: _FurthestFirst(self._places))
-        self._scheduler.watcher = kv.keeper(system, self.fleet, self._clock, self._gpu_alarm)
-
-    def _ready(self, flight: SimRequest, index: int, after: tuple[int, ...]) -> None:
-        self._places[flight.request.id] = flight, index, self._clock.now_s
-        super()._ready(flight, index, after)
-
-
-class _FurthestFirst(WorkflowShelf[Kept]):
+class _FurthestFirst(WorkflowEviction[CachedBlocks]):
     def __init__(self, places: _Places) -> None:
         super().__init__()
         self._places = places
 
-    def scores(self, now_s: float) -> Mapping[Kept, float]:
-        return {kept: self._next_use_s(program, kept) for program, own in self._live.items() for kept in own}
+    def scores(self, now_s: float) -> Mapping[CachedBlocks, float]:
+        return {
+            context: self._next_use_s(program, context)
+            for program, own in self._live.items()
+            for context in own
+        }
 
-    def _next_use_s(self, program: int, kept: Kept) -> float:
-        flight, index, at_s = self._places[program]
-        for step in flight.steps[index:]:
+    def _next_use_s(self, program: int, context: CachedBlocks) -> float:
+        progress, index, at_s = self._places[program]
+        for step in progress.steps[index:]:
             if isinstance(step, LlmDemand):
-                if 2 * shared(kept.prompt, step.blocks) >= len(kept.prompt) > 0:
+                if 2 * shared(context.prompt, step.blocks) >= len(context.prompt) > 0:
                     return at_s
                 at_s += _A_TURN_S
             else:

@@ -18,7 +18,7 @@ from agentsched.core.decisions import Admit, Start, Wake
 from agentsched.core.events import Cost
 from agentsched.core.policy import N_MAX, Setting
 from agentsched.core.scheduler import Scheduler
-from agentsched.core.work import Call, Request
+from agentsched.core.work import HOME, Call, Request
 from agentsched.runtime.ray.bare_actor import BareActor
 
 from .runtime import echo
@@ -54,16 +54,14 @@ class Loop:
     def __init__(self, policy: str, nodes: int) -> None:
         cores = _NODE_CORES * max(1, nodes)
         chosen = ags.Auto() if policy == "auto" else ags.PerCore(n_max=max(N_MAX, 2 * cores))
-        self.scheduler = scheduler = Scheduler(chosen.build(Setting(cores)), cores)
-        names = [f"node {number}" for number in range(nodes)]
-        for name in names:
-            scheduler.resources.set_node(name, _NODE_CORES)
-        scheduler.resources.resize("pool", dict.fromkeys(names, 2 * _NODE_CORES) if nodes else 2 * cores)
+        sizes = dict.fromkeys([f"node {number}" for number in range(nodes)] or [HOME], _NODE_CORES)
+        self.scheduler = scheduler = Scheduler(chosen.build(Setting(cores)), sizes)
+        scheduler.resources.resize("pool", dict.fromkeys(sizes, 2 * _NODE_CORES))
         self._ids, self._rng, self._now_s = itertools.count(), random.Random(0), 0.0
         self._events: list[tuple[float, int, Call | None]] = []
         self._calls_left: dict[Request, int] = {}
         for _ in range(2 * cores):
-            scheduler.arrive(Request(next(self._ids), "agent", "cpu", 0.0))
+            scheduler.arrive(0.0, Request(next(self._ids), "agent", "cpu", 0.0))
         self._decide()
 
     def cpu_s_a_call(self, calls: int) -> float:
@@ -84,8 +82,8 @@ class Loop:
             self._calls_left[request] = left - 1
             self.scheduler.ready(self._now_s, Call(next(self._ids), request, "tool", "work", 1, "pool"))
         else:
-            self.scheduler.leave(request, "completed")
-            self.scheduler.arrive(Request(next(self._ids), "agent", "cpu", self._now_s))
+            self.scheduler.leave(self._now_s, request, "completed")
+            self.scheduler.arrive(self._now_s, Request(next(self._ids), "agent", "cpu", self._now_s))
 
     def _decide(self) -> None:
         admitted = []

@@ -11,7 +11,7 @@ from agentsched.core.decisions import Admit, Start
 from agentsched.core.events import Cost
 from agentsched.core.policy import Setting
 from agentsched.core.scheduler import Scheduler
-from agentsched.core.work import Call, Request
+from agentsched.core.work import HOME, Call, Request
 
 POLICIES = {
     "fcfs": ags.Fcfs(),
@@ -31,7 +31,7 @@ class Cluster:
     def __init__(self, name, **nodes):
         self.name, self.nodes, self.held = name, {}, Counter()
         cores = sum(nodes.values())
-        self.scheduler = Scheduler(POLICIES[name].build(Setting(cores)), cores)
+        self.scheduler = Scheduler(POLICIES[name].build(Setting(cores)), nodes)
         self.ids, self.now_s = itertools.count(), 0.0
         self.slots, self.asked, self.queued, self.running = {}, {}, [], {}
         for node, size in nodes.items():
@@ -57,7 +57,7 @@ class Cluster:
             if tool == "quick" and pool:
                 calls[-1].most_together, calls[-1].batch_key = 3, tool
             self.asked[request] = calls[-1]
-            self.scheduler.arrive(request)
+            self.scheduler.arrive(self.now_s, request)
         return calls
 
     def done(self, call, lost=False):
@@ -65,11 +65,11 @@ class Cluster:
         cpu_s = (self.now_s - call.start_s) * call.threads * TOOLS[call.name][1] / len(batch)
         for member in batch:
             self.scheduler.done(self.now_s, member, None if lost else Cost(cpu_s, 0.0, len(batch)))
-            self.scheduler.leave(member.request, "completed")
+            self.scheduler.leave(self.now_s, member.request, "completed")
 
     def cancel(self, call):
         self.queued.remove(call)
-        self.scheduler.leave(call.request, "cancelled")
+        self.scheduler.leave(self.now_s, call.request, "cancelled")
 
     def decide(self):
         admitted = []
@@ -176,7 +176,7 @@ class Turmoil(Cluster):
         for _ in range(3000):
             self.decide()
             for pool in self.slots:
-                if wanted := self.scheduler.resources.demand_by_node(pool, list(self.nodes)):
+                if wanted := self.scheduler.resources.demand(pool, list(self.nodes)):
                     slots = self.slots[pool]
                     self.resize(pool, {node: max(slots.get(node, 0), wanted[node]) for node in wanted})
             self.decide()
@@ -202,7 +202,7 @@ def test_budgets_hold_nothing_idles_and_everything_drains(name, pooled):
         scheduler = world.scheduler
         assert (scheduler.in_service, scheduler.waiting, scheduler.usage.threads) == (0, 0, 0)
         assert scheduler.usage.cores == sum(world.spare(node) for node in world.nodes)
-        assert not any(scheduler.resources.demand(pool) for pool in world.slots)
+        assert not any(scheduler.resources.demand(pool, world.nodes) for pool in world.slots)
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -248,7 +248,7 @@ def test_narrow_calls_do_not_starve_a_wide_one(name, pooled):
             assert wide.state == "gone"
 
 
-def test_a_wide_call_closes_one_node_and_the_others_stay_full():
+def test_a_wide_call_reserves_one_node_and_the_others_stay_full():
     cluster = Cluster("per-core", a=4, b=4, c=4)
     cluster.submit("quick", 12)
     cluster.decide()
@@ -266,12 +266,12 @@ def test_a_wide_call_closes_one_node_and_the_others_stay_full():
     assert cluster.on("a") == [wide]
 
 
-def test_a_closed_node_opens_when_its_call_is_cancelled():
+def test_a_reserved_node_opens_when_its_call_is_cancelled():
     cluster = Cluster("per-core", a=2, b=2)
     cluster.submit("quick", 2)
     (pair,), (behind, last) = cluster.submit("pair"), cluster.submit("quick", 2)
     cluster.decide()
-    assert (pair.node, behind.node, last.node) == (None, "b", None)
+    assert (pair.node, behind.node, last.node) == (HOME, "b", HOME)
     cluster.cancel(pair)
     cluster.decide()
     assert last.node == "a"
@@ -319,8 +319,8 @@ def test_workers_are_wanted_where_the_cores_are(name, wanted):
     cluster = Cluster(name, a=2, b=6)
     cluster.submit("fetch", 12, "cold")
     cluster.decide()
-    assert cluster.scheduler.resources.demand_by_node("cold", "ab") == wanted
-    assert cluster.scheduler.resources.demand_by_node("cold", ["a", "gone"]).keys() == {"a"}
+    assert cluster.scheduler.resources.demand("cold", "ab") == wanted
+    assert cluster.scheduler.resources.demand("cold", ["a", "gone"]).keys() == {"a"}
 
 
 def test_workers_for_calls_that_wait_are_spread_too():
@@ -329,4 +329,4 @@ def test_workers_for_calls_that_wait_are_spread_too():
     cluster.play(1, lambda call: 1.0)
     cluster.submit("fetch", 8, "cold")
     cluster.decide()
-    assert cluster.scheduler.resources.demand_by_node("cold", "ab") == {"a": 4, "b": 4}
+    assert cluster.scheduler.resources.demand("cold", "ab") == {"a": 4, "b": 4}

@@ -11,7 +11,7 @@ from agentsched.core.decisions import Admit, Expire, Reject, Start, Stop, Wake
 from agentsched.core.events import Cost, LlmLoad
 from agentsched.core.policy import Setting
 from agentsched.core.scheduler import ProtocolError, Scheduler
-from agentsched.core.work import Call, Request
+from agentsched.core.work import HOME, Call, Request
 
 CORES = 3
 POLICIES = {
@@ -40,7 +40,7 @@ class World:
         self.reserved = 0
         self.batches = {}
         for pool, slots in self.slots.items():
-            self.scheduler.resources.resize(pool, slots)
+            self.scheduler.resources.resize(pool, {HOME: slots})
 
     def holding(self):
         """A request keeps its admission for as long as any of its work runs."""
@@ -53,7 +53,7 @@ class World:
         )
         self.counts["offered"] += 1
         self.waiting.append(request)
-        self.scheduler.arrive(request)
+        self.scheduler.arrive(self.now_s, request)
 
     def call(self):
         request = self.rng.choice(self.active)
@@ -75,7 +75,7 @@ class World:
         (self.waiting if request in self.waiting else self.active).remove(request)
         self.queued = [call for call in self.queued if call.request is not request]
         self.counts[status] += 1
-        self.scheduler.leave(request, status)
+        self.scheduler.leave(self.now_s, request, status)
 
     def done(self, call):
         batch = self.batches.get(call, [call])
@@ -85,7 +85,7 @@ class World:
             self.scheduler.done(
                 self.now_s, member, Cost(cpu_s, self.rng.choice([None, 0.0]), len(batch), 9, 9)
             )
-        self.scheduler.report(self.now_s, LlmLoad(self.rng.randrange(12), self.rng.random()))
+        self.scheduler.report_load(self.now_s, LlmLoad(self.rng.randrange(12), self.rng.random()))
 
     def random_event(self):
         rng, roll = self.rng, self.rng.random()
@@ -103,11 +103,11 @@ class World:
         elif roll < 0.87 and self.queued + self.running:
             call = rng.choice(self.queued + self.running)
             self.queued = [other for other in self.queued if other is not call]
-            self.scheduler.withdraw(call)
+            self.scheduler.withdraw(self.now_s, call)
         elif roll < 0.91:
             pool = rng.choice("ab")
             self.slots[pool] = rng.randint(0, 3)
-            self.scheduler.resources.resize(pool, self.slots[pool])
+            self.scheduler.resources.resize(pool, {HOME: self.slots[pool]})
         elif roll < 0.93:
             self.reserved = rng.randint(0, 4)
             self.scheduler.resources.reserve(self.reserved)
@@ -204,7 +204,7 @@ class World:
         """Finish only what the scheduler starts. Anything that it starves keeps this from ending."""
         for pool in self.slots:
             self.slots[pool] = 1
-            self.scheduler.resources.resize(pool, 1)
+            self.scheduler.resources.resize(pool, {HOME: 1})
         for _ in range(2000):
             self.decide()
             idle = [r for r in self.active if all(call.request is not r for call in self.queued)]
@@ -240,7 +240,7 @@ def test_caps_hold_nothing_starves_and_every_slot_comes_back(name):
 def admitted_request(policy):
     scheduler = Scheduler(policy.build(Setting(2)), 2)
     request = Request(0, "x", "cpu", 0.0)
-    scheduler.arrive(request)
+    scheduler.arrive(0.0, request)
     scheduler.decide(0.0)
     return scheduler, request
 
@@ -248,12 +248,12 @@ def admitted_request(policy):
 def test_illegal_transitions_raise():
     scheduler, request = admitted_request(ags.Fcfs())
     with pytest.raises(ProtocolError, match="admitted, not new"):
-        scheduler.arrive(request)
+        scheduler.arrive(0.0, request)
     with pytest.raises(ProtocolError, match="new, not running"):
         scheduler.done(0.0, Call(1, request, "llm", "llm"))
-    scheduler.leave(request, "completed")
+    scheduler.leave(0.0, request, "completed")
     with pytest.raises(ProtocolError, match="gone, not admitted"):
-        scheduler.leave(request, "completed")
+        scheduler.leave(0.0, request, "completed")
     with pytest.raises(ProtocolError, match="gone, not admitted"):
         scheduler.ready(0.0, Call(2, request, "llm", "llm"))
 
@@ -261,9 +261,9 @@ def test_illegal_transitions_raise():
 @pytest.mark.parametrize(("policy", "waits"), [(ags.Fcfs(), 3), (ags.PerCore(), 0)])
 def test_only_calls_that_the_policy_would_start_count_as_waiting_for_a_worker(policy, waits):
     scheduler, request = admitted_request(policy)
-    scheduler.resources.resize("pool", 2)
+    scheduler.resources.resize("pool", {HOME: 2})
     for id in range(5):
         scheduler.ready(0.0, Call(id, request, "tool", "t", 1, "pool"))
     assert len(scheduler.decide(0.0)) == 2
     assert scheduler.resources.worker_waits["t"] == waits
-    assert scheduler.resources.demand("pool") == 2 + waits
+    assert scheduler.resources.demand("pool", [HOME]) == ({HOME: 2 + waits} if waits else {})

@@ -8,7 +8,7 @@ from agentsched.core.kv_history import KvHistory
 from agentsched.core.policy import Setting
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import Call, Request
-from agentsched.features.kv.eviction import Advice, CachedContext, TtlShelf, WorkflowShelf
+from agentsched.features.kv.eviction import Advice, CachedContext, TtlEviction, WorkflowEviction
 from agentsched.features.kv.observers import TtlObserver, WorkflowObserver
 from agentsched.features.kv.reuse_prediction import CallState, Reuse
 from agentsched.features.kv.ttl import Pins
@@ -44,7 +44,7 @@ def test_eta_is_minus_the_correlation_of_turns_done_and_left(lengths):
     assert pins.eta == pytest.approx(-statistics.correlation(done, left))
 
 
-def shelved(eviction_order, *entries):
+def filled(eviction_order, *entries):
     """Each is a program, its tokens, when its call ended, and the advice that followed."""
     for program, tokens, at_s, advice in entries:
         eviction_order.advise(at_s, Advice(program, "back"))
@@ -63,8 +63,8 @@ def order(eviction_order, now_s):
 
 def test_ttl_evicts_what_is_not_pinned_and_then_the_youngest_program():
     pins_s = {0: 9, 3: 9, 1: 2, 4: 0, 2: 2}
-    eviction_order = shelved(
-        TtlShelf(), *((program, 10, 0, ("away", pin_s)) for program, pin_s in pins_s.items())
+    eviction_order = filled(
+        TtlEviction(), *((program, 10, 0, ("away", pin_s)) for program, pin_s in pins_s.items())
     )
     eviction_order.advise(1, Advice(2, "back"))
     eviction_order.advise(3, Advice(1, "back"))
@@ -74,7 +74,7 @@ def test_ttl_evicts_what_is_not_pinned_and_then_the_youngest_program():
 
 def test_workflow_evicts_finished_programs_and_then_by_sagas_score():
     entries = [(0, 100, 0, ("away", 0, 1.0)), (1, 400, 5, ("away", 0, 0.2)), (2, 100, 8, ("away", 0, 0.9))]
-    eviction_order = shelved(WorkflowShelf(), *entries, (3, 1, 9, ("gone",)))
+    eviction_order = filled(WorkflowEviction(), *entries, (3, 1, 9, ("gone",)))
     assert list(eviction_order.scores(10).values()) == pytest.approx([0.35, 0.75, 0.16])
     assert order(eviction_order, 10) == [3, 1, 0, 2]
 
@@ -104,16 +104,14 @@ def test_a_trail_knows_each_of_its_conversations():
 class Watched:
     """One core under per-core, and the last advice on each program."""
 
-    def __init__(self, keeper, **options):
+    def __init__(self, rule, **options):
         self.advice, self.calls = {}, 0
-        self.scheduler = Scheduler(policies.resolve("per-core").build(Setting(1)), 1)
-        self.scheduler.watcher = keeper(
-            lambda advice: self.advice.update({advice.program: advice}), **options
-        )
+        observer = rule(lambda advice: self.advice.update({advice.program: advice}), **options)
+        self.scheduler = Scheduler(policies.resolve("per-core").build(Setting(1)), 1, observers=[observer])
         self.requests = [Request(id, "a", "cpu", 0.0, kv_history=KvHistory(id)) for id in range(2)]
         for request in self.requests:
             request.kv_history.rebuild_s = 10
-            self.scheduler.arrive(request)
+            self.scheduler.arrive(0, request)
         self.scheduler.decide(0)
 
     def call(self, now_s, program, name):
@@ -146,12 +144,12 @@ def test_the_pin_includes_the_wait_for_a_core(core_wait, wait_s, pins_s):
     assert seen[-1] == pytest.approx(pins_s, abs=0.01)
 
 
-@pytest.mark.parametrize("keeper", [TtlObserver, WorkflowObserver])
-def test_a_program_that_leaves_with_calls_out_stays_gone(keeper):
-    watched = Watched(keeper)
+@pytest.mark.parametrize("rule", [TtlObserver, WorkflowObserver])
+def test_a_program_that_leaves_with_calls_out_stays_gone(rule):
+    watched = Watched(rule)
     calls = [watched.call(0, 0, name) for name in ("llm", "bash", "bash")]
     assert watched.advice[0].state == "back"
-    watched.scheduler.leave(watched.requests[0], "cancelled")
+    watched.scheduler.leave(0, watched.requests[0], "cancelled")
     for call in calls[:2]:
         watched.done(1, call)
     assert watched.advice[0].state == "gone"

@@ -251,10 +251,10 @@ def test_memory_stops_growing():
 def test_comb_takes_an_adopted_call_for_the_cpu_stage():
     scheduler = Scheduler(Comb(b_cap=1).build(Setting(1, batch=True)), 1)
     first, second = (Request(id, "agent", "cpu", 0.0) for id in range(2))
-    scheduler.arrive(first)
-    scheduler.arrive(second)
+    scheduler.arrive(0.0, first)
+    scheduler.arrive(0.0, second)
     assert scheduler.decide(0.0) == [Admit(first)]
-    scheduler.adopted(Call(0, first, "tool", "early", 1), Cost(1.0))
+    scheduler.adopted(0.0, Call(0, first, "tool", "early", 1), Cost(1.0))
     scheduler.ready(1.0, Call(1, first, "llm", "llm"))
     assert Admit(second) in scheduler.decide(1.0)
 
@@ -264,12 +264,12 @@ def test_auto_learns_the_full_cost_of_calls_that_it_never_ran(costs_s):
     scheduler = Scheduler(Auto(without=["overtaking"]).build(Setting(1)), 1)
     calls = []
     for id, name in enumerate("abab"):
-        scheduler.arrive(request := Request(id, name, "cpu", 0.0))
+        scheduler.arrive(0.0, request := Request(id, name, "cpu", 0.0))
         scheduler.decide(0.0)
         calls.append(Call(id, request, "tool", name, 1))
         if id < 2:
-            scheduler.adopted(calls.pop(), Cost(costs_s[name]))
-            scheduler.leave(request, "completed")
+            scheduler.adopted(0.0, calls.pop(), Cost(costs_s[name]))
+            scheduler.leave(0.0, request, "completed")
     for call in calls:
         scheduler.ready(0.0, call)
     started = [each.call.name for each in scheduler.decide(0.0) if isinstance(each, Start)]

@@ -171,7 +171,7 @@ class Service:
     def arrive(self, count, deadline_s=None):
         for _ in range(count):
             due_s = deadline_s and self.now_s + deadline_s
-            self.scheduler.arrive(Request(next(self.ids), "a", "cpu", self.now_s, due_s))
+            self.scheduler.arrive(self.now_s, Request(next(self.ids), "a", "cpu", self.now_s, due_s))
         self.act()
 
     def act(self):
@@ -190,7 +190,7 @@ class Service:
             self.now_s += 1
             call = self.running.pop()
             self.scheduler.done(self.now_s, call, Cost(1.0, 0.0))
-            self.scheduler.leave(call.request, "completed")
+            self.scheduler.leave(self.now_s, call.request, "completed")
             self.act()
 
 

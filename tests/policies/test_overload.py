@@ -13,7 +13,7 @@ from agentsched.core.events import Cost
 from agentsched.core.lines import CallLine
 from agentsched.core.policy import N_MAX, Setting
 from agentsched.core.scheduler import Scheduler
-from agentsched.core.work import Call, Request
+from agentsched.core.work import HOME, Call, Request
 
 
 def admitted(scheduler):
@@ -23,7 +23,7 @@ def admitted(scheduler):
 def crowded(policy, cores):
     scheduler = Scheduler(policy.build(Setting(cores)), cores)
     for id in range(200):
-        scheduler.arrive(Request(id, "x", "cpu", 0.0))
+        scheduler.arrive(0.0, Request(id, "x", "cpu", 0.0))
     return scheduler
 
 
@@ -44,9 +44,9 @@ def crowded(policy, cores):
 def test_default_caps_follow_the_cores_and_given_ones_stay(policy, caps):
     scheduler, serving, seen = crowded(policy, 4), [], []
     for cores in (4, 8, 1):
-        scheduler.resources.set_cores(cores)
+        scheduler.resources.set_node(HOME, cores)
         for request in serving:
-            scheduler.leave(request, "completed")
+            scheduler.leave(0.0, request, "completed")
         seen.append(len(serving := admitted(scheduler)))
     assert seen == caps
 
@@ -55,20 +55,20 @@ def test_default_caps_follow_the_cores_and_given_ones_stay(policy, caps):
 def test_a_cap_rises_at_once_and_falls_as_requests_end(policy, small, large):
     scheduler = crowded(policy, 1)
     serving = admitted(scheduler)
-    scheduler.resources.set_cores(4)
+    scheduler.resources.set_node(HOME, 4)
     serving += admitted(scheduler)
     assert len(serving) == large
-    scheduler.resources.set_cores(1)
+    scheduler.resources.set_node(HOME, 1)
     for _ in range(2 * large):
-        scheduler.leave(serving.pop(0), "completed")
+        scheduler.leave(0.0, serving.pop(0), "completed")
         serving += admitted(scheduler)
     assert len(serving) == small
 
 
 def test_autos_overtakers_follow_the_cores():
     scheduler = Scheduler(ags.Auto().build(Setting(64)), 64)
-    scheduler.resources.set_cores(4)
-    scheduler.arrive(request := Request(0, "x", "cpu", 0.0))
+    scheduler.resources.set_node(HOME, 4)
+    scheduler.arrive(0.0, request := Request(0, "x", "cpu", 0.0))
     scheduler.decide(0.0)
     for id in range(30):
         scheduler.ready(0.0, Call(id, request, "tool", f"new tool {id}", 1))
@@ -89,9 +89,9 @@ class Flood:
             while self.ends and self.ends[0][0] <= id / 400:
                 now_s, _, call = heapq.heappop(self.ends)
                 self.scheduler.done(now_s, call, Cost(0.01, now_s - call.start_s - 0.01))
-                self.scheduler.leave(call.request, "completed")
+                self.scheduler.leave(now_s, call.request, "completed")
                 self.decide(now_s)
-            self.scheduler.arrive(Request(id, name, "cpu", id / 400))
+            self.scheduler.arrive(now_s, Request(id, name, "cpu", id / 400))
             self.decide(id / 400)
             self.most_present = max(self.most_present, self.scheduler.waiting + self.scheduler.in_service)
 

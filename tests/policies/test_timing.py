@@ -23,10 +23,10 @@ def admissions(policy, scripts, *, batch=True):
         if steps[request.id]:
             scheduler.ready(now_s, Call(next(ids), request, steps[request.id][0][0], "step"))
         else:
-            scheduler.leave(request, "completed")
+            scheduler.leave(now_s, request, "completed")
 
     for request in requests:
-        scheduler.arrive(request)
+        scheduler.arrive(now_s, request)
     while True:
         while decisions := scheduler.decide(now_s):
             for decision in decisions:
@@ -86,11 +86,11 @@ class MasRun:
     def arrive(self, names):
         for name in names.split():
             self.requests[name] = Request(len(self.requests), name, "cpu" if name[0] == "c" else "gpu", 0.0)
-            self.scheduler.arrive(self.requests[name])
+            self.scheduler.arrive(0.0, self.requests[name])
         return self.admitted()
 
     def complete(self, name):
-        self.scheduler.leave(self.requests[name], "completed")
+        self.scheduler.leave(0.0, self.requests[name], "completed")
         return self.admitted()
 
     def admitted(self):

@@ -111,7 +111,9 @@ def test_the_books_balance_through_preemptions_and_aborts(rule, seed):
         else:
             sent.append(send(fleet, now_s, rng.choice(trails), rng.randint(5, 200), rng.randint(1, 150), 3))
         cache = replica._cache
-        assert cache.idle_tokens == sum(cache._idle.values()) and cache._idle.keys() <= cache._keepers.keys()
+        assert (
+            cache.idle_tokens == sum(cache._idle.values()) and cache._idle.keys() <= cache._references.keys()
+        )
         assert cache._pinned_tokens == sum(cache._idle.get(key, 0) for key in cache._pins)
     run_out(fleet)
     assert all(each.end_s or each.aborted for each in sent) and replica.held_tokens == 0

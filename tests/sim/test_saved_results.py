@@ -64,6 +64,8 @@ def cases():
         ("nodes", "swe_agent", ["comb", "auto"], agents | {"nodes": 3, "cores": 4}),
         ("churn", scenario(GRAPH, nodes=CHURN), ["fcfs", "per-core", "auto"], {"rate": 4.0}),
         ("no node left", scenario(GRAPH, nodes=CHURN[1:3]), ["per-core"], {"rate": 4.0}),
+        ("waiting tools", scenario([{"tool": "t", "wait_s": 3.0, "cpu_s": 0.3}], cores=4), ["auto"], {}),
+        ("no prompts", scenario(PROMPT[:2] * 2, gpus=2, prefix_cache=False), ["auto"], {"rate": 8.0}),
         ("trimming", "swe_agent", ["auto"], agents | {"trim_share": 0.5}),
         ("trace", TRACE, ["fcfs", "auto"], {"kv_tokens": 40_000}),
     ]:

@@ -37,46 +37,46 @@ R = TypeVar("R", bound=CachedContext)
 
 
 class EvictionOrder(Generic[R]):
-    """`lru`, and the books that the other rules need. Programs are numbered in order of arrival."""
+    """`lru`, and the records that the other rules need. Programs are numbered in order of arrival."""
 
     pins = False
     """Whether it pins, and so whether `pinned` and `place` have anything to say."""
 
     def __init__(self) -> None:
-        self._residents: OrderedDict[R, None] = OrderedDict()
+        self._contexts: OrderedDict[R, None] = OrderedDict()
         self._live: dict[int, list[R]] = {}
         """For each program that is not gone, what it may still use. The latest is last."""
 
     def __iter__(self) -> Iterator[R]:
-        return iter(self._residents)
+        return iter(self._contexts)
 
     def __len__(self) -> int:
-        return len(self._residents)
+        return len(self._contexts)
 
     def advise(self, now_s: float, advice: Advice) -> None:
         if advice.state != "gone":
             self._live.setdefault(advice.program, [])
             return
-        for resident in list(self._live.get(advice.program, ())):
-            self.spend(resident)
+        for context in list(self._live.get(advice.program, ())):
+            self.mark_unneeded(context)
         self._live.pop(advice.program, None)
 
-    def add(self, now_s: float, resident: R, finished: bool) -> None:
+    def add(self, now_s: float, context: R, finished: bool) -> None:
         """A call has stopped. Unless it `finished`, it was preempted or cancelled."""
-        resident.left_s = now_s
-        self._residents[resident] = None
-        if resident.program in self._live:
-            self._live[resident.program].append(resident)
+        context.left_s = now_s
+        self._contexts[context] = None
+        if context.program in self._live:
+            self._live[context.program].append(context)
         else:
-            self.spend(resident)
+            self.mark_unneeded(context)
 
-    def spend(self, resident: R) -> None:
-        """Its program has no more use for it. Another's prompt may still match it."""
-        self._disown(resident)
+    def mark_unneeded(self, context: R) -> None:
+        """Its program will not reuse this context. Another program's prompt may still match it."""
+        self._disown(context)
 
-    def remove(self, resident: R) -> None:
-        del self._residents[resident]
-        self._disown(resident)
+    def remove(self, context: R) -> None:
+        del self._contexts[context]
+        self._disown(context)
 
     def began(self, program: int | None) -> None:
         """A call of the program has its memory, which is what its pins were for."""
@@ -85,8 +85,8 @@ class EvictionOrder(Generic[R]):
         return [] if program is None else self._live.get(program, [])
 
     def victim(self, now_s: float) -> R:
-        """The next to lose tokens. There must be one."""
-        return next(iter(self._residents))
+        """The context to evict from next. There must be one."""
+        return next(iter(self._contexts))
 
     def pinned(self, now_s: float) -> list[R]:
         """Those that other programs' calls must wait for, unless no call is running at all."""
@@ -96,12 +96,12 @@ class EvictionOrder(Generic[R]):
         """Of the calls that wait, the first with the lowest place begins next."""
         return False, 0
 
-    def _disown(self, resident: R) -> None:
-        if resident in (own := self.of(resident.program)):
-            own.remove(resident)
+    def _disown(self, context: R) -> None:
+        if context in (own := self.of(context.program)):
+            own.remove(context)
 
 
-class TtlShelf(EvictionOrder[R]):
+class TtlEviction(EvictionOrder[R]):
     """Continuum. What is not pinned goes in LRU order, and then the pins of the youngest program."""
 
     pins = True
@@ -109,47 +109,47 @@ class TtlShelf(EvictionOrder[R]):
     def advise(self, now_s: float, advice: Advice) -> None:
         super().advise(now_s, advice)
         own = self.of(advice.program)
-        for resident in own:
+        for context in own:
             if advice.state == "back":
-                resident.awaited = _is_pinned(now_s, resident)
-            elif resident is own[-1] or resident.pinned_until_s == math.inf:
-                resident.pinned_until_s, resident.awaited = now_s + advice.pin_s, False
+                context.awaited = _is_pinned(now_s, context)
+            elif context is own[-1] or context.pinned_until_s == math.inf:
+                context.pinned_until_s, context.awaited = now_s + advice.pin_s, False
 
-    def add(self, now_s: float, resident: R, finished: bool) -> None:
+    def add(self, now_s: float, context: R, finished: bool) -> None:
         if finished:
-            resident.pinned_until_s = math.inf  # Until the keeper, which hears of it later, has advised.
-        super().add(now_s, resident, finished)
+            context.pinned_until_s = math.inf  # Until the rule's observer, told later, advises.
+        super().add(now_s, context, finished)
 
-    def spend(self, resident: R) -> None:
-        super().spend(resident)
-        resident.pinned_until_s, resident.awaited = -math.inf, False
+    def mark_unneeded(self, context: R) -> None:
+        super().mark_unneeded(context)
+        context.pinned_until_s, context.awaited = -math.inf, False
 
     def began(self, program: int | None) -> None:
-        for resident in self.of(program):
-            resident.pinned_until_s, resident.awaited = -math.inf, False
+        for context in self.of(program):
+            context.pinned_until_s, context.awaited = -math.inf, False
 
     def victim(self, now_s: float) -> R:
-        loose = (resident for resident in self._residents if not _is_pinned(now_s, resident))
-        return next(loose, None) or max(self._residents, key=lambda resident: resident.program or 0)
+        loose = (context for context in self._contexts if not _is_pinned(now_s, context))
+        return next(loose, None) or max(self._contexts, key=lambda context: context.program or 0)
 
     def pinned(self, now_s: float) -> list[R]:
-        return [resident for own in self._live.values() for resident in own if _is_pinned(now_s, resident)]
+        return [context for own in self._live.values() for context in own if _is_pinned(now_s, context)]
 
     def place(self, now_s: float, program: int | None) -> tuple[bool, float]:
-        pinned = any(_is_pinned(now_s, resident) for resident in self.of(program))
+        pinned = any(_is_pinned(now_s, context) for context in self.of(program))
         return not pinned, math.inf if program is None else program
 
 
-def _is_pinned(now_s: float, resident: CachedContext) -> bool:
-    return resident.awaited or now_s < resident.pinned_until_s
+def _is_pinned(now_s: float, context: CachedContext) -> bool:
+    return context.awaited or now_s < context.pinned_until_s
 
 
-class WorkflowShelf(EvictionOrder[R]):
+class WorkflowEviction(EvictionOrder[R]):
     """What finished programs left goes first, as in PBKV, and then whatever has SAGA's highest score."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._spent: OrderedDict[R, None] = OrderedDict()
+        self._unneeded: OrderedDict[R, None] = OrderedDict()
         self._reuse: dict[int, float] = {}
 
     def advise(self, now_s: float, advice: Advice) -> None:
@@ -158,32 +158,32 @@ class WorkflowShelf(EvictionOrder[R]):
         if advice.state == "gone":
             del self._reuse[advice.program]
 
-    def spend(self, resident: R) -> None:
-        super().spend(resident)
-        self._spent[resident] = None
+    def mark_unneeded(self, context: R) -> None:
+        super().mark_unneeded(context)
+        self._unneeded[context] = None
 
-    def remove(self, resident: R) -> None:
-        super().remove(resident)
-        self._spent.pop(resident, None)
+    def remove(self, context: R) -> None:
+        super().remove(context)
+        self._unneeded.pop(context, None)
 
     def victim(self, now_s: float) -> R:
-        if self._spent:
-            return next(iter(self._spent))
+        if self._unneeded:
+            return next(iter(self._unneeded))
         scores = self.scores(now_s)
         return max(scores, key=scores.__getitem__)
 
     def scores(self, now_s: float) -> Mapping[R, float]:
         """The prediction is for a program's latest cache. An older one is discounted once for each later."""
-        longest_s = now_s - min(resident.left_s for resident in self._residents)
-        largest = max(resident.tokens for resident in self._residents)
+        longest_s = now_s - min(context.left_s for context in self._contexts)
+        largest = max(context.tokens for context in self._contexts)
         return {
-            resident: 0.3 * ((now_s - resident.left_s) / longest_s if longest_s > 0 else 0.0)
+            context: 0.3 * ((now_s - context.left_s) / longest_s if longest_s > 0 else 0.0)
             + 0.5 * (1 - self._reuse[program] * DISCOUNT**passed)
-            + 0.2 * resident.tokens / largest
+            + 0.2 * context.tokens / largest
             for program, own in self._live.items()
-            for passed, resident in enumerate(reversed(own))
+            for passed, context in enumerate(reversed(own))
         }
 
 
-def shelf_for(rule: KvRule) -> EvictionOrder[R]:
-    return TtlShelf() if rule == "ttl" else WorkflowShelf() if rule == "workflow" else EvictionOrder()
+def eviction_order_for(rule: KvRule) -> EvictionOrder[R]:
+    return TtlEviction() if rule == "ttl" else WorkflowEviction() if rule == "workflow" else EvictionOrder()

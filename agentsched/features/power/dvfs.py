@@ -40,7 +40,7 @@ class Dvfs(Observer):
     """`stays` has the time at each clock, from the first arrival with at least `first_id` and `first_s`."""
 
     def __init__(
-        self, governor: Governor, dial: ClockControl, first_id: int = 0, first_s: float = 0.0
+        self, governor: Governor, control: ClockControl, first_id: int = 0, first_s: float = 0.0
     ) -> None:
         self.clock = 1.0
         self.stays: dict[float, Stay] = {}
@@ -50,7 +50,7 @@ class Dvfs(Observer):
         self._since_last: dict[float, Stay] = {}
         """The time since the machine emptied, which is part of the run only if another request comes."""
         self._empty, self._begun = True, False
-        self._dial = dial
+        self._control = control
         self._first: tuple[int, float] | None = first_id, first_s
         self._changes = 0
         self._arrivals_s: OrderedDict[int, float] = OrderedDict()
@@ -63,7 +63,7 @@ class Dvfs(Observer):
         self._lost_at_start_s: dict[int, float] = {}
         self._alarm_s: float | None = None
         if begin := getattr(governor, "begin", None):
-            begin(tuple(dial.clocks))
+            begin(tuple(control.clocks))
 
     def figures(self) -> dict[str, Any]:
         seconds = {clock: stay.wall_s for clock, stay in sorted(self.stays.items())}
@@ -71,7 +71,7 @@ class Dvfs(Observer):
         return {
             "governor": self._name,
             "target_s": self._slack.target_s if self._slack else None,
-            "applied": self._dial.applied,
+            "applied": self._control.applied,
             "changes": self._changes,
             "mean_clock": sum(clock * s for clock, s in seconds.items()) / total_s if total_s else None,
             "clock_s": {f"{clock:.4g}": s for clock, s in seconds.items() if s},
@@ -131,11 +131,11 @@ class Dvfs(Observer):
         """The governor or the clock has failed. The run goes on at the full clock."""
         self._governor = None
         self._turned(now_s, 1.0)
-        self._dial.failed(error)
+        self._control.failed(error)
 
     def _govern(self, governor: Governor, now_s: float, occupancy: Occupancy) -> float | None:
         """Returns when the governor is to be asked again."""
-        engine = occupancy.cores if self._llm_calls and self._dial.llm_on_cpu() else 0
+        engine = occupancy.cores if self._llm_calls and self._control.llm_on_cpu() else 0
         wanted: object = governor.choose(
             Activity(
                 now_s,
@@ -151,10 +151,10 @@ class Dvfs(Observer):
         )
         if isinstance(wanted, bool) or not isinstance(wanted, Real) or not 0 <= float(wanted) <= 1:
             raise InputError(f"{self._name}.choose must return a clock from 0 to 1, not {wanted!r:.40}")
-        clocks = self._dial.clocks
+        clocks = self._control.clocks
         clock = clocks[bisect_left(clocks, float(wanted) - 1e-9)]
         if clock != self.clock:
-            self._dial.turn(now_s, clock)
+            self._control.turn(now_s, clock)
             self._turned(now_s, clock)
             self._changes += 1
         wake_s: float | None = governor.wake_s() if hasattr(governor, "wake_s") else None
@@ -169,10 +169,10 @@ class Dvfs(Observer):
 
     def _lost_by(self, now_s: float) -> float:
         """How far a busy core has fallen behind one at the full clock."""
-        return self._lost_s + (now_s - self._turned_s) * (1 - self.clock) * self._dial.applied
+        return self._lost_s + (now_s - self._turned_s) * (1 - self.clock) * self._control.applied
 
     def _book(self, now_s: float) -> None:
-        busy_s = self._dial.busy_s(now_s)
+        busy_s = self._control.busy_s(now_s)
         busy_s = self._cpu_s if busy_s is None else busy_s
         elapsed_s = now_s - self._booked_s
         if self._first is None and elapsed_s >= 0:

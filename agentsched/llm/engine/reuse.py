@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from agentsched.core.kv_history import shared
 from agentsched.features.kv import KvRule
-from agentsched.features.kv.eviction import CachedContext, EvictionOrder, shelf_for
+from agentsched.features.kv.eviction import CachedContext, EvictionOrder, eviction_order_for
 from agentsched.llm.engine.completion import Completion
 from agentsched.llm.engine.kv import Extent, KvPool
 from agentsched.llm.engine_steps import BLOCK_TOKENS
@@ -38,7 +38,7 @@ class KvStore:
     """`now_s` is whatever its owner last said. With `keeps` false, it is the pool and no more."""
 
     def __init__(self, pool: KvPool, rule: KvRule, keeps: bool) -> None:
-        self.eviction_order: EvictionOrder[_Kept] = shelf_for(rule)
+        self.eviction_order: EvictionOrder[_Kept] = eviction_order_for(rule)
         self.now_s = 0.0
         self.held = 0
         """The slots that running completions have reserved."""
@@ -49,7 +49,7 @@ class KvStore:
     def clear(self) -> None:
         for kept in self.eviction_order:
             self._pool.release(kept.extent)
-        self.eviction_order = shelf_for(self._rule)
+        self.eviction_order = eviction_order_for(self._rule)
 
     def resident(self) -> dict[int, int]:
         """The tokens that are left of each ended completion."""
@@ -68,7 +68,7 @@ class KvStore:
         carried_on = [own for own in self.eviction_order.of(program) if _carries_on(completion, own)]
         for own in carried_on:
             if own is not kept:
-                self.eviction_order.spend(own)
+                self.eviction_order.mark_unneeded(own)
         taken = kept is not None and kept.program == program and _carries_on(completion, kept)
         if kept is not None and taken:
             self._take(kept, count)

@@ -69,7 +69,7 @@ class CoreLimits:
         if last is not None and last <= self._spare and tool.cpu_s.count >= 1.5 * self.usage.cores:
             return True
         calls = (
-            min(call.most_together, len(tool.company[call.batch_key]))
+            min(call.most_together, len(tool.batchable[call.batch_key]))
             if self._batches and call.most_together > 1
             else 1
         )

@@ -1,8 +1,8 @@
 """Lets only as many conversations run as the KV cache can keep between their turns.
 
 More would evict each other while their tools run, and every turn would repeat its whole prefill. A request
-takes a seat, as large as its context, at its first long LLM call: only then is that size known. It keeps the
-seat until it ends. This needs no control over the cache, only its size.
+reserves as many KV tokens as its context has at its first long LLM call: only then is that size known. It
+keeps them until it ends. This needs no control over the cache, only its size.
 """
 
 from collections.abc import Hashable
@@ -27,45 +27,45 @@ _LEAST_REQUESTS = 4
 class Residency:
     def __init__(self, line: Ranking) -> None:
         self.line = line
-        """The calls that wait for a seat."""
+        """The calls that wait for a reservation."""
         self._size: int | None = None
-        self._seats: dict[Request, int] = {}
-        self._taken = 0
+        self._reservations: dict[Request, int] = {}
+        self._reserved_tokens = 0
         self._slack_s: float | None = None
         self._overbook = 0.0
         self._turns: dict[Request, tuple[int, bool]] = {}
         self._converses = BoundedTable[str, Mean](Mean)
 
     def is_favoured(self, request: Request) -> bool:
-        """While memory is short, the sooner a seated request ends, the less it is wasted."""
-        return request in self._seats and (bool(self.line) or not self._fits(0))
+        """While memory is short, a request with a reservation should end soon, and so free it."""
+        return request in self._reservations and (bool(self.line) or not self._fits(0))
 
     def holds(self, call: Call, place: Hashable) -> bool:
-        """Whether this LLM call, which has just become ready, has to wait for a seat."""
+        """Whether this LLM call, which has just become ready, has to wait for a reservation."""
         request = call.request
         before, converses = self._turns.get(request, (0, False))
         self._turns[request] = call.tokens, converses or 0 < before < call.tokens
-        if request in self._seats:
-            self._seat(request)
+        if request in self._reservations:
+            self._reserve(request)
             if not self._is_crowded_out(request):
                 return False
-            self._taken -= self._seats.pop(request)
+            self._reserved_tokens -= self._reservations.pop(request)
         elif self._size is None or call.tokens < _CHEAP_TOKENS or self._is_single_turn(request):
             return False
         self.line.add(call, place)
         return True
 
-    def seated(self, now_s: float) -> list[Call]:
-        """Take the calls that can have a seat now."""
+    def take_reserved(self, now_s: float) -> list[Call]:
+        """Take the calls that can have a reservation now."""
         calls = []
         while self.line:
             call = self.line.candidates(now_s)[0]
             if not self._is_single_turn(call.request):
-                if self._seats and not self._fits(call.tokens):
+                if self._reservations and not self._fits(call.tokens):
                     if self._overbook <= 0:
                         break
                     self._overbook -= call.tokens
-                self._seat(call.request)
+                self._reserve(call.request)
             for other in call.request.calls.values():
                 if other in self.line:
                     self.line.remove(other)
@@ -74,7 +74,7 @@ class Residency:
         return calls
 
     def reported(self, now_s: float, load: LlmLoad, running: int) -> None:
-        """Seats overstate the need when contexts share a prefix or pause for long. A slack GPU shows that."""
+        """Contexts that share a prefix or pause for long need less than they reserve: the GPU is slack."""
         self._size = load.kv_tokens or self._size
         self._overbook = 0.0
         usage = load.kv_usage if running else 0.0
@@ -86,29 +86,30 @@ class Residency:
             self._slack_s, self._overbook = now_s, (_SLACK_USAGE - usage) * self._size
 
     def left(self, request: Request, completed: bool) -> None:
-        self._taken -= self._seats.pop(request, 0)
+        self._reserved_tokens -= self._reservations.pop(request, 0)
         if (turns := self._turns.pop(request, None)) and completed:
             self._converses[request.group].add(turns[1])
 
     def _patience_s(self) -> float:
-        return _SLACK_S * min(1.0, self._taken / max(1, len(self._seats)) / _DEAR_TOKENS)
+        return _SLACK_S * min(1.0, self._reserved_tokens / max(1, len(self._reservations)) / _DEAR_TOKENS)
 
-    def _seat(self, request: Request) -> None:
+    def _reserve(self, request: Request) -> None:
         tokens = sum(call.tokens for call in request.calls.values())
-        self._taken += tokens - self._seats.get(request, 0)
-        self._seats[request] = tokens
+        self._reserved_tokens += tokens - self._reservations.get(request, 0)
+        self._reservations[request] = tokens
 
     def _is_crowded_out(self, request: Request) -> bool:
         """When contexts have outgrown the cache, the newest give way, or all would lose theirs in turn."""
-        if self._size is None or self._taken <= _FULL * self._size or self._slack_s is not None:
+        if self._size is None or self._reserved_tokens <= _FULL * self._size or self._slack_s is not None:
             return False
         older = sum(
-            self._seats[other] for other in takewhile(lambda other: other is not request, self._seats)
+            self._reservations[other]
+            for other in takewhile(lambda other: other is not request, self._reservations)
         )
-        return older > 0 and older + self._seats[request] > _FULL * self._size
+        return older > 0 and older + self._reservations[request] > _FULL * self._size
 
     def _fits(self, tokens: int) -> bool:
-        return self._size is None or self._taken + tokens <= _FILL * self._size
+        return self._size is None or self._reserved_tokens + tokens <= _FILL * self._size
 
     def _is_single_turn(self, request: Request) -> bool:
         known = self._converses.get(request.group)

@@ -63,7 +63,7 @@ class Stages(Dispatch, Learner):
             tool.parked.discard(call)
             tool.recalled.add(call)
         if call.most_together > 1:
-            tool.company.setdefault(call.batch_key, {})[call] = None
+            tool.batchable.setdefault(call.batch_key, {})[call] = None
 
     def take(self, now_s: float, usage: Usage) -> Call | None:
         self._now_s, self._cores.usage = now_s, usage
@@ -71,7 +71,7 @@ class Stages(Dispatch, Learner):
             self.remove(call)
             self._cores.tools[call.name].parked.add(call)  # Until it is seen to start.
             return call
-        for call in self._residency.seated(now_s):
+        for call in self._residency.take_reserved(now_s):
             self._llm.add(call, self._places[call.request][call])
         if self._llm and self._window.open:
             self.remove(call := self._llm.candidates(now_s)[0])
@@ -88,17 +88,17 @@ class Stages(Dispatch, Learner):
         tool = self._cores.tools[call.name]
         tool.waiting -= 1
         if call.most_together > 1:
-            del tool.company[call.batch_key][call]
-            if not tool.company[call.batch_key]:
-                del tool.company[call.batch_key]
+            del tool.batchable[call.batch_key][call]
+            if not tool.batchable[call.batch_key]:
+                del tool.batchable[call.batch_key]
         tool.recalled.discard(call)
 
     def batched_calls(self, call: Call) -> Sequence[Call]:
         tool = self._cores.tools[call.name]
-        if not (self._coalescing and (company := tool.company.get(call.batch_key))):
+        if not (self._coalescing and (batchable := tool.batchable.get(call.batch_key))):
             return ()
-        size = self._cores.batch_size(call, 1 + len(company))
-        batched_calls = list(islice(company, size - 1))
+        size = self._cores.batch_size(call, 1 + len(batchable))
+        batched_calls = list(islice(batchable, size - 1))
         tool.batching.batched_calls += len(batched_calls)
         for batched_call in batched_calls:
             self.remove(batched_call)
@@ -222,7 +222,7 @@ class Stages(Dispatch, Learner):
         """
         if other.most_together == 1 or other.id >= call.id:
             return False
-        ours, theirs = (len(self._cores.tools[each.name].company[each.batch_key]) for each in (call, other))
+        ours, theirs = (len(self._cores.tools[each.name].batchable[each.batch_key]) for each in (call, other))
         return ours < min(theirs, call.most_together) and self._cores.obstacle(other) in (None, "cores")
 
     def _note(self) -> None:

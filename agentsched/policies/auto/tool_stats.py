@@ -37,7 +37,7 @@ class ToolStats:
         self.running: dict[Call, Wave] = {}
         self.parked: set[Call] = set()
         self.recalled: set[Call] = set()
-        self.company: dict[Hashable, dict[Call, None]] = {}
+        self.batchable: dict[Hashable, dict[Call, None]] = {}
         """The waiting calls that can run as one."""
         self._wave = Wave(-math.inf, 0.0)
         self._call_s = self._counted_s = 0.0
