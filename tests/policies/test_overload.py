@@ -91,7 +91,7 @@ class Flood:
                 self.scheduler.done(now_s, call, Cost(0.01, now_s - call.start_s - 0.01))
                 self.scheduler.leave(now_s, call.request, "completed")
                 self.decide(now_s)
-            self.scheduler.arrive(now_s, Request(id, name, "cpu", id / 400))
+            self.scheduler.arrive(id / 400, Request(id, name, "cpu", id / 400))
             self.decide(id / 400)
             self.most_present = max(self.most_present, self.scheduler.waiting + self.scheduler.in_service)
 
