@@ -32,6 +32,9 @@ class CallLine:
     def __len__(self) -> int:
         return len(self._calls)
 
+    def __contains__(self, call: Call) -> bool:
+        return call.id in self._calls
+
     def push(self, call: Call) -> None:
         self._calls[call.id] = call
         heappush(self._ids, call.id)

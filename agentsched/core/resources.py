@@ -42,11 +42,14 @@ class Resources:
         """Under None are the calls that need no worker and have found no node."""
         self.worker_waits: Counter[str] = Counter()
         """For each call name, how many calls the policy would have started but for a worker."""
+        self.recall_again = False
+        """Since the last `recall`, a call has given up a capacity or a worker that another could use."""
         self._rules = rules
 
     def set_node(self, name: str, cores: int) -> None:
         """A node has joined, or the run's share of it has changed. With 0 it left: report its calls done."""
         self.placement.set(name, cores)
+        self.capacities.freed = True
         if (cores := self.placement.cores) != self.cores:
             self.cores = cores
             self._rules.admission.cores_changed(max(1, cores))
@@ -78,7 +81,8 @@ class Resources:
         """Give the call what it needs, or park it. `chosen` says that the policy has just taken it."""
         nodes = None if call.only_node is None else [call.only_node]
         pool = self._pool(call.pool)
-        if call.needs and not (nodes := self.capacities.nodes_for(call, nodes or self.placement.names)):
+        if call.needs and not (nodes := self.capacities.nodes_for(call, self.placement.names)):
+            self.recall_again |= call.state == "recalled"
             call.state = "parked"
             return False
         if self.places and call.kind == "tool":
@@ -111,6 +115,7 @@ class Resources:
     def forget(self, call: Call) -> None:
         """The call is parked or recalled, and is about to be neither."""
         if call.needs and self.capacities.forget(call):
+            self.recall_again = True
             return
         if call.state == "parked":
             self._pool(call.pool).parked.discard(call)
@@ -127,7 +132,8 @@ class Resources:
             unplaced.slots = self.cores and (self.placement.idle() + 1 if counts_cores else sys.maxsize)
 
     def recall(self) -> list[Call]:
-        calls = list(self.capacities.recall(self.placement.names)) if self.capacities.any_parked else []
+        self.recall_again = False
+        calls = list(self.capacities.recall(self.placement.names)) if self.capacities.freed else []
         for pool in self.pools.values():
             while pool.running + pool.recalled < pool.slots and (call := pool.parked.pop_first()):
                 pool.recalled += 1

@@ -202,12 +202,15 @@ class Scheduler:
         if resources.places:
             for call in resources.due():
                 self._start(now_s, call)
-        if resources.pools:
-            for call in resources.recall():
-                self._queued += 1
-                self._dispatch.add(call)
-        if self._queued:
-            self._start_calls(now_s)
+        while True:
+            if resources.pools or resources.capacities.freed:
+                for call in resources.recall():
+                    self._queued += 1
+                    self._dispatch.add(call)
+            if self._queued:
+                self._start_calls(now_s)
+            if not resources.recall_again:
+                break
         if self._waiting:  # Last, because an admission may depend on how many calls still wait.
             self._admit(now_s)
 

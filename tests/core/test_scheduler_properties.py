@@ -14,6 +14,7 @@ from agentsched.core.scheduler import ProtocolError, Scheduler
 from agentsched.core.work import HOME, Call, Request
 
 CORES = 3
+MEMORY = 4
 POLICIES = {
     "fcfs": ags.Fcfs(n_max=5),
     "per-core": ags.PerCore(n_max=5),
@@ -39,6 +40,8 @@ class World:
         self.slots = {"a": 2, "b": 1}
         self.reserved = 0
         self.batches = {}
+        self.needs_memory = seed % 3 == 0
+        self.scheduler.resources.capacities.set_limit("memory", MEMORY)
         for pool, slots in self.slots.items():
             self.scheduler.resources.resize(pool, {HOME: slots})
 
@@ -64,6 +67,8 @@ class World:
             if self.name == "auto":
                 call.name = f"{call.pool}{call.threads}"
                 call.most_together, call.batch_key = (4, call.name) if call.pool == "a" else (1, None)
+            if self.needs_memory and self.rng.random() < 0.5:
+                call.needs = {"memory": self.rng.choice([1, 2, 7])}
             self.used_tool.add(request)
         else:
             call = Call(next(self.ids), request, "llm", "llm")
@@ -158,12 +163,17 @@ class World:
         busy = sum(other.pool == call.pool and not other.batched for other in self.running)
         return call.pool is None or busy < self.slots[call.pool]
 
+    def held_memory(self):
+        return sum(call.needs["memory"] for call in self.running if call.needs and not call.batched)
+
     def fits(self, call):
         busy = sum(other.threads for other in self.running)
         return call.kind == "llm" or not busy or busy + call.threads <= max(1, CORES - self.reserved)
 
     def check_start(self, call):
         assert self.has_worker(call)
+        if call.needs and (held := self.held_memory()):
+            assert held + call.needs["memory"] <= MEMORY
         assert self.name != "per-core" or self.fits(call)
 
     def check_caps(self, before, admitted):
@@ -182,7 +192,10 @@ class World:
         assert self.max_queue is None or len(self.waiting) <= self.max_queue
 
     def check_nothing_idles(self):
-        startable = [call for call in self.queued if self.has_worker(call)]
+        memory_free = not self.held_memory()
+        startable = [
+            call for call in self.queued if self.has_worker(call) and (memory_free or not call.needs)
+        ]
         if self.name == "per-core":
             # Tool calls keep their order, so one that does not fit holds back those behind it.
             assert all(call.kind == "tool" for call in startable)

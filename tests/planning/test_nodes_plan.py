@@ -47,3 +47,9 @@ def test_the_command_counts_the_cores_of_llm_servers_once(capsys):
     assert main(words.split()) == 0
     best = json.loads(capsys.readouterr().out)["best"]
     assert [best[key] for key in ("nodes", "cores", "server_cores", "cores_per_gpu")] == [2, 1, 2, 1]
+
+
+def test_a_request_that_its_deadline_ends_misses_the_target():
+    hasty = SOURCE | {"class": [SOURCE["class"][0] | {"deadline_s": 2.5}]}
+    found = ags.plan(hasty, p90=100.0, policy="per-core", jobs=1)
+    assert (found.best["cores"], plan(p90=100.0).best["cores"]) == (5, 1)
