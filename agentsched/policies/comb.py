@@ -1,4 +1,4 @@
-"""COMB (Raj et al., arXiv 2511.00739): one micro-batch's CPU stage meets the last one's GPU stage."""
+"""COMB (Raj et al., arXiv 2511.00739): a micro-batch's CPU stage overlaps the previous one's GPU stage."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal

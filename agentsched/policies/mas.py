@@ -79,7 +79,7 @@ class ThreePools(Admission):
         return self._granted.pop_first() if self._granted else None
 
     def cores_changed(self, cores: int) -> None:
-        """A pool that shrinks below its use admits nobody until enough have ended."""
+        """A pool that shrinks below its use admits no request until enough have ended."""
         old, self._caps = self._caps, self._caps_for(cores)
         for pool, cap in self._caps.items():
             self._free[pool] += cap - old[pool]

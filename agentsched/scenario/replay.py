@@ -11,7 +11,7 @@ from agentsched.scenario.sampling import BLOCK_TOKENS
 from agentsched.scenario.unbatched_costs import Spent, batch_costs, without_failed_batches
 
 _SHORTEST_PAUSE_S = 0.005
-"""A shorter gap between two calls is the driver's doing, not the agent's."""
+"""A shorter gap between two calls is the driver's overhead, not a pause of the agent."""
 
 
 def programs(requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int) -> list[Program]:
@@ -30,7 +30,7 @@ class ToolCosts:
 
     def __init__(self, spans: Sequence[Span], cores: int) -> None:
         tools = [span for span in spans if span.kind == "tool"]
-        # The calls of a batch are one neighbour.
+        # A batch counts as one running call.
         jobs = {
             span.id if span.together == 1 else (span.name, span.start_s, span.end_s): span for span in tools
         }.values()
@@ -77,7 +77,7 @@ def _program(
     steps: list[Demand] = []
     after: list[Sequence[int]] = []
     step_of: dict[int, int] = {}
-    # An adopted guess is the call that it answered, at the time when that was made.
+    # An adopted guess is replayed as the call that it answered, when the agent made it.
     end_s = {span.id: max(span.end_s, span.asked_s or 0.0) for span in spans}
     spans = [span if span.asked_s is None else span._replace(ready_s=span.asked_s) for span in spans]
     decodes = {span.after[0]: span for span in spans if span.kind == "decode" and span.after}

@@ -11,7 +11,7 @@ from agentsched.core.work import Kind
 from agentsched.scenario.demand import BatchCost, Demand, LlmDemand, Pause, Program, ToolDemand
 
 WIDEST_JOIN = 16
-"""More steps than this are joined in one, so that two wide fans do not need an edge for each pair."""
+"""More awaited steps than this get one join step, so two wide stages need no edge for each pair."""
 MAX_STEPS = 100_000
 BLOCK_TOKENS = 64
 MAX_CONVERSATION_TOKENS = 1_000_000_000

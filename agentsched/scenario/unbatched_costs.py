@@ -1,4 +1,4 @@
-"""What calls that ran as one would have cost alone. Their spans hold shares, which would flatter a replay."""
+"""What coalesced calls would cost alone. Each one's span has only its share of the batch, which is less."""
 
 import statistics
 from collections import defaultdict
@@ -34,7 +34,7 @@ def _line(calls: Sequence[Spent]) -> BatchCost:
     base_s = statistics.fmean(call.seconds for call in calls if call.together == least)
     if least == most or base_s <= 0:
         return BatchCost(most, 0.0)
-    # A batch of n is here n times.
+    # A batch of n calls appears n times.
     more_s = sum((call.seconds - base_s) / call.together for call in calls)
     further_s = max(0.0, more_s / sum(1 - least / call.together for call in calls))
     alone_s = max(base_s - further_s * (least - 1), base_s / least)

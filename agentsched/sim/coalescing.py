@@ -14,7 +14,7 @@ def batchable_call(id: int, request: Request, demand: ToolDemand) -> Call:
 
 
 def as_one(demands: Sequence[ToolDemand]) -> ToolDemand:
-    """The dearest call in full, and a share of each other. That goes for CPU time and for waiting."""
+    """A batch costs its longest call plus a share of each other call, in CPU time and in waiting."""
     batch = demands[0].batch
     assert batch is not None
 

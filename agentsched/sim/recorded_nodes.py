@@ -23,7 +23,7 @@ def recorded_nodes(entries: object, source: str) -> tuple[NodeSpec, ...]:
 
 
 def from_time(nodes: Sequence[NodeSpec], first_s: float) -> tuple[NodeSpec, ...]:
-    """On a clock that starts at `first_s`. Where no node is there by then, the next to come is."""
+    """The nodes with times from `first_s`. If none has joined by then, the next counts as present."""
     later = [node for node in nodes if node.left_s is None or node.left_s > first_s]
     start_s = max(first_s, min((node.joined_s for node in later), default=0.0))
     return tuple(
@@ -36,7 +36,7 @@ def from_time(nodes: Sequence[NodeSpec], first_s: float) -> tuple[NodeSpec, ...]
 
 
 def without_lost_calls(spans: Sequence[Span], nodes: Sequence[NodeSpec]) -> Sequence[Span]:
-    """Those that a node took with it, and that ran again. A replay loses its own."""
+    """Drops the calls that were lost with a node and ran again. A replay simulates such losses anew."""
     gone = {node.name for node in nodes if node.left_s is not None}
     failed = {span.id: span for span in spans if span.status == "failed" and str(span.node) in gone}
     again = (id for span in spans for id in span.after if id in failed and failed[id].name == span.name)

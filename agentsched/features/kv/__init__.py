@@ -1,12 +1,12 @@
 """What stays in a KV cache between a program's turns. A program is a request. Nothing here reads a clock.
 
-kv_history    what a request remembers of its own LLM calls: their prompts, and their replica
-keeper   watches the scheduler, and gives advice on each program
-  pins     for how long to pin a cache (Continuum)
-  reuse    how likely a cache is to be used soon (PBKV)
-eviction_order    takes that advice inside a cache: what is pinned, what goes first, and who is served first
+    observers          follow the scheduler's events, and give advice on each program
+    ttl                for how long to pin a cache (Continuum)
+    reuse_prediction   how likely a cache is to be used soon (PBKV)
+    eviction           takes that advice inside a cache: what is pinned, evicted first, and served first
 
-The embedded engine and the GPU model differ only in how they store the tokens.
+What a request remembers of its own LLM calls is in `core.kv_history`. The embedded engine and the GPU model
+differ only in how they store the tokens.
 """
 
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Watches the scheduler, which sees both a program's LLM calls and its tools, and advises the cache."""
+"""Observers that advise the KV cache. They follow the scheduler, which sees both LLM calls and tools."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -28,7 +28,7 @@ class Reuse:
             del self._next[next(iter(self._next))]
         counts = self._next.setdefault(state, Counter())
         counts[to] += 1
-        if counts.total() > _MOST_COUNTED:  # So that it follows a change of habits.
+        if counts.total() > _MOST_COUNTED:  # Older counts fade, to follow a change.
             self._next[state] = +Counter({other: count // 2 for other, count in counts.items()})
 
     def of(self, state: CallState) -> float:
@@ -39,7 +39,7 @@ class Reuse:
             for now, chance in chances.items():
                 counts = self._next.get(now, Counter())
                 each = chance / (counts.total() + 1)
-                # One imagined move to the LLM, so that a state with no history is not written off.
+                # A prior of one move to the LLM, so that a state with no history scores above 0.
                 following[CallState(now.name, True, None if now.llm else now.tool)] += each
                 for to, count in counts.items():
                     if to is not None:

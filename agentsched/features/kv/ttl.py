@@ -15,7 +15,7 @@ _RECENT_WAITS = 32
 
 
 class _Durations:
-    """The latest, kept sorted."""
+    """The lengths of the latest pauses, sorted."""
 
     def __init__(self) -> None:
         self.sorted_s: list[float] = []
@@ -67,7 +67,7 @@ class Pins:
         own = self._by_tool.get(tool)
         samples_s = own.sorted_s if own and len(own.sorted_s) >= OWN_SAMPLES else self._all.sorted_s
         if len(samples_s) < _FEWEST_SAMPLES:
-            # Until there is something to go by, pauses are taken to be exponential with a mean of 1 s.
+            # Until there is enough history, pauses are taken to be exponential with a mean of 1 s.
             ttl_s = math.log(max(1.0, benefit_s))
             return ttl_s, max(0.0, benefit_s - 1 - ttl_s)
         each_s = benefit_s / len(samples_s)

@@ -182,7 +182,7 @@ class Dvfs(Observer):
 
 
 def _at_full_clock(now_s: float, call: Call, cost: Cost, lost_s: float) -> Cost:
-    """A policy that learns would take a lowered clock for calls that slow each other, and hold them back."""
+    """The cost without the lowered clock's slowdown, which a learning policy would take for contention."""
     if lost_s <= 0 or not cost.cpu_s or call.start_s is None or now_s <= call.start_s:
         return cost
     excess_s = cost.cpu_s * min(1.0, lost_s / (now_s - call.start_s))

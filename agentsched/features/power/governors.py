@@ -82,12 +82,12 @@ class SlackGovernor(PhaseGovernor):
 
     name = "slack"
     ALLOWANCE = 1.25
-    """The target that it takes, against the P90 at the full clock."""
+    """The default target, as a multiple of the P90 at the full clock."""
     _FIRST_WINDOW = 8
     _WINDOW = 40
     _LONGEST_WINDOW = 10_000
     _MOST_LATE = 0.05
-    """Under the tenth that P90 allows, since lateness is seen only after the fact."""
+    """The share of late requests to allow: under P90's tenth, since lateness is seen only afterwards."""
     _MOST_LOAD = 0.85
     """Nearer to saturation, queues grow faster than a window can show."""
     _MOST_STEPS = 3
@@ -122,7 +122,7 @@ class SlackGovernor(PhaseGovernor):
         if not backlog or self.target_s is None:
             return 0.0
         if 2 * backlog >= activity.cores and self._arrivals(activity):
-            return 1.0  # It may be an overload, in which lost time is never made up.
+            return 1.0  # This may be an overload, in which a lower clock only adds to the queue.
         work_s = max(self._request_work_s, self._work_s / max(1, len(self._window)))
         needed_s = self._HASTE * work_s * (1 + backlog / activity.cores)
         left_s = self.target_s - self._base_s - activity.oldest_s

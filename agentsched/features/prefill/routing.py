@@ -86,8 +86,8 @@ class _Sent(NamedTuple):
 class Router:
     """It reads no clock. Every call that is routed must be reported as having `left`."""
 
-    def __init__(self, placement: PrefillLimits) -> None:
-        self.placement = placement
+    def __init__(self, limits: PrefillLimits) -> None:
+        self.limits = limits
         self._open_above_s: float | None = None
         self._at_engine: dict[Hashable, _Sent] = {}
         self._progress_s = 0.0
@@ -107,7 +107,7 @@ class Router:
     ) -> bool:
         """Whether this call goes to the CPU, where computing its prompt would take `cpu_s`."""
         self._calls += 1
-        always = self.placement.mode == "cpu"
+        always = self.limits.mode == "cpu"
         if not outlook.resident and (always or self._pays(now_s, outlook, cpu_s, idle_cores)):
             self._taken += 1
             self._on_cpu[key] = False
@@ -135,7 +135,7 @@ class Router:
 
     def figures(self) -> dict[str, Any]:
         counts = {"calls": self._calls, "on_cpu": self._taken, "openings": self._openings}
-        return vars(self.placement) | counts
+        return vars(self.limits) | counts
 
     def note(self) -> str:
         marked = f'; their requests are marked "{CPU_PREFILL}"' if self._taken else ""
@@ -154,7 +154,7 @@ class Router:
         starting = 1 + sum(not began for began in self._on_cpu.values())
         return (
             by_cpu_s < by_engine_s
-            and len(self._on_cpu) < self.placement.cap
-            and starting * self.placement.threads <= idle_cores
+            and len(self._on_cpu) < self.limits.cap
+            and starting * self.limits.threads <= idle_cores
             and outlook.room
         )

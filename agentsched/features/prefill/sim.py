@@ -71,7 +71,7 @@ class _CpuPrefill(Observer):
         simulation.executor.fleet_changed()
         cpu_s = self._pace.of(self._forecast.size.cpu_flops(outlook.tokens))
         if self.router.route(now_s, routed, routed, outlook, cpu_s, self._idle_cores):
-            limits, flops = self.router.placement, self._forecast.size.cpu_flops(demand.input_tokens)
+            limits, flops = self.router.limits, self._forecast.size.cpu_flops(demand.input_tokens)
             work = Work(work.progress, work.index, work.after)
             work.demand = ToolDemand(CPU_PREFILL, flops / self._core_flops, threads=limits.threads)
             simulation.submit(work, limits.call)
@@ -103,7 +103,7 @@ class _CpuPrefill(Observer):
 
     def _prefilled(self, now_s: float, job: Call, cpu_s: float, routed: _RoutedCall) -> None:
         work, tokens = routed.work, routed.work.demand.input_tokens
-        self._pace.add(self._forecast.size.cpu_flops(tokens), cpu_s / self.router.placement.threads)
+        self._pace.add(self._forecast.size.cpu_flops(tokens), cpu_s / self.router.limits.threads)
         if CPU_PREFILL not in job.request.marks:
             job.request.marks += (CPU_PREFILL,)
         times_s = {"ready_s": job.ready_s, "start_s": job.start_s}

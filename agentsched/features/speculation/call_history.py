@@ -1,4 +1,4 @@
-"""One request's calls so far. It predicts the next ones from the patterns, and teaches them what came."""
+"""One request's calls so far. It predicts the next ones from the patterns, and adds its own to them."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ Effects = Literal["any", "reads", "none"]
 EFFECTS: tuple[Effects, ...] = ("any", "reads", "none")
 
 _ORDERS = (3, 1)
-"""How many of the last tools a context holds. The shorter serves until the longer has been seen."""
+"""How many of the last tools a context holds. The shorter is used until the longer has been seen."""
 _REMEMBERED_CALLS = 8
 _CALLS_AHEAD = 8
 _TURNS_AHEAD = 4
@@ -148,7 +148,7 @@ class CallHistory:
         for moment in self._moments:
             if effects == "any":
                 moment.written = True
-            # A guess that reads would not have outlived the write.
+            # A write would have discarded any guess that reads.
             elif effects == "none" or not moment.written:
                 moment.see(tool, args, kwargs)
             moment.calls[tool] += 1
@@ -159,7 +159,7 @@ class CallHistory:
         self._turn = 0
 
     def completed(self) -> None:
-        """Only now is it known that nothing more followed. A request that stops short says no such thing."""
+        """Records that no call followed the last ones. Only a completed request shows that."""
         while self._moments:
             self._close()
 

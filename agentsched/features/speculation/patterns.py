@@ -114,7 +114,7 @@ class Future:
     followers: dict[Form, Follower] = field(default_factory=dict)
 
     def probability(self, follower: Follower) -> float:
-        """With one imagined miss, so that a single example makes it a half."""
+        """With a prior of one miss, so that a single example gives a half."""
         return follower.weight / (self.weight + 1)
 
 
@@ -138,7 +138,7 @@ class Patterns:
             follower.turns = sighting.turns
             for slot, sources in zip(follower.slots, sighting.sources, strict=True):
                 slot.add(sources)
-        # Those just seen stay, or a full table could never take in a change.
+        # The newest entries stay, or a full table could never learn a change.
         ranked = sorted(
             followers, key=lambda form: -math.inf if form in sightings else -followers[form].weight
         )

@@ -10,7 +10,7 @@ from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 Path = tuple[str | int, ...]
-"""The way to a part. A step is a field's name, or a position among the items or fields."""
+"""The path to a part. A step is a field's name, or a position among the items or fields."""
 
 LONGEST_TEXT = 200
 """Of a name or a constant that is remembered."""
@@ -37,7 +37,7 @@ class Place(NamedTuple):
     conversion: str | None = None
 
     def take(self, value: Any) -> Any:
-        """Raises whatever comes of a value that has no such part."""
+        """May raise any exception if the value has no such part."""
         for step in self.path:
             if not isinstance(step, str):
                 ((_, value),) = islice(_items(value), step, step + 1)
@@ -108,7 +108,7 @@ class _Numbering(pickle.Pickler):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._met: dict[int, tuple[int, Any]] = {}  # Holds each, or its id could pass to another.
+        self._met: dict[int, tuple[int, Any]] = {}  # Keeps each alive, or its id could be reused.
 
     def persistent_id(self, part: Any) -> int | None:
         if type(part) in _SCALARS or type(part) is tuple:
@@ -162,7 +162,7 @@ def _fields(value: Any) -> Any:
 
 
 def _walk(root: Any) -> Iterator[tuple[Any, list[Path]]]:
-    """Each part, with its way by names and, if that differs, by positions alone.
+    """Each part, with its path by names and, if that differs, by positions alone.
 
     The second serves a dict whose keys are data, and can be stored where text cannot.
     """

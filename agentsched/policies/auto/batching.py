@@ -25,7 +25,7 @@ class _Size:
 class Batching:
     def __init__(self) -> None:
         self.batched_calls = 0
-        """How many are running now."""
+        """How many calls are running in another call's batch."""
         self._sizes: dict[int, _Size] = {}
         self._calls = 0
 
@@ -38,7 +38,7 @@ class Batching:
         size.seen = self._calls
 
     def size(self, waiting: int, largest: int, idle: int, busy: int) -> int:
-        """Beside this batch, `idle` more can start now, and `busy` ones run."""
+        """Besides this batch, `idle` more batches could start now, and `busy` batches are running."""
         most = min(largest, math.ceil(waiting / (1 + idle)))
         even = max(1, round((waiting + busy + self.batched_calls) / (1 + idle + busy)))
         known = [size for _, size in sorted(self._sizes.items()) if self._calls - size.seen < _STALE_CALLS]

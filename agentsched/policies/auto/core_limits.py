@@ -13,7 +13,7 @@ from agentsched.policies.auto.tool_stats import ToolStats
 Obstacle = Literal["cores", "slowdown", "workers"]
 
 _SHORT = 4
-"""A call is short beside those that take this many times as long."""
+"""A call counts as short if the running calls take this many times as long."""
 _FIRST_LOOK_S = 0.5
 _IDLE_BELOW = 0.5
 _WAITS_BELOW = 0.25
@@ -132,7 +132,7 @@ class CoreLimits:
         return min(calls, tool.knee.limit or calls) if self._learned else calls
 
     def _spare_taken(self, tool: ToolStats) -> int:
-        """An overtaker that mostly waits may do so for long, and must not keep out one that computes."""
+        """An overtaking call that mostly waits may run for long, and must not block one that computes."""
         waits = self._share(tool) < _WAITS_BELOW
         return sum(
             other.threads
@@ -153,9 +153,9 @@ class CoreLimits:
         return mean, variance
 
     def _fits(self, call: Call, tool: ToolStats, calls: int) -> bool:
-        """Tools that wait leave the cores by chance, so the load may exceed them by one deviation."""
+        """Tools that wait use cores at random, so the load may exceed the cores by one deviation."""
         load, variance = self._load()
-        if call.threads > 1:  # A stream of short calls could keep a wide one out for ever.
+        if call.threads > 1:  # A stream of short calls could starve a multi-core call.
             load -= sum(self._overtakers.values())
         if calls == 1 and load < 1e-9:
             return True

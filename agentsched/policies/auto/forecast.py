@@ -11,7 +11,7 @@ from agentsched.core.work import Call, Request
 from agentsched.policies.auto.estimates import BoundedTable, Mean
 
 PROMPT_TOKEN = 0.1
-"""What a token of a prompt counts for, beside one of an answer."""
+"""The work of a prompt token, relative to that of an output token."""
 _LAST_TURN = 32
 _MOST_BRANCHES = 16
 
@@ -43,7 +43,7 @@ class WorkForecast:
         return place
 
     def left(self, place: Hashable, call: Call) -> float:
-        """This call and all later ones of its kind. A new call counts for little, so it is soon known."""
+        """The work of this call and later ones of its kind. An unseen call scores low, to be tried soon."""
         own = (self.cost(call) or PROMPT_TOKEN * call.tokens) + self.beside(call)
         known = self._left.get(place)
         return own if known is None else max(own, known.value)
@@ -77,7 +77,7 @@ class WorkForecast:
             journey.work[call.kind] += work
 
     def ended(self, request: Request, completed: bool) -> None:
-        """A request that stopped short says nothing about how long the way is."""
+        """Only a completed request shows how much work follows each place."""
         if (journey := self._journeys.pop(request, None)) and completed:
             for place, before in journey.before.items():
                 self._left[place].add(journey.work[place[1]] - before)

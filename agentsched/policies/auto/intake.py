@@ -40,7 +40,7 @@ class _Class:
         self.gap_s = Mean()
         """The time between endings, while some have been waiting."""
         self.paces_s: deque[float] = deque(maxlen=16)
-        """The latest latencies, each over the number that were ahead."""
+        """The latest latencies, each divided by the number of requests that were ahead."""
         self.ended_s: float | None = None
 
 
@@ -62,7 +62,7 @@ class Intake(Admission):
         return sum(len(state.line) for state in self._lined)
 
     def cores_changed(self, cores: int) -> None:
-        # Only calls that are ready can be put in order, so there is room for many.
+        # Only ready calls can be reordered, so the limit on waiting calls is high.
         self._room = self._most_calls = max(N_MAX, 2 * cores)
         self._most_stalled = math.inf
         if self._max_queue is not None:
@@ -111,7 +111,7 @@ class Intake(Admission):
         return min((next(iter(state.fresh.values())) for state in self._lined if state.fresh), default=None)
 
     def hopeless(self, now_s: float, request: Request) -> str | None:
-        """It errs towards admitting. If some of a class have lately overtaken the rest, this one may too."""
+        """It prefers to admit: if requests of the class have lately skipped the queue, this one may too."""
         state = self._of(request)
         gap_s, ahead = state.gap_s, state.ahead[request]
         if request.deadline_s is None or gap_s.count < _LEAST_ENDINGS or not state.paces_s:
@@ -142,7 +142,7 @@ class Intake(Admission):
             state.paces_s.append((now_s - request.arrival_s) / ahead)
 
     def _has_room(self, state: _Class) -> bool:
-        # Until a call has had to wait, a burst may well be served whole.
+        # Until a call has had to wait, nothing shows that a burst is too large.
         room = self._most_calls if state.calls else self._room
         return state.calls + len(state.fresh) < room and state.stalled < self._most_stalled - self._stalled
 

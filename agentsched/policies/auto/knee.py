@@ -36,7 +36,7 @@ class _Level:
 
 
 def _waves_lost(calls: int) -> float:
-    """To a trial below this many calls, if the tool turns out to have no knee."""
+    """What a trial below this many calls would lose, if the tool has no knee."""
     fewer = max(1, int(_PROBE_SHARE * calls))
     return max(fewer, _LEAST_CALLS) * (1 / fewer - 1 / calls)
 

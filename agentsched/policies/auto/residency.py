@@ -14,7 +14,7 @@ from agentsched.policies.auto.estimates import BoundedTable, Mean
 from agentsched.policies.auto.ranking import Ranking
 
 _FILL, _FULL = 0.6, 0.8
-"""Between these, contexts have room to grow. The rest of the cache holds what nobody will use again."""
+"""Shares of the cache: reservations are granted up to the first, and may grow up to the second."""
 _CHEAP_TOKENS = 1024
 """A shorter context costs less to compute again than to wait for."""
 _SLACK_USAGE = 0.3
@@ -99,7 +99,7 @@ class Residency:
         self._reservations[request] = tokens
 
     def _is_crowded_out(self, request: Request) -> bool:
-        """When contexts have outgrown the cache, the newest give way, or all would lose theirs in turn."""
+        """When contexts outgrow the cache, the newest requests wait, or each would be evicted in turn."""
         if self._size is None or self._reserved_tokens <= _FULL * self._size or self._slack_s is not None:
             return False
         older = sum(

@@ -18,7 +18,7 @@ _TOKEN_S = 0.02
 """Only the speed of ageing depends on this."""
 _ASK_SERVERS_S = 0.25
 _LAST_WAVES = 4
-"""Once a batch is down to this many requests a core, long ones that are held back would end it late."""
+"""With this few requests a core left in a batch, holding long ones back would delay the batch's end."""
 
 
 class Stages(Dispatch, Learner):
@@ -69,7 +69,7 @@ class Stages(Dispatch, Learner):
         self._now_s, self._cores.usage = now_s, usage
         if self._tools and (call := self._next_tool(now_s)):
             self.remove(call)
-            self._cores.tools[call.name].parked.add(call)  # Until it is seen to start.
+            self._cores.tools[call.name].parked.add(call)  # Until `call_started`.
             return call
         for call in self._residency.take_reserved(now_s):
             self._llm.add(call, self._places[call.request][call])

@@ -10,14 +10,14 @@ from agentsched.policies.auto.estimates import Mean
 from agentsched.policies.auto.knee import Knee
 
 _SHORTEST_WAIT_S = 0.01
-"""Less is no reason to start more workers."""
+"""A tool that waits for less than this counts as one that only computes."""
 _BUSY_ABOVE = 0.85
 _LEAST_SHARE = 0.001
 _HYSTERESIS = 1.15
 
 
 class Wave:
-    """The calls that began at one instant all met the same number of running calls."""
+    """The calls that began at one instant. All of them found the same number of calls running."""
 
     __slots__ = ("at_s", "call_s", "calls", "crowded")
 
@@ -66,7 +66,7 @@ class ToolStats:
         self.threads -= call.threads
         if cost is None or cost.cpu_s is None:
             return
-        # Time in the run queue would pass for waiting, which would let in more calls, and so on.
+        # Run-queue time would be taken for I/O wait, which would start more calls and add to it.
         if cost.runqueue_s is None and (crowded or wave.crowded) and self.cpu_s.count:
             return
         own_s = (cost.worked_s or now_s - wave.at_s) - (cost.runqueue_s or 0.0)

@@ -29,7 +29,7 @@ class Window:
         """`held` says that calls wait here. Between the thresholds, the limit stays."""
         waiting, usage = load.waiting or 0, load.kv_usage or 0.0
         if not self._learned or (load.waiting is None and load.kv_usage is None) or waiting > self.running:
-            # A queue longer than our calls is an old figure or other clients': holding back cannot end it.
+            # A queue longer than our running calls is stale or other clients', so a limit cannot cut it.
             self.limit, self.cause = max(self.limit, N_MAX), "llm"
             return
         begun = max(1, self.running - waiting)
