@@ -46,6 +46,8 @@ class Scheduler:
         self.resources = Resources(rules, {HOME: cores} if isinstance(cores, int) else cores)
         self.usage = self.resources.usage
         self.counts: dict[str, int] = dict.fromkeys(("offered", *STATUSES), 0)
+        self.learns = rules.learner is not None or bool(observers)
+        """Whether costs and loads are worth gathering."""
 
         self._max_queue = max_queue
         self._admission = rules.admission
@@ -70,10 +72,10 @@ class Scheduler:
     def in_service(self) -> int:
         return len(self._admitted)
 
-    @property
-    def learns(self) -> bool:
-        """Whether costs and loads are worth gathering."""
-        return self._learner is not None or bool(self._observers)
+    def observe(self, observer: Observer) -> None:
+        """Add an observer, before the first request arrives."""
+        self._observers += (observer,)
+        self.learns = True
 
     def wanted_cores(self, most: int, engine: int = 1) -> int:
         """How many cores the run could use now, if it had up to `most`.
@@ -200,12 +202,15 @@ class Scheduler:
         if resources.places:
             for call in resources.due():
                 self._start(now_s, call)
-        if resources.pools:
-            for call in resources.recall():
-                self._queued += 1
-                self._dispatch.add(call)
-        if self._queued:
-            self._start_calls(now_s)
+        while True:
+            if resources.pools or resources.capacities.freed:
+                for call in resources.recall():
+                    self._queued += 1
+                    self._dispatch.add(call)
+            if self._queued:
+                self._start_calls(now_s)
+            if not resources.recall_again:
+                break
         if self._waiting:  # Last, because an admission may depend on how many calls still wait.
             self._admit(now_s)
 
