@@ -1,61 +1,82 @@
 """A CPU-GPU co-scheduler for agentic LLM workloads.
 
 The names below, and the modules `attention`, `authoring`, `prometheus` and `transport`, are public.
-All else is private.
+All else is private. A name is imported on first use, so a tool's worker loads only what the tool needs.
 """
 
+import importlib
 import sys
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from agentsched.analysis.colors import policy_color
-from agentsched.api.batch import run
-from agentsched.api.llm import chat, emit, generate
-from agentsched.api.result import Result
-from agentsched.api.service import Runtime
-from agentsched.api.simulation import simulate
-from agentsched.core.errors import InputError, LlmError, Rejected, ToolError
-from agentsched.features.power.governors import Activity, Governor
-from agentsched.llm.messages import Reply, ToolCall
-from agentsched.planning import plan
-from agentsched.planning.result import Plan
-from agentsched.policies.auto import Auto
-from agentsched.policies.comb import Comb
-from agentsched.policies.fcfs import Fcfs
-from agentsched.policies.mas import Mas
-from agentsched.policies.microbatch import Microbatch
-from agentsched.policies.per_core import PerCore
-from agentsched.runtime.nodes.mirror import local_path
-from agentsched.runtime.tools import Tool, tool
+if TYPE_CHECKING:
+    from agentsched.analysis.colors import policy_color as policy_color
+    from agentsched.api.batch import run as run
+    from agentsched.api.llm import chat as chat
+    from agentsched.api.llm import emit as emit
+    from agentsched.api.llm import generate as generate
+    from agentsched.api.result import Result as Result
+    from agentsched.api.service import Runtime as Runtime
+    from agentsched.api.simulation import simulate as simulate
+    from agentsched.core.errors import InputError as InputError
+    from agentsched.core.errors import LlmError as LlmError
+    from agentsched.core.errors import Rejected as Rejected
+    from agentsched.core.errors import ToolError as ToolError
+    from agentsched.features.power.governors import Activity as Activity
+    from agentsched.features.power.governors import Governor as Governor
+    from agentsched.llm.messages import Reply as Reply
+    from agentsched.llm.messages import ToolCall as ToolCall
+    from agentsched.planning import plan as plan
+    from agentsched.planning.result import Plan as Plan
+    from agentsched.policies.auto import Auto as Auto
+    from agentsched.policies.comb import Comb as Comb
+    from agentsched.policies.fcfs import Fcfs as Fcfs
+    from agentsched.policies.mas import Mas as Mas
+    from agentsched.policies.microbatch import Microbatch as Microbatch
+    from agentsched.policies.per_core import PerCore as PerCore
+    from agentsched.runtime.nodes.mirror import local_path as local_path
+    from agentsched.runtime.tools import Tool as Tool
+    from agentsched.runtime.tools import tool as tool
+else:
+    _MODULE_OF = {
+        "Activity": "features.power.governors",
+        "Auto": "policies.auto",
+        "Comb": "policies.comb",
+        "Fcfs": "policies.fcfs",
+        "Governor": "features.power.governors",
+        "InputError": "core.errors",
+        "LlmError": "core.errors",
+        "Mas": "policies.mas",
+        "Microbatch": "policies.microbatch",
+        "PerCore": "policies.per_core",
+        "Plan": "planning.result",
+        "Rejected": "core.errors",
+        "Reply": "llm.messages",
+        "Result": "api.result",
+        "Runtime": "api.service",
+        "Tool": "runtime.tools",
+        "ToolCall": "llm.messages",
+        "ToolError": "core.errors",
+        "chat": "api.llm",
+        "emit": "api.llm",
+        "generate": "api.llm",
+        "local_path": "runtime.nodes.mirror",
+        "plan": "planning",
+        "policy_color": "analysis.colors",
+        "run": "api.batch",
+        "simulate": "api.simulation",
+        "tool": "runtime.tools",
+    }
+    __all__ = list(_MODULE_OF)
 
-__all__ = [
-    "Activity",
-    "Auto",
-    "Comb",
-    "Fcfs",
-    "Governor",
-    "InputError",
-    "LlmError",
-    "Mas",
-    "Microbatch",
-    "PerCore",
-    "Plan",
-    "Rejected",
-    "Reply",
-    "Result",
-    "Runtime",
-    "Tool",
-    "ToolCall",
-    "ToolError",
-    "chat",
-    "emit",
-    "generate",
-    "local_path",
-    "plan",
-    "policy_color",
-    "run",
-    "simulate",
-    "tool",
-]
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 class _Package(ModuleType):

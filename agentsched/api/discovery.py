@@ -132,7 +132,10 @@ def _through_modules(value: Any, names: Sequence[str], opened: set[int]) -> Iter
     elif id(value) not in opened:
         opened.add(id(value))
         for name in names:
-            yield from _through_modules(vars(value).get(name), names, opened)
+            # agentsched loads its names on first use. Other modules are read without waking them.
+            ours = value is sys.modules["agentsched"]
+            member = getattr(value, name, None) if ours else vars(value).get(name)
+            yield from _through_modules(member, names, opened)
 
 
 def _names(code: CodeType) -> list[str]:

@@ -1,8 +1,11 @@
 import asyncio
 import functools
+import pickle
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +19,40 @@ def test_run_stays_callable_and_importing_is_light():
         "print(callable(ags.run), {'ray', 'torch', 'numpy', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
+
+
+def in_a_new_process(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+def test_importing_the_package_loads_none_of_its_modules():
+    code = "import sys, agentsched; print([name for name in sys.modules if name.startswith('agentsched.')])"
+    assert in_a_new_process(code) == "[]"
+
+
+def test_what_a_worker_imports_needs_no_pydantic():
+    code = (
+        "import sys, agentsched as ags, agentsched.authoring;"
+        "ags.tool(abs), ags.local_path, ags.ToolError, ags.generate;"
+        "print('pydantic' in sys.modules)"
+    )
+    assert in_a_new_process(code) == "False"
+
+
+def test_discovery_finds_an_llm_call_whose_name_is_not_loaded_yet():
+    code = (
+        "import agentsched as ags; from agentsched.api.discovery import discover;"
+        "print('generate' in vars(ags), discover(lambda prompt: ags.generate(prompt)).uses_llm)"
+    )
+    assert in_a_new_process(code) == "False True"
+
+
+def test_every_public_name_is_listed_importable_and_typed():
+    star = {}
+    exec("from agentsched import *", star)
+    typed = re.findall(r"import \w+ as (\w+)", Path(ags.__file__).read_text())
+    assert set(ags.__all__) == set(typed) == star.keys() - {"__builtins__"} <= set(dir(ags))
+    assert pickle.loads(pickle.dumps(ags)) is ags and not hasattr(ags, "tol")
 
 
 def test_threads_are_only_for_idempotent_tools():
