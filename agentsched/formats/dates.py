@@ -1,15 +1,13 @@
-"""A column of dates and times, in the spellings that spreadsheets give them, as seconds."""
+"""Convert a column of dates and times, in ISO 8601 or as spreadsheets write them, to seconds."""
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timedelta
+from functools import lru_cache
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_CLOCK = re.compile(
-    r"(?<!\d)t?(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*(?:([ap])\.?m\.?)?"
-    r"\s*(z\b|utc|gmt)?\s*([+-]\d\d(?::?\d\d)?)?"
-)
-_FILLER = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b|\b(?:at|of)\b")
+_SECONDS = re.compile(r"(?<=\d:\d\d):([0-5]\d(?:[.,]\d+)?)")
+_DAY_OR_MONTH_FIRST = re.compile(r"(?<![\d:./+-])(\d\d?)[./ -]+\d\d?[./ -]+\d\d(?!:)")
+_UTC_BEFORE_OFFSET = re.compile(r"(?:GMT|UTC) ?(?=[+-]\d)")
 
 
 class BadDate(ValueError):
@@ -26,7 +24,7 @@ def elapsed_s(cells: Sequence[str]) -> list[float]:
     01/02/2024 is accepted if another cell settles the order of day and month, or if both orders give the
     same seconds. Raises `BadDate` otherwise.
     """
-    try:
+    try:  # ISO 8601, which the large published traces use, parses many times faster this way.
         moments = list(map(datetime.fromisoformat, cells))
     except ValueError:
         return _either_order(cells)
@@ -49,7 +47,7 @@ def _either_order(cells: Sequence[str]) -> list[float]:
         try:
             for cell in cells:
                 moments.append(_moment(cell.strip(), day_first))
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             failures.append(len(moments))
         else:
             columns.append(moments)
@@ -63,36 +61,30 @@ def _either_order(cells: Sequence[str]) -> list[float]:
 
 
 def _moment(cell: str, day_first: bool) -> datetime:
-    try:
-        return datetime.fromisoformat(cell)
-    except ValueError:
-        text = cell.lower()
-    clock = _CLOCK.search(text)
-    if clock is None:
-        return _date(text, day_first)
-    hour, minute, second, fraction, half, utc, offset = clock.groups()
-    if half and not 1 <= int(hour) <= 12:
-        raise ValueError(cell)
-    zone = datetime.fromisoformat(f"2000-01-01T00:00{offset}").tzinfo if offset else UTC if utc else None
-    return _date(f"{text[: clock.start()]} {text[clock.end() :]}", day_first).replace(
-        hour=int(hour) % 12 + 12 * (half == "p") if half else int(hour),
-        minute=int(minute),
-        second=int(second or 0),
-        microsecond=int((fraction or "")[:6].ljust(6, "0")),
-        tzinfo=zone,
-    )
+    """dateutil takes about 50 microseconds a call, so the rows of one minute share a cached call."""
+    if seconds := _SECONDS.search(cell):
+        minute = _parse(cell[: seconds.start()] + cell[seconds.end() :], day_first)
+        return minute + timedelta(seconds=float(seconds[1].replace(",", ".")))
+    return _parse(cell, day_first)
 
 
-def _date(text: str, day_first: bool) -> datetime:
-    parts = re.findall(r"\d+|[^\W\d]+", _FILLER.sub(" ", text))
-    if names := [part for part in parts if not part.isdigit()]:
-        parts.remove(names[0])
-        month = _MONTHS.index(names[0][:3]) + 1
-        day, year = parts[::-1] if parts and len(parts[0]) == 4 else parts
-    elif parts and len(parts[0]) == 4:
-        year, number, day = parts
-        month = int(number)
-    else:
-        first, second, year = parts
-        day, month = (first, int(second)) if day_first else (second, int(first))
-    return datetime(int(year) + 2000 * (len(year) == 2), month, int(day))
+@lru_cache(maxsize=1 << 14)
+def _parse(text: str, day_first: bool) -> datetime:
+    """Raises `ValueError` if the text has no year, or if its day and month are not in this order."""
+    from dateutil import parser
+
+    numeric = _DAY_OR_MONTH_FIRST.search(text)
+    # dateutil would read GMT+2 as two hours behind GMT, and 2024/2/1 with `dayfirst` as 2 January.
+    text, dayfirst = _UTC_BEFORE_OFFSET.sub("", text), day_first and numeric is not None
+    moment = parser.parse(text, dayfirst=dayfirst, default=datetime.min, tzinfos=_offset_s)
+    # `dayfirst` is only a preference: dateutil swaps day and month where it has to.
+    if moment.year == 1 or (numeric and int(numeric[1]) != (moment.day if day_first else moment.month)):
+        raise ValueError(text)
+    return moment
+
+
+def _offset_s(zone: str | None, offset_s: int | None) -> int | None:
+    """Refuse a zone name with no offset, such as CST, which stands for several zones."""
+    if zone and offset_s is None:
+        raise ValueError(zone)
+    return offset_s

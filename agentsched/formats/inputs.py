@@ -2,7 +2,7 @@
 
 import csv
 import io
-import math
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -85,15 +85,11 @@ def _json_values(path: str, text: str, open_list: bool) -> _Numbered:
         # One list over several lines is not JSON lines, whatever the file is called.
         open_list = len(list(islice(parse_values(path, text, open_list=False), 2))) == 1
     for line, value in parse_values(path, text, open_list=open_list):
-        if not _finite(value):
-            raise InputError(f"{path}, line {line}: NaN and infinite numbers are not JSON")
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            raise InputError(f"{path}, line {line}: NaN and infinite numbers are not JSON") from None
         yield line, value
-
-
-def _finite(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_finite, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _fields(path: str, values: _Numbered, name: str) -> _Numbered:

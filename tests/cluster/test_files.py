@@ -212,7 +212,7 @@ def test_a_file_that_does_not_fit_gives_its_room_back(project):
 def test_the_next_run_clears_a_killed_runs_copies_but_not_a_living_ones(project):
     program = """
 import os, sys
-from agentsched.runtime import oversight, warden
+from agentsched.host.processes import oversight, warden
 from agentsched.runtime.nodes import manifest, mirror
 (copies := mirror.Mirror()).write(manifest.Entry("/a/b", 1, 5, 0o100644), 0, b"x")
 print(copies.root, flush=True)

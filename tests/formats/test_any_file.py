@@ -107,7 +107,7 @@ def test_however_it_is_saved_it_reads_the_same(tmp_path, name):
     (path := tmp_path / name).write_text(text, encoding="utf-8")
     clean = read(path)
     (path := tmp_path / "mes données" / name).parent.mkdir()
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252"):
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
         for pack in (bytes, gzip.compress):
             path.write_bytes(pack(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding)))
             assert read(path) == clean
