@@ -1,1 +1,1 @@
-"""What is made from requests and spans once a run has ended."""
+"""Tables, charts, reports and GPU calibration, computed from the records of finished runs."""

@@ -1,4 +1,4 @@
-"""A few answers, and what went wrong, for the terminal."""
+"""Sample outputs and errors of a run, for the terminal."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

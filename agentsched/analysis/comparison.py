@@ -1,4 +1,4 @@
-"""Runs side by side, as text. It reads summaries alone, so it serves stored results too."""
+"""Compare runs side by side, as text. Only summaries are read, so this works on stored results too."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +10,9 @@ from agentsched.metrics.records import WASTED_GUESS
 Run = Mapping[str, Any]
 
 _FULL = 0.8
-"""The share of the cores' time from which they count as full."""
+"""The utilisation above which the cores count as saturated."""
 _QUEUEING = 0.05
-"""The share of the time from which a wait counts as a queue."""
+"""The share of the time above which waiting counts as queueing."""
 
 
 def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
@@ -37,7 +37,7 @@ def render(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
 
 
 def cores_of(run: Run, cores: float) -> str:
-    """Those that the run began with. A cluster's summary has its own count of them."""
+    """The number of cores at the start of a run. A cluster's summary records its own count."""
     first = [node["cores"] for node in run.get("nodes") or () if not node["joined_s"]]
     cores = sum(first) or cores
     words = f"{cores} core" + "s" * (cores != 1)
@@ -168,7 +168,7 @@ def _costs(run: Run) -> str:
 
 
 def changes(runs: Sequence[Run]) -> list[str]:
-    """Each policy against the first, gain or loss."""
+    """The change of each policy relative to the first."""
     base = runs[0]["latency_s"]["total"]
     lines = []
     for run in runs[1:]:
@@ -187,7 +187,10 @@ def _change(before: float, after: float) -> str:
 
 
 def bottleneck(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
-    """Where calls spent longest, unless that is the LLM and work queued for something else."""
+    """The stage where calls spent longest.
+
+    If that is the LLM and work queued elsewhere, that queue instead.
+    """
     run = runs[0]
     if run["bottleneck"] is None:
         return ""
@@ -208,7 +211,10 @@ def bottleneck(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
 
 
 def _queue_before_the_llm(run: Run, tools: Sequence[Run], on_cpu: bool) -> tuple[str, str] | None:
-    """What work queued for, and the evidence. An LLM call is long even on an idle GPU, so length is none."""
+    """The resource that work queued for, with evidence.
+
+    A long LLM call is no evidence: it is long when idle too.
+    """
 
     def total(stages: Sequence[Run], *keys: str) -> float:
         return sum(stage.get(key) or 0.0 for stage in stages for key in keys)
@@ -219,7 +225,7 @@ def _queue_before_the_llm(run: Run, tools: Sequence[Run], on_cpu: bool) -> tuple
         return None
     busy = run["utilization"]["cpu"] or 0.0
     if on_cpu and (cpu_s := total(run["stages"], "cpu_s")):
-        busy *= total(tools, "cpu_s") / cpu_s  # The rest is the LLM's own.
+        busy *= total(tools, "cpu_s") / cpu_s  # The remaining time was spent in the LLM.
     if busy >= _FULL:
         return "the cores", f"{busy:.0%} busy"
 

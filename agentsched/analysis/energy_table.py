@@ -10,7 +10,7 @@ _DEVICES = {"cpu": "CPU", "gpu": "GPU"}
 
 
 def render(runs: Sequence[Run]) -> str:
-    """Nothing for runs that have no such figures."""
+    """The energy table, which is empty if the runs have no energy figures."""
     runs = [run for run in runs if (run.get("energy") or {}).get("per_request_j", {}).get("cpu") is not None]
     if not runs:
         return ""

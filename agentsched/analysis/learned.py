@@ -1,4 +1,4 @@
-"""What a policy that learns chose, and why, as a line or two."""
+"""Describe the limits that the `auto` policy learned, and why, in a line or two."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

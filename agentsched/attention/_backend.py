@@ -1,4 +1,4 @@
-"""The choice, made once per process, of what computes attention on the CPU."""
+"""Choose, once per process, between the compiled kernel and SDPA for attention on the CPU."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ from agentsched.host import processor
 from agentsched.host.root import host_root
 
 ISA_VARIABLE = "AGENTSCHED_ISA"
-# Stand-ins for the caches that the system does not describe.
+# Default cache sizes, for a system that does not report them.
 _USUAL_CACHE_BYTES = {"L1d": 32 << 10, "L2": 512 << 10, "L3": 8 << 20}
 _BFLOAT16_UNITS = ("amx_bf16", "avx512_bf16", "bf16", "sme")
 

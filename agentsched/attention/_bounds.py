@@ -9,7 +9,10 @@ from torch.utils._pytree import tree_map_only
 
 
 def bounds_of(mask: torch.Tensor) -> torch.Tensor | None:
-    """For a boolean (batch, 1, queries, keys) mask. None if it has holes, or is of another kind."""
+    """The bounds of a boolean (batch, 1, queries, keys) mask.
+
+    None if it has holes or another type or shape.
+    """
     if mask.dtype != torch.bool or mask.shape[1] != 1:
         return None
     seen = mask[:, 0].numpy()
@@ -22,7 +25,7 @@ def bounds_of(mask: torch.Tensor) -> torch.Tensor | None:
 
 
 class BoundedMask(torch.Tensor):
-    """A boolean (batch, 1, queries, keys) mask that is only bounds until a model computes with it."""
+    """A boolean (batch, 1, queries, keys) mask, stored as bounds and made dense only if a model uses it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -36,7 +39,10 @@ class BoundedMask(torch.Tensor):
         self._dense: torch.Tensor | None = None
 
     def describes(self, q: torch.Tensor, k: torch.Tensor) -> bool:
-        """False once the dense form has been handed out, since it may have been changed."""
+        """Whether the bounds still hold.
+
+        False once the dense mask has been handed out, since it may have changed.
+        """
         return self._dense is None and self.shape == (q.shape[0], 1, q.shape[2], k.shape[2])
 
     def dense(self) -> torch.Tensor:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # OpenMP ends the process when it cannot create a thread, so an absurd count must not reach it.
 MAX_THREADS = 1024
-_MAX_SCALE = 1e38  # Times log2(e), it has to be a float32.
+_MAX_SCALE = 1e38  # The scale is multiplied by log2(e), and the product must fit a float32.
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

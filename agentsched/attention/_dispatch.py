@@ -90,7 +90,7 @@ def attention(
 
 
 def suits_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Not if torch has to follow the computation, or a subclass of Tensor computes in its own way."""
+    """False if torch has to trace the computation, or if a Tensor subclass overrides operations."""
     import torch
 
     plain = torch.Tensor.__torch_dispatch__
@@ -125,7 +125,7 @@ def compiled(
     bounds: object = None,
     without: Sequence[str] = (),
 ) -> Tensor:
-    """The extension itself. `without` names techniques to switch off, for the benchmark."""
+    """Call the compiled extension. `without` names techniques to switch off, for the benchmark."""
     import torch
 
     chosen = backend()
@@ -151,7 +151,7 @@ def compiled(
 
 @functools.cache
 def _sdpa_wins_bfloat16(chosen: KernelBackend) -> bool:
-    """A short race on one thread, if the CPU has bfloat16 units, which the kernel leaves idle."""
+    """Time SDPA against the kernel on one thread, if the CPU has bfloat16 units, which only SDPA uses."""
     import torch
 
     if chosen.bfloat16_units is None:

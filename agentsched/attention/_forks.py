@@ -1,7 +1,7 @@
-"""Keeps the kernel usable in a forked child.
+"""Keep the kernel usable in a forked child.
 
-OpenMP keeps a team for each thread that has led one. A child inherits the forking thread's team without its
-members, and would wait for them for ever. Another thread gets a team of its own.
+OpenMP keeps a thread pool for each thread that has started a parallel region. A forked child inherits that
+pool without its threads, and would wait for them forever. A new thread gets a new pool.
 """
 
 import functools

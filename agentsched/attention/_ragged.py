@@ -1,4 +1,4 @@
-"""Where the sequences of a variable-length batch lie."""
+"""Locate the sequences of a variable-length batch."""
 
 from __future__ import annotations
 

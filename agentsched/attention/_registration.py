@@ -1,4 +1,4 @@
-"""Tells transformers our name as soon as it is imported. Importing it here would take seconds."""
+"""Register our attention with transformers when that is imported. Importing it here would take seconds."""
 
 import importlib
 import sys
@@ -31,7 +31,7 @@ def _register(models: ModuleType) -> None:
 
 
 class _Watcher:
-    """Leaves the finding of every module to the others, and wraps the loader of one."""
+    """An import hook that lets the other finders locate modules, and wraps the loader of one module."""
 
     def __init__(self) -> None:
         self._asking = False

@@ -27,7 +27,7 @@ def sdpa(
     if scale <= 0:  # SDPA scales after masking, which would turn the mask's -inf into NaN or +inf
         q, scale = q * scale, 1.0
 
-    threads_before = threads and torch.get_num_threads()  # Asking would break a compiled graph.
+    threads_before = threads and torch.get_num_threads()  # Querying this would break a compiled graph.
     if threads != threads_before:
         torch.set_num_threads(threads)
     try:

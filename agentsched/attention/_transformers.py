@@ -12,7 +12,7 @@ from agentsched.attention._bounds import BoundedMask, bounds_of
 from agentsched.attention._dispatch import attention, compiled, is_followed, suits_kernel
 from agentsched.core.errors import InputError
 
-_MASK_BYTES = 1 << 22  # of a mask that exist at a time
+_MASK_BYTES = 1 << 22  # mask elements held in memory at a time
 
 
 def make_mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **options: Any) -> Any:
@@ -73,7 +73,7 @@ def attention_forward(
         and query.dtype != torch.float64
     )
     if suits and attention_mask is None and not (causal and queries > key.shape[2]):
-        seen = queries if causal else None  # any later keys are a static cache's empty places
+        seen = queries if causal else None  # any later keys are unused slots of a static cache
         out = attention(query, key[:, :, :seen], value[:, :, :seen], causal, scaling)
     elif suits and isinstance(attention_mask, BoundedMask) and attention_mask.describes(query, key):
         scale = dim**-0.5 if scaling is None else float(scaling)

@@ -38,7 +38,7 @@ def decimal_mark(values: Iterable[dict[str, float]]) -> str | None:
 
 
 def fault(value: float, *, whole: bool = False, minimum: float = 0) -> str | None:
-    """What `value` must be, if it is not that."""
+    """The requirement that `value` fails, as words for an error message. None if it is valid."""
     if not minimum <= value < float("inf"):
         return f"a finite number of at least {minimum:g}"
     if value > (limit := MAX_COUNT if whole else MAX_AMOUNT):

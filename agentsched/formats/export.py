@@ -1,4 +1,4 @@
-"""CSV for a spreadsheet, in which text stays text."""
+"""Write CSV that is safe to open in a spreadsheet: text is never run as a formula."""
 
 import csv
 import re
@@ -10,7 +10,7 @@ from agentsched.formats.secrets import Secrets, in_environment
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
-# Where a semicolon or a tab parts cells, a spreadsheet starts a new cell there, even inside quotes.
+# A spreadsheet that splits on semicolons or tabs starts a new cell at one, even inside quotes.
 _SPLIT_FORMULA = re.compile(r'(?<=[;\t\r\n])(?=[ "]*(?:[=@]|[+-][^\d ]|[+-][\d. ]+[-+*/&^|]))')
 
 

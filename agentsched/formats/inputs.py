@@ -51,7 +51,7 @@ class Inputs:
 
 
 def read_inputs(path: str, column: str | None = None) -> Inputs:
-    """The name decides the format, since any line of text is a fair input.
+    """Read the inputs. The file's extension decides the format, since any line of text is a valid input.
 
     `column` names the column of a table, or the field of each JSON object, that holds the input.
     """
@@ -117,7 +117,7 @@ def _cells(path: str, text: str) -> _Numbered:
         return _filled(_only_column(path, text))
     lines = text.split("\n", table.header_line + 1)[: table.header_line + 1]
     *above, heading, below = ("" if _NO_INPUT.match(line) else line.strip(",;\t| ") for line in lines)
-    # Nothing but a blank row tells a title from the inputs of a list in which one says "question".
+    # A title must end with a blank row. Otherwise "question" could be one input among others.
     titled = sum(map(bool, above)) <= _TITLE_ROWS and "" in above[-1:] and below
     if any(above) and not titled and simplify(heading) in _HEADINGS:
         fix = f"pass --input-column {simplify(heading)} if it is the header, or else save the file as .txt"
@@ -151,7 +151,7 @@ def _rows(path: str, text: str) -> _Numbered:
 
 
 def _parts_cells(mark: str, rows: list[str]) -> bool:
-    """Whether every row has the mark, or every one of several under a title."""
+    """Whether `mark` is the delimiter: it is in every row, or in each of several rows below a title."""
     body = list(dropwhile(lambda row: mark not in row, rows))
     enough = len(body) == len(rows) or len(rows) - len(body) <= _TITLE_ROWS <= len(body)
     return enough and all(mark in row for row in body)

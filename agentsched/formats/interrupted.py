@@ -1,4 +1,4 @@
-"""A result folder that is opened again, so that a run which was cut short can go on in it."""
+"""Reopen the result folder of an interrupted run, to resume it."""
 
 import json
 import os
@@ -15,16 +15,16 @@ from agentsched.formats.stored import read_folder
 from agentsched.metrics.records import Memory
 
 SETTINGS = "begun_with"
-"""The key of a job that holds what its user had set: `fixed`, which a resumed run repeats, and `free`."""
+"""The job's key for the user's settings. On resuming, `fixed` ones must be equal; `free` ones may differ."""
 MODELS = "served_models"
-"""The key of a job that holds the `model` and the `fallback_model` that its servers really had."""
+"""The job's key for the `model` and `fallback_model` that the servers reported."""
 
 _FILES = ("spans.jsonl", "requests.jsonl")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Mismatch(InputError):
-    """What is to be run is not the rest of what a folder holds."""
+    """The run to resume differs from the one that the folder holds."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"cannot resume {path}: {cause}")
@@ -38,7 +38,7 @@ class ReopenedFolder(ResultFolder):
             next(self.stored.each_request(policy), None) for policy in self.stored.policies
         )
         self.changes: list[str] = []
-        """The free settings that are not what they were."""
+        """The `free` settings that differ from those of the interrupted run."""
 
     @property
     def empty(self) -> bool:
@@ -53,7 +53,8 @@ class ReopenedFolder(ResultFolder):
         if not isinstance(before, dict) or not all(isinstance(before.get(key), dict) for key in now):
             raise Mismatch(self.path, "its result is not from `run`")
         fixed = {key: stored.get(key) for key in load} | before["fixed"]
-        if fixed.get("llm") == "http":  # `check_models` holds the server itself against what it served.
+        # `check_models` compares the server's model with the one that it served before.
+        if fixed.get("llm") == "http":
             fixed["model"] = now["fixed"].get("model")
         if changes := _changes(fixed, load | now["fixed"]):
             raise Mismatch(self.path, f"it was run with {'; '.join(changes)}")
@@ -73,7 +74,10 @@ class ReopenedFolder(ResultFolder):
                 )
 
     def kept(self, policy: str, requests: Sequence[tuple[str, Any]]) -> Memory:
-        """The records of the requests that ended by themselves. `requests` has each one's class and input."""
+        """The records of the requests that ended without being interrupted.
+
+        `requests` has each class and input.
+        """
         kept = Memory()
         if policy not in self.stored.policies:
             return kept
@@ -93,7 +97,7 @@ class ReopenedFolder(ResultFolder):
         return kept
 
     def go_on(self, policy: str, kept: Memory) -> Log:
-        """A log that holds `kept` and no half-written line. The old one stands until the new one is whole."""
+        """A new log that starts with `kept`. It replaces the old one only once it is completely written."""
         folder = self.path / policy
         draft = folder / ".resumed"
         try:
@@ -118,11 +122,11 @@ class ReopenedFolder(ResultFolder):
         return self._logs[-1]
 
     def _remove_if_empty(self) -> None:
-        """What was there before stays."""
+        """Keep the folder: it existed before this run."""
 
 
 def open_folder(path: str | os.PathLike[str], store_text: bool, resume: bool) -> ResultFolder:
-    """With nothing to resume, the run starts from the beginning, so one command serves for both."""
+    """Open a result folder. With nothing to resume, the run starts afresh, so one command does both."""
     if resume and Path(path, "summary.json").exists():
         return ReopenedFolder(path, store_text)
     try:
@@ -132,7 +136,7 @@ def open_folder(path: str | os.PathLike[str], store_text: bool, resume: bool) ->
 
 
 def record_models(folder: ResultFolder, served: Mapping[str, str | None]) -> None:
-    """Put new names into summary.json at once, since a run that is killed writes nothing more there."""
+    """Write the model names to summary.json at once, since a killed run writes nothing more there."""
     before = folder.job.get(MODELS) or {}
     models = before | {key: name for key, name in served.items() if name is not None}
     if models != before:
@@ -142,7 +146,7 @@ def record_models(folder: ResultFolder, served: Mapping[str, str | None]) -> Non
 
 
 def _models_in_settings(environment: Mapping[str, Any]) -> dict[str, str]:
-    """For a folder that has no `MODELS`: those of a policy that finished, or else those that were named."""
+    """The models of a folder that lacks `MODELS`: those of a finished policy, or else of the settings."""
     named = environment[SETTINGS]["fixed"] | environment[SETTINGS]["free"]
     models = {
         "model": named.get("llm") == "http" and (environment.get("model") or named.get("model")),
@@ -160,7 +164,7 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def _same(stored: Any, now: Any) -> bool:
-    """An object may be stored as a `repr` with its address, which is another in each process."""
+    """Compare stored values, ignoring the memory address in a `repr`, which differs in each process."""
     return stored == now or could_be(*(_ADDRESS.sub("", json.dumps(each)) for each in (stored, now)))
 
 

@@ -19,7 +19,7 @@ from agentsched.formats.limits import MAX_DEPTH, MAX_ROWS, TOO_DEEP, too_deep
 from agentsched.formats.tables import simplify
 from agentsched.formats.text import read_text
 
-# Between values: white space, comments, Markdown fences, and the marks left by joining files.
+# Skipped between values: white space, comments, Markdown fences, byte order marks and record separators.
 _BETWEEN = re.compile(r"(?:[\s\ufeff\x1e]+|(?:#|//|```)[^\n]*)*+")
 _SPACE = re.compile(r"\s*")
 _SCALAR_END = re.compile(r"[ \t]*(?:[\n\]]|\Z|,[ \t]*(?:\n|\Z))")

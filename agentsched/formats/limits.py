@@ -6,7 +6,7 @@ MAX_BYTES = 1 << 30
 MAX_SETTINGS_BYTES = 1 << 24
 """For TOML, which is parsed at about a megabyte a second."""
 MAX_EXPANSION = 200
-"""Real traces shrink to a twentieth at best, and a file made to fill memory to a thousandth."""
+"""Real traces compress by at most 20 times, and a gzip bomb by about 1,000."""
 ANY_EXPANSION_BYTES = 1 << 25
 MAX_ROWS = 20_000_000
 MAX_DEPTH = 100

@@ -104,7 +104,7 @@ def read_measurements(paths: Sequence[str | os.PathLike[str]]) -> list[Series]:
 
 
 def _spelling(label: str) -> str:
-    """A label that was typed in another case or spacing must not split its series in two."""
+    """Normalise a label, so that a difference in case or spacing does not split a series in two."""
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
 
 

@@ -20,7 +20,7 @@ from agentsched.formats.secrets import Secrets, in_environment
 _FIELD_NAME = re.compile(r"[a-z_]{,32}")
 _DEEPEST = 120
 _TEXT_UNIT = 16
-"""A size counts values, and this many characters as one."""
+"""In the size of a value, this many characters of text count as one item."""
 _SMALL = 16
 _MOST_REPEATED = 20_000_000
 _MOST_NESTED_REPEATED = 50_000
@@ -37,7 +37,7 @@ def plain(value: Any, secrets: Secrets | None = None) -> Any:
 
 
 def is_tangled(value: Any) -> bool:
-    """Whether it has a cycle or blows up, so that `repr` or `model_dump` may fail or never end."""
+    """Whether a value has a cycle or blows up in size, so that `repr` or `model_dump` may fail or hang."""
     walk = _Walk(Secrets(()), by_fields=True)
     try:
         walk.convert(value)
@@ -47,12 +47,12 @@ def is_tangled(value: Any) -> bool:
 
 
 class _BlowUp(BaseException):
-    """Not an Exception, since those are put down to the user's object and suppressed."""
+    """A BaseException, because an Exception is blamed on the user's object and suppressed."""
 
 
 class _Converted(NamedTuple):
     original: Any
-    """Held, or its id could pass to another object."""
+    """Kept alive so that its id is not reused by another object."""
     value: Any
     size: int
     nesting: int
@@ -87,7 +87,8 @@ class _Walk:
         if len(self._open) < _DEEPEST:
             size, nesting, self._nesting = self._size, self._nesting, 0
             self._open.add(key)
-            with suppress(Exception):  # A user's object may raise anything, and its record is still wanted.
+            # A user's object may raise anything, and the record must still be written.
+            with suppress(Exception):
                 converted = self._contents(value)
             self._open.remove(key)
             self._done[key] = _Converted(value, converted, self._size - size, self._nesting)
@@ -123,7 +124,7 @@ class _Walk:
             return {self._key(str(key)): self.convert(item) for key, item in value.items()}
         if isinstance(value, list | tuple | deque):
             return [self.convert(item) for item in value]
-        if isinstance(value, set | frozenset):  # Its own order changes from process to process.
+        if isinstance(value, set | frozenset):  # Sort a set, whose order differs from process to process.
             return sorted(map(self.convert, value), key=repr)
         if (fields := _fields(value)) is not None and (self._by_fields or is_tangled(value)):
             self._by_fields = True

@@ -18,7 +18,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """A folder that holds other files, or is for everyone as /tmp is, keeps its mode."""
+    """Create a private folder. One that holds other files, or is shared like /tmp, keeps its mode."""
     path.mkdir(0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # It may be another user's, or on a file system with no modes.
         if not path.stat().st_mode & stat.S_ISVTX and not os.listdir(path):

@@ -26,7 +26,7 @@ def summary_json(environment: Mapping[str, Any], runs: Sequence[Mapping[str, Any
 
 
 def without_server_text(note: str) -> str:
-    """A note on a server's failure, without what the server said, since that may quote the prompt."""
+    """Remove a server's message from a note about its failure, since the message may quote the prompt."""
     if not (failure := _SERVER_FAILURE.match(note)):
         return note
     status = re.search(r"answered \d{3}", failure[2])
@@ -49,7 +49,7 @@ class Taken(InputError):
 
 
 class _Lines:
-    """A file of JSON lines in which a failed write leaves no part of a line for the next to follow."""
+    """A JSON lines file that removes a partly written line when a write fails."""
 
     def __init__(self, path: Path, append: bool) -> None:
         self._path = path
@@ -93,7 +93,7 @@ class Log:
         self.inputs: Sequence[Any] | None = None
         """Each request's input as it was before the run, since an agent may change its own."""
         self.on_failure: Callable[[InputError], None] | None = None
-        """Told of a record that could not be written, in place of whoever added it."""
+        """Called when a record cannot be written, instead of raising to the caller that added it."""
 
     def add_request(self, record: RequestRecord) -> None:
         if not self.store_text:
@@ -111,7 +111,7 @@ class Log:
     def add_span(self, span: Span) -> None:
         row = span_without_secrets(span, self._secrets)._asdict()
         if not self.store_text:
-            row["prefix"] = None  # A short prompt can be guessed from it.
+            row["prefix"] = None  # A short prompt can be guessed from its hashes.
         self._add(self._spans, row)
 
     def close(self) -> None:
@@ -129,7 +129,7 @@ class Log:
 
 
 class ResultFolder:
-    """A folder that this run alone writes. If the run ends before it records anything, it leaves no trace."""
+    """A result folder that only this run writes. It is removed if the run ends before recording anything."""
 
     def __init__(self, path: str | os.PathLike[str], store_text: bool = True) -> None:
         self.store_text = store_text
@@ -162,7 +162,7 @@ class ResultFolder:
         return not self._runs and all(log.empty for log in self._logs)
 
     def begin(self, job: Mapping[str, Any]) -> None:
-        """Note what is to be run, so that an interrupted run can be resumed with nothing else."""
+        """Record the job, so that an interrupted run can be resumed from the folder alone."""
         self.job = job
         self._write(job)
 
@@ -174,7 +174,10 @@ class ResultFolder:
         return self._logs[-1]
 
     def add(self, run: Mapping[str, Any], environment: Mapping[str, Any]) -> None:
-        """Without `store_text`, the run's own notes lose a server's words, since they are printed too."""
+        """Add a run's summary.
+
+        Without `store_text`, server messages are also removed from its printed notes.
+        """
         if not self.store_text and "notes" in run:
             run["notes"][:] = map(without_server_text, run["notes"])
         if not any(run["policy"] == other["policy"] for other in self._runs):
@@ -223,14 +226,17 @@ class ResultFolder:
 
 
 def replace(draft: Path, target: Path) -> None:
-    """Flushed first, since some file systems tell of a full disk only then, and `target` would be lost."""
+    """Replace `target`.
+
+    Flush first: some file systems report a full disk only then, and would lose `target`.
+    """
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
     draft.replace(target)
 
 
 def _lock(descriptor: int) -> None:
-    """Raises BlockingIOError if another run holds the lock. Some network file systems have none to give."""
+    """Raises BlockingIOError if another run holds the lock. Some network file systems have no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -62,7 +62,7 @@ def in_environment() -> Secrets:
 
 
 def hide(text: str) -> str:
-    """Call it before text is shortened, or a part of a secret could be left."""
+    """Hide the secrets in text. Call this before shortening the text, or part of a secret could remain."""
     return in_environment().hide(text)
 
 
@@ -101,7 +101,7 @@ def _parts(name: str, value: str, is_key: bool) -> Iterator[str]:
 
 
 def _looks_secret(name: str, value: str) -> bool:
-    """Not for MAX_TOKENS=4096, SORT_KEY=created_at, or the path of a file of credentials."""
+    """Whether a variable looks like a secret. MAX_TOKENS=4096, SORT_KEY=created_at and file paths do not."""
     if not _MAYBE_SECRET_NAME.search(name) or _SETTING_NAME.search(name):
         return False
     return not (_SETTING_VALUE.fullmatch(value) or (os.path.isabs(value) and os.path.exists(value)))

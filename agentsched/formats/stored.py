@@ -33,7 +33,7 @@ _SPAN_COUNTS = tuple(key for key in _SPAN_FIGURES if not key.endswith("_s"))
 
 @dataclass(frozen=True)
 class Stored:
-    """`policies` are those with records, which an interrupted run has more of than it has `runs`."""
+    """`policies` lists all that have records. An interrupted policy is among them but not in `runs`."""
 
     path: Path
     environment: Mapping[str, Any]
@@ -47,7 +47,7 @@ class Stored:
         return list(self.each_span(policy))
 
     def each_request(self, policy: str) -> Iterator[RequestRecord]:
-        """In the order in which they ended, one at a time."""
+        """Yield the request records one at a time, in the order in which they ended."""
         known, path = in_environment(), plain_or_packed(self.path / policy / "requests.jsonl")
         return (record_without_secrets(record, known) for record in _rows(path, _request))
 
@@ -60,7 +60,7 @@ class Stored:
 
 
 def locate(path: Path) -> tuple[Path, str | None] | None:
-    """The result folder that `path` is, or is the summary or one policy's folder of, and that policy."""
+    """Resolve a result folder, its summary.json or a policy's subfolder to (folder, policy)."""
 
     def holds(folder: Path, name: str) -> bool:
         return os.path.isfile(plain_or_packed(folder / name))
@@ -151,7 +151,7 @@ def _check(row: dict[str, Any], needed: tuple[str, ...], optional: tuple[str, ..
 
 
 def _known(row: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
-    """Without the keys that a later version may add."""
+    """Drop unknown keys, which a later version may have added."""
     return row if row.keys() <= keys else {key: row[key] for key in row.keys() & keys}
 
 

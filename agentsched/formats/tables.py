@@ -4,7 +4,7 @@
     table.counts("concurrency", minimum=1), table.amounts("tpot_ms"), "ttft_ms" in table
 
 The header is the first row that names every required column, in any letter case and spacing, and has no
-row of the table above it. Cells are parted by commas, semicolons, tabs or bars.
+row of the table above it. Cells are separated by commas, semicolons, tabs or bars.
 Every `InputError` names the file, the line and the cause.
 """
 
@@ -139,7 +139,10 @@ def header_fault(
     required: Sequence[str],
     aliases: Mapping[str, Sequence[str]] | None = None,
 ) -> str | None:
-    """What the row that is most like the header lacks. None if no row names any of the columns."""
+    """An error message naming the columns that the likeliest header lacks.
+
+    None if no row names any of them.
+    """
     headings = _headings(required, aliases)
     missing, line = min(
         (
@@ -188,7 +191,7 @@ def find_table(
                 )
             if found:
                 places[name] = found[0]
-        # Under a lone heading nothing parts cells, so a comma needs no quotes.
+        # A single column has no delimiter, so a comma in it needs no quotes.
         delimiter = _NO_DELIMITER if len(header) == 1 else delimiter
         return _read_rows(str(path), text, line, delimiter, header, places, free_text)
     return None

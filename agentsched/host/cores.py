@@ -15,7 +15,7 @@ def allowed_cpus() -> list[int]:
 
 
 def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
-    """The cgroup quotas above this process, in cores, under names that every container would agree on."""
+    """The CPU quota in cores of each cgroup above this process, keyed alike in every container."""
     quotas = {}
     for folder in cgroups.folders("cpu", root):
         limit, _, period = (cgroups.read(folder / "cpu.max") or "").partition(" ")
@@ -31,12 +31,12 @@ def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The tightest of them."""
+    """The smallest cgroup CPU quota above this process, in cores."""
     return min(cpu_quotas(root).values(), default=None)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that affinity and quotas leave. A fraction rounds down: using it would get us throttled."""
+    """The cores that affinity and quotas allow. A fractional quota rounds down, to avoid throttling."""
     cpus = len(allowed_cpus())
     quota = cpu_quota(root)
     return cpus if quota is None else max(1, min(cpus, int(quota)))

@@ -17,16 +17,16 @@ class Unavailable(Exception):
 class Counter(Protocol):
     @property
     def names(self) -> Sequence[str]:
-        """The packages or GPUs that it sums."""
+        """The CPU packages or GPUs that this counter sums."""
 
     def joules(self) -> float:
-        """Since it was opened. Raises `Unavailable`."""
+        """The energy used since the counter was opened. Raises `Unavailable`."""
 
     def close(self) -> None: ...
 
 
 class Rapl:
-    """Read it at least once a minute: a package's counter starts again from 0 every few minutes."""
+    """CPU package energy. Read it at least once a minute, because the counters wrap every few minutes."""
 
     def __init__(self, root: Path) -> None:
         # A sub-domain is counted in its package, "psys" covers more than the CPU, and "-mmio" is a copy.
@@ -48,7 +48,7 @@ class Rapl:
         return self._total_uj / 1e6
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """Nothing to close: RAPL files are opened for each read."""
 
     def _read(self) -> list[int]:
         return [_microjoules(zone / "energy_uj") for zone in self._zones]
@@ -64,7 +64,7 @@ def _microjoules(path: Path) -> int:
 
 
 class Nvml:
-    """The whole of every GPU that CUDA_VISIBLE_DEVICES leaves. This has run on a stand-in, not on a GPU."""
+    """Whole-GPU energy of the GPUs in CUDA_VISIBLE_DEVICES. Tested against a fake NVML, not on a GPU."""
 
     def __init__(self) -> None:
         try:
@@ -100,7 +100,7 @@ class Nvml:
         for name in map(str.strip, listed.split(",")):
             found = [i for i, uuid in enumerate(uuids) if name == str(i) or (name and uuid.startswith(name))]
             if len(found) != 1:
-                break  # CUDA too ignores all that follows an entry which names no GPU.
+                break  # Like CUDA, ignore every entry after one that names no GPU.
             chosen[found[0]] = handles[found[0]]
         return list(chosen.values())
 

@@ -1,4 +1,4 @@
-"""How busy our cores are, whoever keeps them so."""
+"""Measure how busy our cores are, including the load of other processes."""
 
 import time
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from agentsched.host.cores import allowed_cpus
 
 _SHORTEST_S = 0.1
-"""The kernel counts in hundredths of a second, so a shorter look tells too little."""
+"""The kernel counts CPU time in hundredths of a second, so a shorter interval is too coarse."""
 
 
 class CoreWatch:
@@ -15,12 +15,12 @@ class CoreWatch:
         self._at_s, self._idle_s = time.monotonic(), self._read_idle_s()
 
     def begin(self) -> None:
-        """Forget what came before, unless that was only a moment."""
+        """Start a new interval, unless the current one has only just begun."""
         if time.monotonic() - self._at_s > 2 * _SHORTEST_S:
             self._at_s, self._idle_s = time.monotonic(), self._read_idle_s()
 
     def busy_cores(self) -> float | None:
-        """The mean since `begin`."""
+        """The mean number of busy cores since `begin`."""
         elapsed_s, idle_s = time.monotonic() - self._at_s, self._read_idle_s()
         if elapsed_s < _SHORTEST_S or idle_s is None or self._idle_s is None:
             return None

@@ -8,7 +8,7 @@ _LIMIT_AND_USE = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "m
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """What the machine has available, or less where a cgroup's limit is nearer."""
+    """The machine's available memory, or the room under a cgroup's limit if that is smaller."""
     import psutil
 
     available: int = psutil.virtual_memory().available
@@ -21,7 +21,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _page_cache_bytes(folder: Path) -> int:
-    """A group's use counts cached files, which the kernel drops before it kills anything."""
+    """The cgroup's file cache. It counts as used, but the kernel frees it before it kills a process."""
     counters = dict(line.split() for line in (cgroups.read(folder / "memory.stat") or "").splitlines())
     return sum(
         int(counters.get(f"total_{name}", counters.get(name, 0))) for name in ("active_file", "inactive_file")

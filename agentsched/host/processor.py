@@ -26,14 +26,14 @@ def model(root: Path) -> str | None:
 
 
 def vector_flags(root: Path) -> list[str] | None:
-    """None where the system does not say."""
+    """The CPU's vector instruction sets, or None if the system does not report them."""
     described = _described(root)
     flags = described.get("flags") or described.get("Features")
     return None if flags is None else [flag for flag in _VECTOR_FLAGS if flag in flags.split()]
 
 
 def caches(root: Path, cpu: int) -> list[Cache]:
-    """Those that hold data, the nearest first."""
+    """The CPU's data and unified caches, L1 first."""
     found = []
     for folder in (root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):
         level, kind = cgroups.number(folder / "level"), cgroups.read(folder / "type")

@@ -1,4 +1,4 @@
-"""How tenants of one host divide its cores. Each works it out alone, from the same claims."""
+"""Divide a host's cores among its tenants. Each tenant computes the same result from the same claims."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from heapq import heapify, heappop, heappush
 
 @dataclass(frozen=True)
 class Claim:
-    """`cpus` has a bit for each CPU that the tenant runs on. It would use `cores` if it were alone.
+    """One tenant's claim. `cpus` is a bit mask of its CPUs, and `cores` is what it would use if alone.
 
     `quotas` gives the cores of each control group above it that has a quota.
     """
@@ -19,7 +19,7 @@ class Claim:
 
     @property
     def reserved(self) -> int:
-        """The cores that it could use, and leaves to something else."""
+        """The cores that this tenant could use but reserves for other programs."""
         return max(0, min([self.cpus.bit_count(), *self.quotas.values()]) - self.cores)
 
 
@@ -30,7 +30,10 @@ class _Limit:
 
 
 def divide(claims: Sequence[Claim]) -> list[int]:
-    """Max-min fair budgets: first as far as demands go, then whatever is spare. Earlier claims win ties."""
+    """Max-min fair core budgets: demands are met first, then spare cores are shared.
+
+    Earlier claims win ties.
+    """
     limits_of: list[list[_Limit]] = [[] for _ in claims]
     for limit in _limits(claims):
         for member in limit.members:
@@ -50,7 +53,7 @@ def divide(claims: Sequence[Claim]) -> list[int]:
 
 
 def _limits(claims: Sequence[Claim]) -> Iterator[_Limit]:
-    """Cores are held back only if all the tenants of a set of CPUs, or of a quota, reserve them."""
+    """The core limit of each CPU set and quota. A reservation counts only if all its tenants make it."""
     for cpus in _cpu_sets(claims):
         members = [tenant for tenant, claim in enumerate(claims) if not claim.cpus & ~cpus]
         owners = [claim for claim in claims if claim.cpus == cpus] or [claims[tenant] for tenant in members]
@@ -61,7 +64,7 @@ def _limits(claims: Sequence[Claim]) -> Iterator[_Limit]:
 
 
 def _cpu_sets(claims: Sequence[Claim]) -> set[int]:
-    """Each tenant's own, each overlapping pair's, and that of each chain of overlaps."""
+    """The CPU sets to limit: each tenant's, each overlapping pair's, and each chain of overlaps'."""
     own = {claim.cpus for claim in claims}
     chains: list[int] = []
     for cpus in own:

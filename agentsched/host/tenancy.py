@@ -35,9 +35,12 @@ class Tenancy:
 
     def __init__(self, cpus: Sequence[int], cores: int) -> None:
         self.tenants = 1
-        """How many had some of these CPUs at the last `share`, this one included."""
+        """The number of tenants on these CPUs at the last `share`, including this one."""
         self.borrowed = False
-        """Whether others use every core. The budget is one even then, so that new work starts at once."""
+        """True if other tenants use every core.
+
+        The budget is still one core, so that new work starts at once.
+        """
         self._cpus = sum(1 << cpu for cpu in set(cpus))
         self._cores = cores
         self._quotas = {group: max(1, int(quota)) for group, quota in cpu_quotas().items()}
@@ -53,7 +56,7 @@ class Tenancy:
         _all_tenancies().add(self)
 
     def share(self, demand: int) -> int:
-        """Say how many cores this tenant could use now, and get its budget: from one to all its cores."""
+        """Publish this tenant's demand, and return its budget: between one core and all of its cores."""
         if self._closed:
             return self._cores
         own = Claim(self._cpus, self._cores, max(0, min(demand, self._cores)), self._quotas)
@@ -93,7 +96,8 @@ class Tenancy:
             os.close(file)
 
     def _publish(self, claim: Claim) -> None:
-        if self._file is not None and not os.fstat(self._file).st_nlink:  # Something has tidied the folder.
+        # The file was deleted, for example by a cleaner of temporary files.
+        if self._file is not None and not os.fstat(self._file).st_nlink:
             self._let_go()
         if self._file is None:
             self._file = self._join(claim)
@@ -103,11 +107,11 @@ class Tenancy:
 
     def _join(self, claim: Claim) -> int:
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
-        if not self._chosen:  # Anybody could have made a folder of that name first.
+        if not self._chosen:  # Another user could have created a folder of that name first.
             found = os.lstat(self._folder)
             if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
                 raise PermissionError("it is a link, or another user may write to it")
-        # Under another name until it is locked, or it would be taken for a dead tenant's.
+        # Use a temporary name until the file is locked, or another tenant would remove it as dead.
         file, draft = tempfile.mkstemp(suffix=".new", dir=self._folder)
         try:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -121,7 +125,10 @@ class Tenancy:
         return file
 
     def _record(self, claim: Claim) -> bytes:
-        """Only the demand changes, and its width does not, so a reader never meets half a record."""
+        """The file's content.
+
+        Only the fixed-width demand changes, so a reader never sees a partial record.
+        """
         record = {
             "format": _FORMAT,
             "host": self._host,
@@ -136,7 +143,7 @@ class Tenancy:
         claims = {}
         for name in os.listdir(self._folder):
             if name.endswith(_SUFFIX) and name != self._name:
-                # It has just left, or it is not a tenant that this version understands.
+                # The tenant has just left, or its file is in an unknown format.
                 with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
                     if claim := self._read(os.path.join(self._folder, name)):
                         claims[name] = claim
@@ -162,7 +169,7 @@ class Tenancy:
 
 @functools.cache
 def _all_tenancies() -> "weakref.WeakSet[Tenancy]":
-    """A forked child has its parent's locks, and would keep a killed parent's share alive."""
+    """A forked child inherits its parent's locks, and would keep a killed parent's claim alive."""
     tenancies: weakref.WeakSet[Tenancy] = weakref.WeakSet()
 
     def abandon() -> None:

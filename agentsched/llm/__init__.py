@@ -1,1 +1,1 @@
-"""What answers an LLM call."""
+"""LLM back ends: the embedded engine, OpenAI-compatible servers and the emulated GPU."""

@@ -1,4 +1,4 @@
-"""What the embedded engine expects of a prompt, learned from its steps. The driver has no tokenizer."""
+"""Forecast the embedded engine's time for a prompt from its past steps. The driver has no tokenizer."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +13,7 @@ from agentsched.metrics.pace import Pace
 
 
 class EngineForecast:
-    """It begins from one full prefill step, of `tokens` in `seconds`."""
+    """The first estimate comes from one full prefill step, of `tokens` in `seconds`."""
 
     def __init__(self, recipe: Recipe, tokens: int, seconds: float) -> None:
         self._size = recipe.size
@@ -47,7 +47,7 @@ class EngineForecast:
         self._prompts[id] = demand_of(prompt).blocks, tokens
 
     def kept(self, resident: Mapping[int, int]) -> None:
-        """The tokens that the engine's cache now has of each sequence."""
+        """Update the number of tokens of each sequence in the engine's cache."""
         self._resident = resident
         for id in self._prompts.keys() - resident.keys():
             del self._prompts[id]
@@ -63,7 +63,7 @@ class EngineForecast:
         return cached
 
     def stepped(self, step: EngineStep | None, seconds: float, room: int) -> None:
-        """Only a well-filled prefill tells how fast a queue moves. The decode before it counts too."""
+        """Update the prefill rate from well-filled prefill steps only, including the decode before each."""
         self._room = room
         if step is not None and step.kind == "decode":
             self._decode_s = seconds

@@ -40,7 +40,10 @@ class SequenceProgress:
 
 @dataclass(frozen=True)
 class Begun:
-    """A sequence has its memory, and `cached_tokens` of its prompt were there. `blocks` identify it."""
+    """A sequence has started, and `cached_tokens` of its prompt were cache hits.
+
+    `blocks` identify the prompt.
+    """
 
     id: int
     input_tokens: int

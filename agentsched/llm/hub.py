@@ -89,7 +89,7 @@ def _missing(folder: Path) -> str | None:
 
 
 def _optional(folder: Path) -> list[str]:
-    """The files that change a model's output and that a repository may still go without."""
+    """The optional files of a repository that change a model's output."""
     architectures = str(read_object(folder / "config.json").get("architectures"))
     generates = "CausalLM" in architectures or "LMHead" in architectures
     return ["tokenizer_config.json", *["generation_config.json"] * generates]

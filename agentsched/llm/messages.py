@@ -9,7 +9,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """Servers' names for the reasoning in a message."""
 
 _SENT_BACK = ("reasoning_content", "reasoning", "reasoning_details", "extra_content", "refusal")
-"""The fields of its message that a server wants in the next turn's history."""
+"""The message fields that a server needs back in the next turn's history."""
 _NATURAL_ENDS = (
     *("stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete"),
     *("tool_calls", "tool_use", "function_call"),
@@ -19,7 +19,7 @@ _IMAGE_BYTES = 4 * 1000
 
 
 class StreamListener(Protocol):
-    """Hears what a stream carries besides its text."""
+    """Receives the parts of a stream other than its text."""
 
     def model(self, name: str) -> None:
         """The model that answers. It comes before the first piece, and again if the call is retried."""
@@ -45,11 +45,11 @@ class Prompt:
     listener: StreamListener | None = None
 
     def for_engine(self) -> "Prompt":
-        """Without what has to stay in this process."""
+        """A copy for the engine's process, without the fields that must stay in this one."""
         return replace(self, headers={}, listener=None)
 
     def was_cut(self, reply: "Reply") -> bool:
-        """A call with `ignore_eos` asks for exactly `max_tokens` tokens, so ending there is no cut."""
+        """Whether the reply was truncated. With `ignore_eos`, ending at `max_tokens` does not count."""
         if self.params.get("ignore_eos") and self.max_tokens and reply.finish_reason == "length":
             return reply.output_tokens is not None and reply.output_tokens < self.max_tokens
         return reply.finish_reason.lower() not in _NATURAL_ENDS

@@ -1,4 +1,4 @@
-"""From a question to the planner's report. docs/plan.md describes its keys."""
+"""Run the search and build the planner's report. docs/plan.md describes its keys."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ def answer(question: Question, run: Runner) -> dict[str, Any]:
     bottleneck = diagnosis.bottleneck(judge, nearest)
 
     scenario = question.scenario
-    # Finding the bottleneck may have looked beyond the hardware that was allowed.
+    # The bottleneck analysis may have simulated systems beyond the allowed hardware.
     allowed = [
         each
         for each in judge.tried
@@ -85,7 +85,7 @@ def _row(candidate: Candidate, traffic: Traffic) -> dict[str, Any]:
         device: _mean([run["utilization"][device] for run in summaries]) for device in ("cpu", "gpu")
     }
     if point.rate and traffic.steady and utilization["cpu"]:
-        # A run ends with its machine draining, which a steady load never does.
+        # Leave out the drain at the end of a run, which a steady load does not have.
         cpu_s = sum(stage["cpu_s"] or 0.0 for run in summaries for stage in run["stages"])
         requests = sum(run["counts"]["offered"] for run in summaries)
         utilization["cpu"] = min(1.0, point.rate * cpu_s / requests / (nodes * point.cores))

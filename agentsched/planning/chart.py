@@ -91,7 +91,7 @@ def _draw_series(
 
 
 def _label_sizes(axes: "Axes", rows: Sequence[Row], best: Row, unit: float, top: float) -> None:
-    """As many as have room, the nearest to the chosen first."""
+    """Label as many points as fit, starting with those nearest to the chosen one."""
     left, right = axes.get_xlim()
     placed: list[Row] = []
     for row in sorted(rows, key=lambda row: abs(row["cost"] - best["cost"])):

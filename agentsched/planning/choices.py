@@ -7,11 +7,11 @@ from agentsched.planning.traffic import Traffic
 
 
 def settings(policy: Policy | str, point: SystemChoice, traffic: Traffic) -> list[Policy]:
-    """The one nearest to the defaults comes first. A cap that the user gave stays as it is."""
+    """The policy with each set of caps to try, nearest to the defaults first. A user's cap is kept."""
     if not isinstance(policy, str):
         return [policy]
     fixed, present = traffic.question.caps, traffic.present(point.rate)
-    # Chance and bursts bring more requests than the mean rate does.
+    # Random arrivals and bursts need more slots than the mean rate does.
     most = present if point.rate is None else (2 if traffic.steady else 8) * present
     ladder: list[dict[str, int]] = [{}]
     if policy in ("fcfs", "per-core"):
@@ -29,7 +29,7 @@ def settings(policy: Policy | str, point: SystemChoice, traffic: Traffic) -> lis
 
 
 def _rungs(first: int, factor: int, least: float, most: int) -> list[int]:
-    """From the first cap that could carry the load, to the first that would hardly ever bind."""
+    """The caps to try, from the smallest that could carry the load to the first that would rarely bind."""
     while first < min(least, most):
         first *= factor
     rungs = [first]
@@ -39,7 +39,7 @@ def _rungs(first: int, factor: int, least: float, most: int) -> list[int]:
 
 
 def _slots(point: SystemChoice, traffic: Traffic, kind: str | None = None) -> float:
-    """By Little's law, fewer requests in service than this cannot keep up, even at their unloaded speed."""
+    """The fewest requests in service that can sustain the rate at unloaded latency, by Little's law."""
     if point.rate is None or not traffic.lasts():
         return 0.0
     names = {entry.name for entry in traffic.question.scenario.classes if kind in (None, entry.kind)}

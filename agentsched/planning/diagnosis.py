@@ -1,4 +1,4 @@
-"""Why: what limits a system, why none will do, and what to beware of in the answer."""
+"""Explain a plan: its bottleneck, why no system is feasible, and caveats about the answer."""
 
 import math
 from typing import Any
@@ -10,14 +10,14 @@ from agentsched.planning.traffic import FEWEST_ARRIVALS, MOST_PRESENT, Traffic
 
 _NO_GAIN = 0.03
 _CLEARLY = 1.03
-"""With few requests alone, a P90 this near the target is left for the search to judge."""
+"""The unloaded P90 comes from few requests, so within this factor of the target the search decides."""
 _FULL = 0.85
 _FAR = 4
 _MODEL_ERROR = 0.1
 
 
 def hopeless(traffic: Traffic) -> str | None:
-    """The reason why no size can meet the target, if one shows without trying any."""
+    """Why no system size can meet the target, if that is clear without a search."""
     question = traffic.question
     for name, target_s in question.targets_s.items():
         found, whose = traffic.unloaded_s[name], _whose(name)
@@ -50,7 +50,7 @@ def hopeless(traffic: Traffic) -> str | None:
 
 
 def nearest(judge: Judge) -> Candidate | None:
-    """The candidate that came closest, or a cheaper one that is no different."""
+    """The candidate closest to the target, or a cheaper one with about the same latency."""
     pool = [each for each in judge.tried if each.verdict != "overloaded"] or judge.tried
     least = min((each.ratio for each in pool), default=0.0)
     close = (each for each in pool if each.ratio <= least * 1.01)
@@ -78,14 +78,17 @@ def out_of_reach(traffic: Traffic, closest: Candidate | None) -> str:
 
 
 def bottleneck(judge: Judge, candidate: Candidate | None) -> dict[str, Any]:
-    """Found by doubling each resource, because a GPU that batches is busy long before it is full."""
+    """Find the bottleneck by doubling each resource.
+
+    Utilisation misleads: a GPU that batches is always busy.
+    """
     traffic, gains = judge.traffic, dict[str, float | None](cpu=None, gpu=None)
     summary = traffic.alone.summary
     if candidate is not None:
         point, summary = candidate.point, candidate.outcomes[0].summary
         doubled = {"cpu": point._replace(cores=2 * point.cores)}
         if point.gpus:
-            # The added servers bring the cores that they hold.
+            # Each added server needs its own cores too.
             cores = point.cores + math.ceil(traffic.question.held_cores(point.gpus) / traffic.question.nodes)
             doubled["gpu"] = point._replace(cores=cores, gpus=2 * point.gpus)
         fields = {device: judge.candidates(each, [candidate.family]) for device, each in doubled.items()}
@@ -101,7 +104,7 @@ def bottleneck(judge: Judge, candidate: Candidate | None) -> dict[str, Any]:
 
 
 def _short_of_cores(traffic: Traffic, candidate: Candidate | None) -> bool:
-    """Many cores can be nearly full before any call waits for one."""
+    """Whether the cores are the limit. Many cores can be nearly saturated before any call waits."""
     question = traffic.question
     if candidate is None:
         in_time = (traffic.unloaded_s[name].low_s <= each for name, each in question.targets_s.items())
@@ -111,7 +114,7 @@ def _short_of_cores(traffic: Traffic, candidate: Candidate | None) -> bool:
 
 
 def _longest_stage(summary: dict[str, Any], traffic: Traffic, resource: str) -> dict[str, Any]:
-    """Its share of a request's time, and how much longer it takes than on an idle machine."""
+    """The longest stage, its share of a request's time, and its slowdown relative to an idle machine."""
 
     def spent_s(run: dict[str, Any]) -> dict[tuple[str, str], float]:
         count = max(1, run["counts"]["completed"])
@@ -152,7 +155,7 @@ def notes(judge: Judge, best: Candidate | None) -> list[str]:
         size = hardware(better.cores, better.gpus, question.nodes)
         what = f"{better.rate:g} requests a second" if question.seeks_rate else size
         found.append(f"{what} might also do: its P90 was too close to the target to call.")
-    # The highest rate is at the target by its nature.
+    # The highest rate is always close to the target, so that needs no note.
     if not question.seeks_rate and best.ratio > 1 - _MODEL_ERROR:
         found.append(
             f"The P90 is only {1 - best.ratio:.0%} under the target, and a real machine can differ from "

@@ -1,4 +1,4 @@
-"""A P90 over several runs, and how far it can be trusted."""
+"""Estimate a P90 from several runs, with confidence bounds."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from agentsched.planning.question import ALL
 from agentsched.planning.trial import BLOCKS, TrialResult
 
 CONFIDENCE = 0.95
-"""Of each bound on its own."""
+"""The one-sided confidence level of each bound."""
 
 
 class Estimate(NamedTuple):

@@ -1,7 +1,7 @@
-"""Whether a candidate meets the target.
+"""Decide whether a candidate meets the target.
 
-All candidates get the same seeds, and more of them for as long as the answer is in doubt. The best of
-many is partly the luckiest, so the one that would be chosen has to show it again on seeds of its own.
+All candidates run on the same seeds, and get more seeds while the result is uncertain. Choosing the best of
+many favours lucky ones, so the winner has to meet the target again on fresh seeds.
 """
 
 import math
@@ -24,7 +24,7 @@ FIRST_FRESH_SEED = 1000
 _LOOKS = (1, 2, 4)
 _FRESH_LOOKS = (4, 8, 12)
 _RIVALS = 2
-"""On equal seeds the first look ranks the candidates of one point well, so only the best get more."""
+"""Shared seeds rank one system's candidates well in the first round, so only this many get more seeds."""
 _KEPT_UP = 0.97
 
 
@@ -64,7 +64,7 @@ class Judge:
         ]
 
     def look(self, candidates: Sequence[Candidate], looks: int = 1) -> None:
-        """Give each the first seeds, if it has not had them."""
+        """Simulate each candidate on the first `looks` rounds of seeds, unless that has been done."""
         wanted = looks * self.traffic.seeds
         numbers = [(each, number) for each in candidates for number in range(len(each.outcomes), wanted)]
         for (each, _), outcome in zip(numbers, self._simulate(numbers), strict=True):
@@ -75,7 +75,7 @@ class Judge:
     def screen(
         self, points: Sequence[SystemChoice], families: Sequence[Policy | str]
     ) -> list[Candidate | None]:
-        """For each point, its best candidate of those that seem to meet the target."""
+        """For each system, its best candidate among those that seem to meet the target."""
         fields = [self.candidates(point, families) for point in points]
         self.look([each for rivals in fields for each in rivals])
         for looks in _LOOKS[1:] if self.traffic.random else ():
@@ -85,7 +85,7 @@ class Judge:
         return [min(some, key=_standing, default=None) for some in passed]
 
     def confirm(self, candidate: Candidate) -> bool:
-        """Whether it keeps up with a surge, and its upper bounds on fresh seeds are within the targets."""
+        """Whether the candidate keeps up with a surge, and its bounds on fresh seeds meet the targets."""
         if candidate.checked:
             return candidate.verdict == "confirmed"
         candidate.checked = candidate.decided = True
@@ -109,7 +109,7 @@ class Judge:
         return sum(each.checked for each in self._known.values() if each.point == point)
 
     def first_ratio(self, candidate: Candidate) -> float:
-        """Its ratio on the seeds that every candidate has had, for a comparison without their noise."""
+        """The candidate's ratio on the seeds that all candidates share, for a paired comparison."""
         return self._ratio(self._estimates(candidate.outcomes[: self.traffic.seeds], by_block=False), 0)
 
     def _simulate(self, numbers: Sequence[tuple[Candidate, int]]) -> list[TrialResult]:
@@ -117,7 +117,7 @@ class Judge:
         return self._run([self.traffic.trial(each.point, each.policy, number) for each, number in numbers])
 
     def _keeps_up(self, candidate: Candidate) -> bool:
-        """A backlog that grows by a few percent hides in a run's noise, and under a lax target."""
+        """Test with a surge, because noise or a lax target can hide a backlog that grows by a few percent."""
         traffic = self.traffic
         if not traffic.lasts():
             return True
@@ -130,7 +130,10 @@ class Judge:
         return kept_up >= _KEPT_UP or not any(self._slowed(outcome, 1.1) for outcome in outcomes)
 
     def _slowed(self, outcome: TrialResult, factor: float) -> bool:
-        """Requests also pile up when they are long or their rate rises, but are then no slower for it."""
+        """Whether requests slowed down.
+
+        Long requests or a rising rate also pile up work, without a slowdown.
+        """
         mean_s: float = outcome.summary["latency_s"]["total"]["mean"] or 0.0
         return mean_s > factor * self.traffic.unloaded_mean_s
 
@@ -152,7 +155,7 @@ class Judge:
         return {name: each for name, each in found.items() if each}
 
     def _ratio(self, found: dict[str, Estimate], bound: int) -> float:
-        # The rounding of simulated time must not miss a target that a request meets exactly.
+        # Allow for rounding of simulated time, so that a latency exactly at the target passes.
         ratios = (
             found[name][bound] / target_s for name, target_s in self._targets_s.items() if name in found
         )

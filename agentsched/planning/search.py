@@ -20,16 +20,16 @@ from agentsched.planning.traffic import MOST_PRESENT
 RATE_STEP = 1.02
 _CHECKS_A_POINT = 2
 _SWEEP_CALLS = 200_000
-"""What trying every cheaper system may cost."""
+"""The budget, in simulated calls, for trying every cheaper system."""
 _START_CALLS = 200
-"""What it costs to set a simulation up."""
+"""The cost of setting up a simulation, in simulated calls."""
 
 Line = Sequence[SystemChoice]
-"""Points from the best answer to the one most likely to meet the target."""
+"""Systems in order, from the best possible answer to the one most likely to meet the target."""
 
 
 class _Sizes(Sequence[SystemChoice]):
-    """A line of core counts. It may be very long, and few of its points are ever looked at."""
+    """A lazy sequence of systems by core count. It may be very long, and few items are ever used."""
 
     def __init__(self, cores: range, gpus: int, rate: float | None) -> None:
         self._cores = cores
@@ -48,7 +48,7 @@ class _Sizes(Sequence[SystemChoice]):
 
 
 def boundary(passes: Callable[[list[int]], list[bool]], size: int, probes: Iterable[int]) -> int | None:
-    """The least index below `size` that passes, if all above it do. It asks about two at a time."""
+    """The lowest passing index below `size`, assuming that all above it pass. Tests two indices at a time."""
     bad, good = -1, size
     asked = sorted({min(size - 1, max(0, probe)) for probe in probes})
     stride = max(1, asked[-1] - asked[0])
@@ -77,7 +77,7 @@ class Search:
 
     def highest_rate(self) -> None:
         if line := self._rates():
-            # Only the cores have a bound that is near the truth. The GPU's is several times too high.
+            # Only the bound from the cores is tight. The bound from the GPU is several times too high.
             cpu_bound = (line[0].rate or 0) * RATE_STEP**2 > self._traffic.most_rate(*line[0][:2])
             self._descend(line, self._lead, (5, 15) if cpu_bound else (45, 80))
             while self._challenge(line):
@@ -111,7 +111,7 @@ class Search:
         self._sweep(lines)
 
     def look_around(self) -> None:
-        """Try what a little more would buy, or a little less load, to show how steep the latency is."""
+        """Simulate slightly more hardware or slightly less load, to show how sensitive the latency is."""
         if (best := self.best) is None:
             return
         cores, gpus, rate = best.point
@@ -139,7 +139,7 @@ class Search:
             most = min(most, gpus // profile.gpus * profile.max_seqs * alone["counts"]["completed"] / llm_s)
         if not most:
             return []
-        # At the last of them, a request hardly ever meets another.
+        # At the lowest rate, requests hardly ever overlap.
         powers = range(math.ceil(math.log(most, RATE_STEP)) - 1, -(10**6), -1)
         rates = (float(f"{RATE_STEP**power:.3g}") for power in powers)
         count = math.ceil(math.log(max(100, 1000 * most * mean_s), RATE_STEP))
@@ -158,7 +158,7 @@ class Search:
         return boundary(passes, len(line), probes)
 
     def _descend(self, line: Line, family: Policy | str, probes: Iterable[int]) -> bool:
-        """Find the first point that passes, and go on from it to one that is confirmed."""
+        """Find the first system that passes screening, then move on until one is confirmed."""
         if (first := self._boundary(line, family, probes)) is None:
             return False
         for tries, index in enumerate(_widening(first, len(line) - 1)):
@@ -170,7 +170,7 @@ class Search:
         return False
 
     def _challenge(self, line: Line) -> bool:
-        """Let every policy try the easiest point that would be a better answer. True if it found one."""
+        """Try every policy on the easiest system that would improve the answer. True if one succeeds."""
         if not (line := self._better(line)) or self._judge.checks(line[-1]) >= _CHECKS_A_POINT:
             return False
         (winner,) = self._judge.screen(line[-1:], self._question.policies)

@@ -12,7 +12,7 @@ _STANDING = ("confirmed", "meets", "too close to call", "misses", "overloaded")
 
 
 def nodes_of(part: Row) -> int:
-    """Of a question or a candidate. One that was stored without them has one machine."""
+    """The node count of a question or a candidate. One stored without it has one machine."""
     return int(part.get("nodes", 1))
 
 
@@ -24,7 +24,7 @@ def hardware(cores: int, gpus: int, nodes: int = 1) -> str:
 
 
 def figure(value: float | None) -> str:
-    """A target may be a fraction of a millisecond."""
+    """Format a figure, which may be as small as a fraction of a millisecond."""
     return f"{value:.2g}" if value and value < 0.01 else comparison.figure(value)
 
 
@@ -37,7 +37,7 @@ def class_label(name: str) -> str:
 
 
 def flags(row: Row) -> list[str]:
-    """Its caps, as a command line gives them."""
+    """A candidate's caps, as command-line flags."""
     values = {cap: ",".join(each) if isinstance(each, list) else each for cap, each in row["caps"].items()}
     return [f"--{cap.removesuffix('_s').replace('_', '-')} {value}" for cap, value in values.items()]
 
@@ -135,7 +135,7 @@ def _bottleneck(found: Row) -> str:
 
 
 def _verdict(row: Row, best: Row | None) -> str:
-    """A better answer than the chosen one met the target on the search's seeds only."""
+    """A candidate's verdict. One better than the chosen met the target only on the search's seeds."""
 
     def rank(each: Row) -> tuple[float, float, int]:
         return -(each["rate"] or 0.0), each["cost"], each["gpus"]

@@ -1,4 +1,4 @@
-"""The load to plan for: what its requests need, and the runs that show how a system bears it."""
+"""The load to plan for: the resources that its requests need, and the trials that test a system under it."""
 
 import dataclasses
 import math
@@ -24,12 +24,12 @@ Shape = Literal["poisson", "closed", "batch", "recorded", "phases"]
 
 SURGE = 1.05
 FEWEST_ARRIVALS = 40
-"""Fewer recorded arrivals than this say nothing about a rate."""
+"""The fewest recorded arrivals from which a rate is estimated."""
 MOST_PRESENT = 5000
 _CALLS_A_RUN = 3000
 _SURVEYED = 20_000
 _FEWEST_COUNTED = 10
-"""Of a class with a target, in each steady run. Fewer would have no P90."""
+"""The fewest requests of a class with a target in each steady run. Fewer give no usable P90."""
 
 
 class Traffic:
@@ -47,7 +47,7 @@ class Traffic:
 
         rarest = min(self.shares[name] for name in question.targets_s)
         enough = max(500, _CALLS_A_RUN / self.calls, min(_SURVEYED, 100 / rarest))
-        # Recorded requests differ along their order, so a run has to hold them all.
+        # Recorded requests change over the course of a trace, so a run has to include them all.
         self._counted = math.ceil(max(enough, scenario.requests if scenario.order is not None else 0))
         if scenario.mixes:
             turn = min(scenario.mix_every * len(scenario.mixes), 5 * _SURVEYED)
@@ -63,14 +63,14 @@ class Traffic:
         for name in question.targets_s.keys() - self.unloaded_s.keys():
             raise InputError(f"the class {name} is too rare to have a P90: give it a larger share")
         self.unloaded_mean_s: float = self.alone.summary["latency_s"]["total"]["mean"] or 0.0
-        # How long a request may stay sets how long a system takes to fill.
+        # The time that a system takes to fill depends on how long a request may take.
         usual_s = max(found.p90_s for found in self.unloaded_s.values())
         usual_s = usual_s if math.isfinite(usual_s) else self.unloaded_mean_s
         self.stay_s = max(usual_s, min(max(question.targets_s.values()), 10 * usual_s))
 
     @property
     def seeds(self) -> int:
-        """How many runs make one look at a candidate."""
+        """The number of seeds in one round of evaluating a candidate."""
         if self.steady or not self.random:
             return 1
         return max(2, min(8, round(_CALLS_A_RUN / self.calls / self.requests)))
@@ -82,7 +82,7 @@ class Traffic:
         )
 
     def present(self, rate: float | None) -> int:
-        """About the most requests that a system which meets the target holds at once."""
+        """An estimate of the peak number of concurrent requests in a system that meets the target."""
         if rate is None:
             return self._scenario.load.concurrency or self.requests
         return math.ceil(min(MOST_PRESENT, rate * self.stay_s))
@@ -103,7 +103,7 @@ class Traffic:
         )
 
     def surge(self, point: SystemChoice, policy: Policy, number: int) -> Trial:
-        """A little more than the mean rate, evenly spaced, so that a backlog is no matter of chance."""
+        """A trial slightly above the mean rate, with even arrivals, so that a backlog is not by chance."""
         assert point.rate is not None
         warmup = max(3 * self.present(point.rate), self._counted // 4)
         requests = warmup + max(self._counted, 2 * warmup)
@@ -124,7 +124,7 @@ class Traffic:
         return Cpu[None](system, held).peak_rate() / self.cpu_s
 
     def least_cores(self, gpus: int) -> int | None:
-        """The fewest allowed cores that the servers and the tools' work alone do not rule out."""
+        """The fewest allowed cores that can hold the LLM servers and the tools' CPU work."""
         rate = self.rate if self.rate and self.lasts() else 0.0
         # The rounding of a mean must not let a load of exactly 100% through.
         cores = self.question.cores
@@ -132,7 +132,10 @@ class Traffic:
         return cores[index] if index < len(cores) else None
 
     def _arrivals(self, seed: int) -> int:
-        """How many make a run that is not steady. Phases run whole cycles, or the first would weigh more."""
+        """The arrivals in a run that is not steady.
+
+        Phases run in whole cycles, so that all weigh the same.
+        """
         if self._cycles_s is None:
             return self.requests
         if seed not in self._in_cycles:
@@ -184,7 +187,7 @@ class Traffic:
             if ample and self._scenario.order is None:
                 break
         self.calls = max(1.0, fmean(calls))
-        # By class, since a rare and heavy one may be far from its share among the first requests.
+        # Average by class, since a rare, heavy class may be far from its share in the first requests.
         self.cpu_s = fmean([fmean(work_s[name]) for name in counts], list(counts.values()))
 
 
@@ -200,7 +203,7 @@ def _draws(scenario: Scenario) -> bool:
 
 
 def _least_cpu_s(step: ToolDemand) -> float:
-    """Calls that run as one may each cost less."""
+    """The least CPU time of a call, which coalescing may reduce."""
     if step.batch is None:
         return step.cpu_s
     size, further = step.batch

@@ -21,11 +21,14 @@ from agentsched.sim import runs, sources
 from agentsched.sim.offering import offer
 
 BLOCKS = 4
-"""Stretches of a steady run, whose differences show its noise before a second seed has."""
+"""A steady run is split into this many blocks, whose spread estimates its noise from a single seed."""
 
 
 class Subject(NamedTuple):
-    """What all trials share. A profile's file travels as text, since another node may not have it."""
+    """The inputs that all trials share.
+
+    A GPU profile is sent as text, since another node may lack the file.
+    """
 
     scenario: Scenario
     profile_text: str | None
@@ -101,7 +104,7 @@ def programs(scenario: Scenario) -> Iterator[Program]:
 
 
 def blended(scenario: Scenario) -> Scenario:
-    """With a mix that changes over time replaced by its mean, so that a short run has every class's share."""
+    """Replace a time-varying mix by its mean, so that a short run has every class's share."""
     if not scenario.mixes and not any(phase.shares for phase in scenario.phases):
         return scenario
 
@@ -126,7 +129,7 @@ def _loaded(scenario: Scenario, trial: Trial) -> Scenario:
     if trial.arrivals in ("even", "alone"):
         scenario = blended(scenario)
 
-    # Arrivals that are spelled out also keep the simulator from checking for overload on a second run.
+    # Explicit arrival times also stop the simulator from checking for overload with a second run.
     offering, rate = offer(scenario), trial.point.rate
     times_s: Sequence[float] | None = None
     if trial.arrivals == "own":
@@ -147,7 +150,10 @@ def _loaded(scenario: Scenario, trial: Trial) -> Scenario:
 
 
 def _kept_up(scenario: Scenario, records: Sequence[RequestRecord], first: int) -> float:
-    """Weighed by work, since a policy that runs short work first can fall behind on few requests."""
+    """Completed work over arrived work.
+
+    Counting requests would flatter a policy that runs short ones first.
+    """
     assert scenario.arrivals_s is not None
     from_s, until_s = scenario.arrivals_s[first], scenario.arrivals_s[-1]
     ended = {record.id for record in records if from_s <= record.finished_s < until_s}

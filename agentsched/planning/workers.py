@@ -58,7 +58,7 @@ def runner(question: Question, jobs: int | None, address: str | None, progress: 
 
 
 def _portable(question: Question) -> bool:
-    """A user's own policy or governor may come from a script or a notebook, which no worker can import."""
+    """Whether workers can import the policies and the governor. A user's own may be in a script."""
     parts = (*question.policies, question.scenario.dvfs)
     return all(isinstance(part, str) or type(part).__module__.startswith("agentsched.") for part in parts)
 
@@ -73,7 +73,7 @@ def _processes(subject: Subject, jobs: int) -> Iterator[_Mapper]:
         try:
             worker = idle.get_nowait()
         except queue.Empty:
-            # In a session of its own it hears no Ctrl-C, which is ours to handle.
+            # A new session keeps Ctrl-C from the worker. The parent handles it.
             command = [sys.executable, "-c", _WORKER, *map(str, sys.path)]
             pipe = subprocess.PIPE
             started.append(
@@ -107,7 +107,7 @@ def _processes(subject: Subject, jobs: int) -> Iterator[_Mapper]:
 
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # Nothing that is printed may get among the replies.
+    os.dup2(2, 1)  # Keep printed output out of the pipe that carries the replies.
     with suppress(EOFError, BrokenPipeError):
         subject = pickle.load(sys.stdin.buffer)
         while True:

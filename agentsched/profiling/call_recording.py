@@ -19,7 +19,10 @@ _SHORTEST_PAUSE_S = 0.005
 
 @dataclass
 class _RecordedCall:
-    """`after` holds the calls that had ended when it was made, the last of them `pause_s` earlier."""
+    """`after` lists the calls that had ended before this one.
+
+    `pause_s` is the time since the last of them.
+    """
 
     make: Callable[[context.Caller], Awaitable[Any]]
     after: list[int]
@@ -48,7 +51,7 @@ class CallRecording:
                 await tasks[earlier]
             if call.pause_s >= _SHORTEST_PAUSE_S:
                 await asyncio.sleep(call.pause_s)
-            with suppress(Exception):  # The agent completed, so it dealt with any error.
+            with suppress(Exception):  # The recorded agent completed, so it handled any error of this call.
                 await call.make(caller)
 
         async with asyncio.TaskGroup() as group:
@@ -68,7 +71,8 @@ class CallRecording:
     async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         self.tools.add(tool)
         kept = args, kwargs
-        with suppress(Exception):  # What cannot be copied cannot be pickled either, and the call says so.
+        # A value that cannot be copied cannot be pickled either, so the call itself reports the error.
+        with suppress(Exception):
             kept = copy.deepcopy(kept)
         return await self._keep(
             self._caller.call_tool(tool, args, kwargs), lambda to: to.call_tool(tool, *kept)

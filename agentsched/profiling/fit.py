@@ -1,4 +1,4 @@
-"""From measurements to a scenario, and to the caps that they suggest."""
+"""Fit a scenario to measurements, and recommend caps."""
 
 import itertools
 import statistics
@@ -25,7 +25,7 @@ _GAIN_RATIO = 1.1
 
 @dataclass(frozen=True)
 class Profile:
-    """`document` is the scenario, as its TOML file parses. The rest is for the reader."""
+    """`document` is the scenario as parsed TOML. The other fields are for display."""
 
     document: dict[str, Any]
     stages: list[dict[str, Any]]
@@ -136,7 +136,7 @@ def _batch_forms(
     forms = {}
     for stage in stages:
         if cost := costs.get(name := stage["tool"]):
-            # A batch saves none of the driver's time.
+            # Batching does not reduce the driver's CPU time.
             own_s = stage["cpu_s"] + stage["wait_s"]
             further = (cost.further * own_s + driver_s) / (own_s + driver_s) if driver_s else cost.further
             max_batch = measured.max_batches.get(name, cost.max_size)

@@ -109,7 +109,7 @@ class _WithRiders(_OneAtATime):
 
 @dataclass(frozen=True)
 class Together:
-    """One batch at a time, each as large as can be."""
+    """A policy that runs one coalesced batch at a time, each as large as possible."""
 
     name: ClassVar[str] = "together"
 
@@ -167,7 +167,7 @@ async def measure(
     if measured.unrepeatable:
         return measured
 
-    # The rest runs only what worked, so that request n is the same in every run.
+    # Later passes use only the inputs that completed, so that request n is the same in every pass.
     good = [again[request.id] for request in first.requests if request.status == "completed"]
     batches = {}
     for size in sizes:
@@ -198,7 +198,7 @@ def _idle_cores() -> float:
                 found[process.pid] = sum(process.cpu_times()[:2])
         return found
 
-    time.sleep(0.3)  # The last worker to start is still settling.
+    time.sleep(0.3)  # Wait for the start-up activity of the last worker to end.
     before, start_s = used_s(), time.monotonic()
     time.sleep(_IDLE_S)
     return sum(cpu_s - before.get(pid, cpu_s) for pid, cpu_s in used_s().items()) / (

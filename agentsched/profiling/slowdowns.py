@@ -1,4 +1,4 @@
-"""How tool calls slow each other down, told apart from a machine whose speed drifts between passes."""
+"""Estimate how concurrent tool calls slow each other down, separately from drift in the machine's speed."""
 
 import dataclasses
 import itertools
@@ -25,7 +25,7 @@ _MOST_CONTENTION = 2.0
 def programs_of(result: RunData) -> list[Program]:
     completed = [request for request in result.requests if request.status == "completed"]
     programs = replay.programs(completed, result.spans, result.environment["cores"])
-    # In one batch, each agent's first step waits for all the others to start, which is no cost of its own.
+    # In a batch, each agent's first step waits for the other agents to start. That wait is not its own cost.
     return [_without_start(program, len(programs)) for program in programs]
 
 
@@ -64,11 +64,11 @@ class Slowdowns:
         common = min(map(len, lone))
         costs_s = [sum(step.cpu_s for program in run[:common] for step in tools_of(program)) for run in lone]
         drifts = [max(costs_s) / min(costs_s) if min(costs_s) >= _LEAST_CPU_S else 1.0]
-        # More neighbours cannot make a call cheaper, so where they seem to, the machine has sped up.
+        # More concurrent calls cannot make a call cheaper. If they seem to, the machine has sped up.
         for factors in self._cpu.values():
             drifts += [earlier / later for earlier, later in itertools.combinations([1.0, *factors], 2)]
         self.drift = max(drifts)
-        """The most by which the same calls differed for no reason of ours."""
+        """The largest difference in cost between identical calls, which is machine noise."""
 
     def _compare(self, alone: Sequence[Program], busy: Sequence[Program], oversubscribed: bool) -> None:
         alone_s, busy_s, more_wait_s = (defaultdict[str, float](float) for _ in range(3))
@@ -99,7 +99,7 @@ class Slowdowns:
         return tools, common
 
     def corrected(self, programs: Sequence[Program]) -> list[Program]:
-        """Where most busy passes were cheaper than the lone ones, those met a slow spell."""
+        """Correct the costs that were measured alone, where most busy passes were cheaper than that."""
         scale = {name: min(1.0, statistics.median(factors)) for name, factors in self._cpu.items()}
 
         def scaled(step: ToolDemand) -> ToolDemand:
@@ -116,9 +116,9 @@ class Slowdowns:
 def fit_contention(
     document: Mapping[str, Any], order: Sequence[int], batches: Mapping[int, RunData]
 ) -> float:
-    """The value at which simulated tool calls take as long as the real ones did in an oversubscribed batch.
+    """The `contention` at which simulated tool calls take as long as real ones in an oversubscribed batch.
 
-    Each batch gives one, and the median keeps a slow spell in one of them from deciding.
+    Each batch gives an estimate. The median is used, so that one slow batch does not decide the result.
     """
     from scipy.optimize import brentq
 
@@ -133,7 +133,7 @@ def fit_contention(
         return tool_s(simulate(trial, Microbatch(b_cap=size))) - tool_s(batches[size])
 
     def solve(size: int) -> float:
-        # Where even a large cost cannot explain a run, the time went elsewhere than to the cores.
+        # If even a large contention cannot explain a run, its time was not spent on the cores.
         if excess(0.0, size) >= 0 or excess(_MOST_CONTENTION, size) <= 0:
             return 0.0
         return float(brentq(excess, 0.0, _MOST_CONTENTION, args=(size,), xtol=1e-4))

@@ -9,7 +9,7 @@ Step = dict[str, Any]
 
 
 def steps_of(programs: Sequence[Program], tools: Mapping[str, Mapping[str, float]]) -> list[Step]:
-    """Steps that give these programs again, in turn. `tools` has further keys for each tool's steps."""
+    """Scenario steps that reproduce these programs in turn. `tools` has extra keys for each tool's steps."""
     recorded = [_nested(program, tools) or [{"pause_s": 0.0}] for program in programs]
     if all(_shape(steps) == _shape(recorded[0]) for steps in recorded):
         merged: list[Step] = _merged(recorded)
@@ -33,7 +33,7 @@ def _leaf(demand: Demand, tools: Mapping[str, Mapping[str, float]]) -> Step:
 
 
 def _nested(program: Program, tools: Mapping[str, Mapping[str, float]]) -> list[Step]:
-    """The graph as sequences and parallel branches. One that is neither gains a barrier."""
+    """The call graph as nested sequences and parallel branches. A barrier is added where it is neither."""
     if program.after is None:
         return [_leaf(step, tools) for step in program.steps]
     before: list[set[int]] = []
@@ -66,7 +66,7 @@ def _nested(program: Program, tools: Mapping[str, Mapping[str, float]]) -> list[
 
 
 def _branches(members: Sequence[int], before: Sequence[set[int]]) -> list[list[int]]:
-    """Groups of steps between which nothing waits."""
+    """Split steps into groups that do not depend on each other."""
     groups: list[list[int]] = []
     for index in members:
         joined = [group for group in groups if before[index].intersection(group)]
@@ -76,7 +76,7 @@ def _branches(members: Sequence[int], before: Sequence[set[int]]) -> list[list[i
 
 
 def _shape(value: Any, key: str = "") -> Any:
-    """All but the amounts, which may differ from request to request."""
+    """The structure of the steps without their amounts, which may differ from request to request."""
     if isinstance(value, list):
         return [_shape(item) for item in value]
     if isinstance(value, dict):

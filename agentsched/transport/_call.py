@@ -19,7 +19,7 @@ _CHECK_S = 1.0
 
 
 class LoopCall:
-    """Made and read on the request's event loop."""
+    """An LLM call that is started and read on the request's event loop."""
 
     def __init__(self, completion: CompletionResponse) -> None:
         if _caller().loop is not asyncio.get_running_loop():
@@ -42,7 +42,7 @@ class LoopCall:
 
 
 class ThreadCall:
-    """Made and read on a thread that has its agent's context, as one from `asyncio.to_thread` does."""
+    """An LLM call that is started and read on a thread with the agent's context (`asyncio.to_thread`)."""
 
     def __init__(self, completion: CompletionResponse) -> None:
         self._loop = _caller().loop
@@ -100,7 +100,8 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 def _start(completion: CompletionResponse, put: Callable[[Event], None]) -> asyncio.Task[Reply]:
     async def call() -> Reply:
-        # Not through `chat`, which raises at an empty reply: an OpenAI client reads the finish reason.
+        # `chat` is bypassed because it raises on an empty reply, where an OpenAI client reads the finish
+        # reason.
         caller = context.current("an LLM call")
         if not completion.stream:
             return await caller.call_llm(completion.prompt, None)
@@ -111,7 +112,8 @@ def _start(completion: CompletionResponse, put: Callable[[Event], None]) -> asyn
     def finish(task: asyncio.Task[Reply]) -> None:
         put(LlmError("the LLM call was cancelled") if task.cancelled() else task.exception() or task.result())
 
-    # The reader hears of the end only once the task is done, so that its next call counts as following it.
+    # Report the end only once the task is done, so that the reader's next call is recorded as following this
+    # one.
     task = asyncio.create_task(call())
     task.add_done_callback(finish)
     return task

@@ -95,7 +95,7 @@ class _Events:
 def _response(
     request: Any, completion: _wire.CompletionResponse, call: LoopCall | ThreadCall, first: Event
 ) -> Any:
-    """It is made only after the first event, so that a call that fails at once gets an error status."""
+    """Build the response after the first event, so that a call that fails at once gets an error status."""
     library = _library(request)
     if isinstance(first, BaseException):
         return _failure(request, first)

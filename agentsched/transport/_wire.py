@@ -12,14 +12,14 @@ from agentsched.core.errors import InputError, LlmError
 from agentsched.llm.messages import Prompt, Reply
 
 _RUNS_MODEL = "agentsched"
-"""The name that stands for the run's model, since a client has to give one."""
+"""A placeholder model name that means the run's model. An OpenAI client has to name one."""
 
 _NOT_IN_A_REPLY = {"audio": "a reply holds no audio", "functions": "pass tools instead"}
 
 _UNSENT_HEADERS = (
     # The client's key is a placeholder, or one from the environment that is not meant for this server.
     *("authorization", "api-key"),
-    # These describe one connection, or a body that is written anew.
+    # These headers describe the connection or the original body, so they are not forwarded.
     *("connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
     *("accept", "accept-encoding"),
 )
@@ -51,7 +51,7 @@ class CompletionResponse:
         return self._chunk({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
 
     def closing(self, reply: Reply, streamed: Collection[str]) -> bytes:
-        """All of the reply but the fields of its message that have been `streamed`."""
+        """The rest of the reply, without the message fields that have already been `streamed`."""
         response = self._response(reply)
         (choice,), usage = response.pop("choices"), response.pop("usage")
         message = choice.pop("message")

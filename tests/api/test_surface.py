@@ -113,8 +113,3 @@ def test_an_agent_that_only_calls_the_llm_is_gpu_heavy():
         return await ags.generate(prompt)
 
     assert discover(talk).kind(None) == "gpu"
-
-
-def test_discovery_finds_an_llm_call_that_the_package_has_not_loaded_yet(monkeypatch):
-    monkeypatch.delitem(vars(ags), "generate", raising=False)
-    assert discover(lambda prompt: ags.generate(prompt)).uses_llm

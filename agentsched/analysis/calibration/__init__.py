@@ -1,1 +1,1 @@
-"""Fits a GPU profile to measurements of an LLM server. `fitting.calibrate` is the way in."""
+"""Fit a GPU profile to measurements of an LLM server. The entry point is `fitting.calibrate`."""

@@ -13,7 +13,7 @@ from agentsched.gpu.profile import GpuProfile
 
 MIN_REQUESTS = 8
 MIN_POINTS = 3
-"""With fewer distinct points, typical proportions decide most of a profile, and it is called an estimate."""
+"""With fewer distinct points, the prior decides most of a profile, so it is labelled an estimate."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Calibration:
-    """`profile` is fitted on everything. The checks come from a second fit, which saw what `method` says.
+    """`profile` is fitted on all data. The errors come from a second fit, on the part that `method` names.
 
-    A sweep has `points`. A run has `held_out`, over the requests not seen, and `whole_run`, over them all.
+    A sweep has `points`. A run has `held_out`, the error on unseen requests, and `whole_run`, on all of them.
     """
 
     profile: GpuProfile
@@ -42,7 +42,7 @@ class Calibration:
 
 
 def calibrate(series: Series, name: str, **given: Any) -> Calibration:
-    """`given` are fields of the profile, such as `max_seqs`, and go before what the files say."""
+    """Fit a profile. `given` are profile fields, such as `max_seqs`, that override the files."""
     known = series.limits | {key: value for key, value in given.items() if value is not None}
     decoded = sum(request.tpot_s is not None for run in series.runs for request in run.requests)
     by_request = decoded >= MIN_REQUESTS and len(series.runs) >= len(series.points)

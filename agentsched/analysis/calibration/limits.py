@@ -1,4 +1,4 @@
-"""The engine's limits: those that are given, those that queueing shows, and those that must be assumed."""
+"""Determine the engine's limits: given by the user, inferred from queueing, or assumed."""
 
 import dataclasses
 import statistics
@@ -16,7 +16,7 @@ _LONG_WAIT = 0.2
 
 
 def engine(series: Series, name: str, known: Mapping[str, Any]) -> GpuProfile:
-    """A profile with all but its step times. A limit that is not `known` is put beyond the load."""
+    """A profile without step times. A limit that is not `known` is set above the measured load."""
     busiest = max(
         [*(p.concurrency for p in series.points), *(runs.peak(run.requests) for run in series.runs)]
     )
@@ -62,7 +62,7 @@ def candidates(
 
 
 def notes(assumed: GpuProfile, fitted: GpuProfile, known: Mapping[str, Any]) -> list[str]:
-    """What the user should know about each limit that was not given."""
+    """Notes for the user about each limit that was inferred or assumed."""
     lines = []
     for name, flag in _FLAGS.items():
         if name in known:

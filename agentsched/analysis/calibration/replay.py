@@ -1,4 +1,4 @@
-"""Puts a measured load through the simulator's GPU model."""
+"""Replay a measured load through the simulator's GPU model."""
 
 import statistics
 from collections.abc import Iterable, Iterator
@@ -25,8 +25,8 @@ def run(profile: GpuProfile, measured: Run, first: int | None = None) -> list[Ti
 def closed_loop(profile: GpuProfile, point: Point, *, staggered: bool = True) -> Point:
     """The simulated means for a point's concurrency and lengths.
 
-    Real clients drift apart, as their lengths vary. Ours have one length and would stay in step for ever, so
-    they start `staggered`: each part of the way through a request.
+    Real clients drift apart because their lengths vary. Simulated clients all have one length and would stay
+    synchronised, so with `staggered` each starts part of the way through a request.
     """
     clients, inputs, outputs = point[:3]
     ahead = (outputs * client // clients if staggered else 0 for client in range(clients))

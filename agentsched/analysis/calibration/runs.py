@@ -15,7 +15,7 @@ MAX_FITTED = 600
 """A fit replays its requests some hundred times, so it takes at most this many from the start of the runs."""
 
 _TTFT_WEIGHT = 0.3
-"""A TTFT depends on where in a step its request arrives, which no replay repeats."""
+"""TTFT gets less weight: it depends on when in a step a request arrives, which a replay cannot reproduce."""
 _ROUNDS = 12
 
 
@@ -45,12 +45,12 @@ def fit(runs: Sequence[Run], engines: Sequence[GpuProfile], share: float) -> Gpu
 
 
 def split(run: Run, share: float) -> int:
-    """How many requests the first `share` of a run holds."""
+    """The number of requests in the first `share` of a run."""
     return math.ceil(len(run.requests) * share)
 
 
 def figures(requests: Sequence[Timing]) -> dict[str, float]:
-    """What a replay is judged on. No fit sees these."""
+    """The metrics on which a replay is compared with the measurements. The fit does not use them."""
     tpots_s = [tpot_s for request in requests if (tpot_s := request.tpot_s)]
     return {
         "p90_latency": nearest_rank(sorted(request.latency_s for request in requests), 90),
@@ -60,7 +60,7 @@ def figures(requests: Sequence[Timing]) -> dict[str, float]:
 
 
 def _rough(runs: Sequence[Sequence[Timing]], engine: GpuProfile) -> GpuProfile:
-    """A start for the search, from the mean load that each request met."""
+    """An initial guess for the solver, from the mean load during each request."""
     rows = [(request, load) for requests in runs for request, load in _loads(requests, engine)]
     if not rows:
         raise InputError("no request in the first half of the run has 2 or more output tokens")

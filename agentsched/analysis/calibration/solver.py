@@ -24,11 +24,11 @@ _SHARES = {
 }
 _TOKENS = {"moe_tokens": 32.0, "overlap_tokens": 64.0}
 _PULL = 0.01
-"""A coefficient at e times its typical value counts as much as one measurement missed by this share."""
+"""The prior's weight: a coefficient at e times its typical value costs as much as this relative error."""
 _OUTLIER = 0.03
-"""Errors beyond this count by their size, not its square."""
+"""Errors above this are penalised linearly instead of quadratically."""
 _MOE_GAIN = 0.7
-"""The two coefficients for experts are kept only if they cut the misfit to this share."""
+"""The two mixture-of-experts coefficients are kept only if they cut the error to this share."""
 
 
 def fit(errors: Errors, engine: GpuProfile, step_s: float, *, experts: bool) -> GpuProfile:

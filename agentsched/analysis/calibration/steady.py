@@ -1,4 +1,4 @@
-"""Closed forms for a replica under a steady load. A fit searches these; the simulator checks it."""
+"""Closed-form step times of a replica under steady load. The fit uses them; the simulator checks it."""
 
 import math
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def tpot_s(profile: GpuProfile, load: SteadyLoad) -> float:
 
 
 def ttft_s(profile: GpuProfile, load: SteadyLoad, input_tokens: float) -> float:
-    """For a prompt that finds no other prompt ahead of it."""
+    """The time to the first token of a prompt with no other prompt ahead of it."""
     others = max(0.0, load.seqs - 1)
     context = load.context * others / load.seqs
     chunks = _chunks(profile, load, input_tokens)

@@ -12,7 +12,7 @@ from agentsched.formats.measurements import Point
 from agentsched.gpu.profile import FittedRange, GpuProfile
 
 HALVES_FROM = 6
-"""With fewer distinct points than this, half would be too few to fit, and one at a time is held out."""
+"""With fewer distinct points than this, validation leaves out one point at a time instead of half."""
 
 _TTFT_WEIGHT = 0.1
 """A mean TTFT includes the burst that opens a benchmark, so it says much less than a mean TPOT."""
@@ -33,7 +33,7 @@ class Check(NamedTuple):
 
 
 def distinct(points: Iterable[Point]) -> list[Point]:
-    """Each load once, with the medians of its repeats, by input length, output length and concurrency."""
+    """One point for each load, with the medians of its repeats, sorted by lengths and concurrency."""
     repeats = defaultdict(list)
     for point in points:
         repeats[point.input_tokens, point.output_tokens, point.concurrency].append(point)
@@ -58,7 +58,7 @@ def held_out(points: Sequence[Point], engine: GpuProfile, *, staggered: bool = T
     for seen, unseen in splits(points):
         profile = fit(seen, engine)
         for point in unseen:
-            # A KV size inferred from the other points must not turn this one away.
+            # A KV size inferred from the other points must not make the engine reject this one.
             room = profile.kv_tokens and max(profile.kv_tokens, point.input_tokens + point.output_tokens)
             roomy = dataclasses.replace(profile, kv_tokens=room)
             checks.append(Check(point, replay.closed_loop(roomy, point, staggered=staggered)))
@@ -90,7 +90,7 @@ def fit(points: Sequence[Point], engine: GpuProfile) -> GpuProfile:
 
 
 def _decoding(point: Point) -> float:
-    """How many of the clients are past their first token, by Little's law."""
+    """The number of clients that are decoding, by Little's law."""
     decode_s = point.tpot_s * (point.output_tokens - 1)
     return max(1.0, point.concurrency * decode_s / (point.ttft_s + decode_s))
 
@@ -107,7 +107,7 @@ def _load(point: Point, engine: GpuProfile) -> steady.SteadyLoad:
 
 
 def _kv_tokens(points: Sequence[Point], engine: GpuProfile) -> int | None:
-    """The most context that was ever held, if requests queued at about that level for no other reason."""
+    """Infer the KV size: the peak context, if requests queued near that level for no other reason."""
     most = max(_decoding(point) * _context(point) for point in points)
     for point in points:
         queued = point.concurrency - _decoding(point) > max(2, 0.15 * point.concurrency)

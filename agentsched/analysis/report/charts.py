@@ -1,4 +1,4 @@
-"""The charts of a report, each as inline SVG whose labels are text. None stands for nothing to draw."""
+"""The charts of a report, as inline SVG with text labels. A chart with no data is None."""
 
 import functools
 import io

@@ -1,4 +1,4 @@
-"""What a reader should take from runs, as sentences. The first is the headline."""
+"""The conclusions of a report, as sentences. The first is the headline."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,11 +32,11 @@ def setting(runs: Sequence[Run], environment: Mapping[str, Any]) -> str:
 
 
 def sentences(runs: Sequence[Run], environment: Mapping[str, Any]) -> list[str]:
-    """`runs` all ran to their end."""
+    """The conclusions for `runs`, none of which was interrupted."""
     served = [run for run in runs if _latency_s(run, "p90") is not None]
     if not served:
         return ["No request completed.", *map(_losses, runs)]
-    # Losing requests, or falling ever further behind, can make the latency of the rest look good.
+    # Lost requests or a growing backlog can make the latency of the completed requests look good.
     fewest = min(map(_lost, served))
     rivals = [run for run in served if _lost(run) == fewest]
     rivals = [run for run in rivals if not run.get("overloaded")] or rivals
@@ -61,7 +61,7 @@ def energy_each_j(run: Run) -> float | None:
 
 
 def _lost(run: Run) -> int:
-    """After the warm-up of a closed loop, a faster policy has fewer requests left, and has lost none."""
+    """Offered minus completed. Completed alone misleads: a closed loop's warm-up varies by policy."""
     return int(run["counts"]["offered"] - run["counts"]["completed"])
 
 
@@ -76,7 +76,7 @@ def _latency_s(run: Run, statistic: str) -> Any:
 
 
 def _leaders(runs: Sequence[Run], cost: Callable[[Run], Any]) -> list[Run]:
-    """The run with the lowest cost, and then those that all but tie with it."""
+    """The run with the lowest cost, followed by the runs that nearly tie with it."""
     ranked = sorted((run for run in runs if cost(run) is not None), key=cost)
     return [run for run in ranked if run is ranked[0] or cost(run) <= cost(ranked[0]) * _TIE]
 

@@ -1,4 +1,4 @@
-"""What a result folder holds, however its run ended."""
+"""Load a result folder for a report, whether its run finished or was interrupted."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from agentsched.metrics.summary import Tally
 
 @dataclass(frozen=True)
 class Case:
-    """One policy's run. One that was `interrupted` has a summary made from the records that it left."""
+    """One policy's run. If it was `interrupted`, the summary is computed from its records."""
 
     name: str
     summary: Mapping[str, Any]
@@ -74,7 +74,7 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
     summary = checked_run(
         {"notes": [], **counted, **stored.runs.get(name, {})}, f"{stored.path / 'summary.json'}: {name}"
     )
-    # A summary need not hold the run queue times that its spans do.
+    # A stored summary may lack the run-queue times that its spans have.
     runqueue_s = {(stage["kind"], stage["name"]): stage.get("runqueue_s") for stage in counted["stages"]}
     for stage in summary["stages"]:
         if not is_number(stage.get("runqueue_s")):

@@ -97,7 +97,7 @@ def _strands(case: Case, most_requests: int) -> Iterator[_Strand]:
 
 
 def _loose(name: str, spans: Sequence[Span]) -> Iterator[_Strand]:
-    """Calls that have no place beneath their request, in as few chains as they fit."""
+    """Pack the calls that do not nest under their request into as few tracks as possible."""
     chains: list[list[Span]] = []
     ends_us: list[tuple[int, int]] = []
     for span in spans:
@@ -144,7 +144,7 @@ def _slice(category: str, name: str, start_us: int, end_us: int, args: dict[str,
 
 
 def _counters(pid: int, case: Case) -> Iterator[Event]:
-    """Over the whole run, even where slices stop early."""
+    """Counter tracks for the whole run, even where the slices are cut off early."""
     if (extent_s := usage.extent_s(case.recording)) is None:
         return
     edges_us = np.unique(np.linspace(_us(extent_s[0]), _us(extent_s[1]) + 1, _SAMPLES + 1).round())

@@ -95,7 +95,7 @@ class Recording:
         return [record for _, _, record in sorted(self._slowest, reverse=True)]
 
     def latencies_s(self, name: str | None = None) -> NDArray[np.float64]:
-        """Of the completed requests, or of those of one class, in ascending order."""
+        """The sorted latencies of the completed requests, or of those of one class."""
         requests = self.requests
         chosen = requests["completed"] == 1
         if name is not None:

@@ -81,7 +81,7 @@ def seeds(runs: Sequence[Run]) -> ReportTable | None:
 
 
 def class_names(runs: Sequence[Run]) -> list[str]:
-    """The largest class first. With a single one there is nothing to tell apart, and the list is empty."""
+    """The class names, largest first. Empty if there is only one class."""
     sizes: dict[str, int] = {}
     for run in runs:
         for name, part in run["classes"].items():

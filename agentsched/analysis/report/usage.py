@@ -29,9 +29,9 @@ def time_spent_s(recording: Recording, name: str | None = None) -> dict[str, flo
     mine = requests["id"][owner] == spans["request"]
     owner, kind = owner[mine], spans["kind"][mine]
 
-    # A call may outlast the request that gave up on it.
+    # A call may continue after its request has timed out or been cancelled.
     marks_s = np.array([spans[key][mine] for key in ("ready_s", "start_s", "first_token_s", "end_s")])
-    # A guess delays its request only once that has asked for it.
+    # A speculative call delays its request only after the request has asked for its result.
     from_s = np.maximum(requests["admitted_s"][owner], spans["asked_s"][mine])
     marks_s = np.clip(np.maximum.accumulate(marks_s), from_s, requests["finished_s"][owner])
     queued_s, first_s, rest_s = _shared_s(owner, marks_s)
@@ -55,7 +55,7 @@ def time_spent_s(recording: Recording, name: str | None = None) -> dict[str, flo
 
 
 def _shared_s(owner: NDArray[np.intp], marks_s: Array) -> Array:
-    """The time between each call's successive marks, on a clock that runs at 1 / its owner's open calls."""
+    """The time between each call's successive timestamps, divided among its request's concurrent calls."""
     times_s = marks_s.ravel()
     change = np.zeros(marks_s.shape, np.int8)
     change[0], change[-1] = 1, -1
@@ -108,7 +108,7 @@ def running(recording: Recording, edges_s: Array, tool: str | None) -> Array:
 
 def _level(edges_s: Array, starts_s: Array, ends_s: Array, weights: Array | float = 1.0) -> Array:
     def area(times_s: Array) -> Array:
-        """Up to each edge, under steps that rise at these times."""
+        """The integral, up to each edge, of a step function that rises at these times."""
         slots, rises = np.searchsorted(edges_s, times_s), np.broadcast_to(weights, times_s.shape)
         height, offset = (
             np.cumsum(np.bincount(slots, each, len(edges_s) + 1)[:-1]) for each in (rises, rises * times_s)

@@ -1,4 +1,4 @@
-"""The ids of prompt blocks, numbered afresh so that they are small and mean one thing in a trace."""
+"""Renumber the ids of prompt blocks, so that they are small and unique within a trace."""
 
 from array import array
 from collections import defaultdict
@@ -36,7 +36,7 @@ class BlockNumbers:
 
 
 def numbered(ids: Sequence[RecordedId], scope: dict[RecordedId, int]) -> Sequence[int]:
-    """Four bytes an id, or none for a prompt that has only ever grown at its end."""
+    """The blocks' numbers: a `range` if they are consecutive, and otherwise an array of four bytes each."""
     numbers = list(map(scope.__getitem__, ids))
     if not numbers:
         return ()

@@ -18,7 +18,7 @@ from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
 from agentsched.scenario.demand import Pause, Trace
 from agentsched.scenario.sampling import WIDEST_JOIN
 
-# An overlap under 1 ms and under 1% of the earlier span is put down to clocks and late bookkeeping.
+# An overlap under 1 ms and under 1% of the earlier span is treated as clock error.
 _SKEW_NS = 1_000_000
 
 _NOTES = {
@@ -85,7 +85,7 @@ def _tree(spans: dict[object, TraceSpan]) -> TraceSpan:
 
 
 def _prune(span: TraceSpan, counts: Counter[str]) -> bool:
-    """Keep only calls and what holds them, with each LLM call once. Returns whether `span` stays."""
+    """Keep only calls and their ancestors, with each LLM call once. Returns whether `span` is kept."""
     kept = [child for child in span.children if _prune(child, counts)]
     span.children = sorted(kept, key=_in_time)
     span.end_ns = max([span.end_ns, *(child.end_ns for child in kept)])

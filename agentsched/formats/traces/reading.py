@@ -132,7 +132,7 @@ def _text_if_any(path: Path) -> str:
     try:
         return read_text(path, most_rows=MAX_ROWS)
     except InputError:
-        # A picture beside the traces is no fault, but a damaged trace is.
+        # Skip a binary file, such as a picture, beside the traces. A damaged trace is an error.
         if path.suffix.lower() in (".json", ".jsonl", ".gz", ".csv"):
             raise
         return ""

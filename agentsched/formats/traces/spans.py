@@ -1,4 +1,4 @@
-"""OpenTelemetry spans from their JSON spellings: the Python SDK's two, and OTLP."""
+"""Parse OpenTelemetry spans from JSON: the Python SDK's two forms, and OTLP."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ def spans_in(entry: Entry) -> Iterator[TraceSpan]:
             for child in entry.children(*level):
                 yield from spans_in(child)
             return
-    # OTLP omits an empty list, which leaves a resource or a scope alone.
+    # OTLP omits empty lists, so a resource or a scope may have no spans key.
     if entry.fields.keys() - {"resource", "scope", "schemaUrl", "instrumentationLibrary"}:
         yield _span(entry)
 
@@ -93,7 +93,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _id(value: Any) -> str | None:
-    """One spelling for an id given as a number, or in hexadecimal with or without 0x."""
+    """Normalise an id that is given as a number, or in hexadecimal with or without 0x."""
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         value = f"{int(value):x}"
     if not isinstance(value, str):

@@ -62,7 +62,7 @@ class _Conversation:
         self._steps = Steps(assumptions)
         sized = entry.get("block_size") is not None
         self._block_tokens = entry.count("block_size", minimum=1) if sized else BLOCK_TOKENS
-        # Publishers differ on where a sub-agent's clock starts. A call before its own sub-agent settles it.
+        # Some publishers restart a sub-agent's clock. A call timed before its own sub-agent shows that.
         self._relative = any(
             inner.amount("t") < agent.amount("t") - _ROUNDING_S
             for agent in _subagents(entry)

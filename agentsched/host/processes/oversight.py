@@ -1,4 +1,4 @@
-"""The watch over a run's processes on one machine: their marks, their deaths and their memory."""
+"""Monitor a run's processes on one machine: assign marks, clean up after dead workers and guard memory."""
 
 import functools
 import itertools
@@ -22,32 +22,32 @@ from agentsched.host.processes import warden
 _RESERVE_SHARE = 0.05
 _RESERVE_BYTES = (64 << 20, 1 << 30)
 _FASTEST_BYTES_S = 4e9
-"""How fast calls are taken to fill memory, at most. The kernel stops what is faster."""
+"""The assumed top rate of memory growth. Faster growth is left to the kernel's OOM killer."""
 _PAUSE_S = (0.02, 0.5)
 
 _serials = itertools.count()
 
 
 def new_mark() -> int:
-    """For one worker and what it starts."""
+    """A new process mark, for one worker and its descendants."""
     return _marks(os.getpid())[next(_serials)]
 
 
 def fresh_marks() -> range:
-    """They are far above any real limit."""
+    """A random range of process marks, far above any real value of the resource limit that holds them."""
     first = 1 << 62 | secrets.randbits(34) << 28
     return range(first, first + (1 << 28))
 
 
 @functools.cache
 def _marks(pid: int) -> range:
-    """One driver's. A fork of the driver gets others."""
+    """The range of marks of the driver `pid`. A fork of the driver gets its own range."""
     return fresh_marks()
 
 
 @contextmanager
 def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
-    """No marked process outlives the block. If this process dies in it, nor do the folders.
+    """Kill all marked processes when the block ends. If this process dies in it, also remove `folders`.
 
     The marks are those of `new_mark`, or the ones that an actor gives as `in_actor`.
     """
@@ -56,7 +56,8 @@ def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
         [sys.executable, "-I", "-S", warden.__file__],
         [str(marks.start), str(marks.stop), *folders],
     )
-    # Ray kills an actor's children when it ends. A shell takes that blow, and the warden outlives it.
+    # Ray kills an actor's children when the actor ends. It kills this shell, and the warden under it
+    # survives.
     shielded = ["/bin/sh", "-c", f'{shlex.join(program)} $$ "$@"; :', "sh"]
     with subprocess.Popen(
         [*shielded, *rest] if in_actor else [*program, str(os.getpid()), *rest],
@@ -75,20 +76,24 @@ def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
 
 @dataclass(eq=False)
 class WatchedProcess:
-    """A worker. Only one with `idle_bytes`, which is what it held after its set-up, is killed for memory."""
+    """A monitored worker.
+
+    It can be killed for memory only if `idle_bytes`, its size after set-up, is known.
+    """
 
     pid: int
     mark: int
     idle_bytes: int | None = None
     outgrew_bytes: int | None = None
-    """By how much it had grown, if it was killed for that."""
+    """How much the worker had grown, if it was killed for using too much memory."""
 
 
 class _Watch:
-    """A thread, so that it acts even while an agent blocks the event loop.
+    """The monitor. It runs in a thread, so that it works even while an agent blocks the event loop.
 
-    It kills what a dead worker has left: a fork holds the worker's sockets open, so Ray would see no death.
-    It also stands in for Ray's memory monitor, which kills the newest calls and not the one that has grown.
+    It kills a dead worker's descendants, because a fork keeps the worker's sockets open and Ray would not
+    notice the death. It also replaces Ray's memory monitor, which kills the newest calls instead of the one
+    that has grown.
     """
 
     def __init__(self) -> None:
@@ -114,7 +119,7 @@ class _Watch:
                 if not psutil.pid_exists(ward.pid):
                     self._end(ward)
             spare_bytes = memory.available_bytes() - reserve_bytes
-            # A worker that would not even restore the reserve is not why memory is short.
+            # Spare a worker whose growth is too small to restore the reserve: it is not the cause.
             if spare_bytes < 0 and (growths := _growths(wards)):
                 ward, growth_bytes = max(growths.items(), key=lambda item: item[1])
                 if growth_bytes >= reserve_bytes:
@@ -139,13 +144,13 @@ watch = _Watch()
 
 
 def private_bytes(pid: int) -> int:
-    """The memory that it shares with nobody: a mapped index, for one, is left out."""
+    """A process's unshared memory. Shared pages, such as a memory-mapped index, are left out."""
     held = psutil.Process(pid).memory_info()
     return int(held.rss - getattr(held, "shared", 0))
 
 
 def _growths(wards: list[WatchedProcess]) -> dict[WatchedProcess, int]:
-    """With what they have started."""
+    """The memory growth of the workers, including their descendants."""
     held: Counter[int] = Counter()
     for pid, mark in warden.wearers({ward.mark for ward in wards}):
         with suppress(psutil.Error):

@@ -35,7 +35,7 @@ def mentions(process: psutil.Process, text: str) -> bool:
 
 
 def find(pid: int, created_s: float) -> psutil.Process | None:
-    """The process with this id, unless the id has passed to another."""
+    """The process with this id, or None if it is gone or the id has been reused."""
     with suppress(psutil.Error):
         if abs((process := psutil.Process(pid)).create_time() - created_s) < 0.005:
             return process
@@ -43,7 +43,7 @@ def find(pid: int, created_s: float) -> psutil.Process | None:
 
 
 def kill_group(pid: int, created_s: float) -> list[psutil.Process]:
-    """Kill the group of a worker, which may have died already. Returns its family, for `kill_all`."""
+    """Kill a worker's process group, even if the worker is dead. Returns its process tree, for `kill_all`."""
     process = find(pid, created_s)
     doomed = [] if process is None else family(process)
     if doomed or not psutil.pid_exists(pid):
@@ -53,14 +53,14 @@ def kill_group(pid: int, created_s: float) -> list[psutil.Process]:
 
 
 def await_exit(pid: int, created_s: float, patience_s: float = 1.0) -> None:
-    """Give a worker that Ray has been told to end the time to go."""
+    """Wait for a worker to exit after `ray.kill`."""
     deadline_s, process = time.monotonic() + patience_s, find(pid, created_s)
     while process is not None and alive(process) and time.monotonic() < deadline_s:
         time.sleep(0.005)
 
 
 def finish_off(doomed: Iterable[psutil.Process], mark: int) -> None:
-    """Return once these have stopped, and whatever else descends from the worker that has this mark."""
+    """Kill these processes and all others that have the worker's mark, and wait until they have stopped."""
     kill_all(doomed)
     warden.sweep({mark})
 

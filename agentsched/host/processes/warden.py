@@ -1,10 +1,10 @@
-"""Finds every process that descends from a worker, and, as a program, clears up after a driver that died.
+"""Mark and kill a worker's descendants. Run as a program, it cleans up after a driver that died.
 
-A process that forks twice and calls setsid is in nobody's tree and nobody's group, and it may clear its
-environment too. It does keep its resource limits. Linux has ignored the limit on file locks since 2.4.25, so
-a number in that limit marks a process and all that it will ever start. Elsewhere nothing is marked.
+A process that forks twice and calls setsid leaves its process tree and group, and may clear its environment
+too. It does keep its resource limits. Linux has ignored RLIMIT_LOCKS since 2.4.25, so a number stored in that
+limit (a "mark") identifies a process and all its descendants. On other systems nothing is marked.
 
-It imports nothing outside the standard library, so that the program is small.
+This file imports only the standard library, so that the program stays small.
 """
 
 import os
@@ -29,7 +29,7 @@ def wear(mark: int, pid: int = 0) -> None:
 
 
 def wearers(marks: Container[int]) -> Iterator[tuple[int, int]]:
-    """The id and the mark of each process that has one of these."""
+    """The (pid, mark) of each process whose mark is in `marks`."""
     if sys.platform == "linux":
         for pid in _pids():
             with suppress(OSError):
@@ -38,9 +38,12 @@ def wearers(marks: Container[int]) -> Iterator[tuple[int, int]]:
 
 
 def sweep(marks: Container[int]) -> None:
-    """Kill those processes, and any that they start meanwhile. Returns once all have stopped."""
+    """Kill the processes with these marks, and any that they start meanwhile.
+
+    Returns once all have stopped.
+    """
     deadline_s, clear = time.monotonic() + _PATIENCE_S, 0
-    # A process may fork and exit between our listing it and our look at it, so one clear pass is too few.
+    # A process may fork and exit between the listing and the check, so wait for two empty passes.
     while clear < 2 and time.monotonic() < deadline_s:
         if [pid for pid, _ in wearers(marks) if _kill(pid)]:
             clear = 0
@@ -54,7 +57,7 @@ def _pids() -> list[int]:
 
 
 def _kill(pid: int) -> bool:
-    """Whether it has yet to stop. A zombie has, unless it has other threads."""
+    """Send SIGKILL, and return whether the process still runs. A zombie with no other threads does not."""
     try:
         os.kill(pid, signal.SIGKILL)
         with open(f"/proc/{pid}/stat", "rb") as file:
@@ -65,12 +68,12 @@ def _kill(pid: int) -> bool:
 
 
 def main(driver: int, marks: range, folders: list[str]) -> None:
-    # If the driver is itself a tool's child, whatever kills that tool has to leave us to finish.
+    # Drop any inherited mark: if the driver is a tool's child, killing that tool must not kill this process.
     wear(resource.RLIM_INFINITY)
     # Standard input closes when the driver dies, unless a fork of the driver still holds the other end.
     while os.getppid() == driver and not select.select([0], [], [], 1.0)[0]:
         pass
-    # A process of Ray's that has only just begun has no mark yet, and still has its own command line.
+    # A Ray process that has just started has no mark yet, so find it by its command line.
     flags = {os.fsencode(f"--temp{dash}dir={folder}") for folder in folders for dash in "-_"}
     for pid in _pids():
         with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:

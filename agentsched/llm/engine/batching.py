@@ -2,7 +2,7 @@
 
 - Completions start in the order in which they came, when their prompt and `max_tokens` fit the KV budget.
   That room is reserved, so whatever has started can finish, and nothing overtakes a large one.
-  Under the rule `ttl` the order is the eviction_order's, and they also wait for other programs' pins.
+  Under the rule `ttl` `eviction_order` sets the order, and they also wait for other programs' pins.
 - A completion with no `max_tokens` reserves a little at a time, up to the context or the whole budget.
   When there is no more to be had, it is preempted: it waits at the head of the queue, and then prefills
   whatever it has lost.
@@ -87,17 +87,17 @@ class Engine:
 
     @property
     def kv_used(self) -> int:
-        """The tokens of the KV budget that running completions have reserved."""
+        """The KV tokens that running completions have reserved."""
         return self._store.held
 
     @property
     def resident(self) -> dict[int, int]:
-        """How many leading tokens of each completion are in the cache, whether it runs or has ended."""
+        """The number of leading tokens in the cache for each completion, running or ended."""
         return self._store.resident() | {id: extent.filled for id, (_, extent) in self._running.items()}
 
     @property
     def room(self) -> int:
-        """The KV tokens that one more completion could reserve now, as well as the first that waits."""
+        """The KV tokens that a new completion could reserve now, leaving room for the first waiting one."""
         first = self._first()
         if len(self._running) + (first is not None) >= self.info.max_seqs:
             return 0
@@ -144,11 +144,14 @@ class Engine:
         self._store.eviction_order.advise(at_s, advice)
 
     def forget(self) -> None:
-        """Drop what ended completions left, and all advice."""
+        """Clear the prefix cache and all eviction advice."""
         self._store.clear()
 
     def step(self, now_s: float = 0.0) -> EngineStep:
-        """Run one forward pass. An idle engine returns an empty step. Only advice needs the time."""
+        """Run one forward pass.
+
+        An idle engine returns an empty step. The time is used only for eviction advice.
+        """
         self._store.now_s = now_s
         with torch.inference_mode():
             kind, batch = self._choose()
@@ -244,7 +247,8 @@ class Engine:
     def _run(self, batch: _Batch, *, decode: bool) -> list[SequenceProgress]:
         try:
             logits = self._runner.forward(self._pool, [chunk for _, chunk in batch], decode=decode)
-        except (RuntimeError, MemoryError) as error:  # Out of memory, say. The next batch may well run.
+        # For example, out of memory. Only this batch fails; the next may succeed.
+        except (RuntimeError, MemoryError) as error:
             reason = f"the model failed: {first_line(error)}"
             return [SequenceProgress(c.id, c.output_tokens, error=reason) for c, _ in batch]
         peaks, largest = logits.max(dim=-1)

@@ -33,7 +33,7 @@ class Completion:
 
     @property
     def decodes(self) -> bool:
-        """Whether all of `tokens` but the last are in the cache, once it runs."""
+        """Whether its next step is a decode: all of `tokens` but the last are in the cache."""
         return self.prefilled or self.output_tokens > self.preempted_at
 
     @property
@@ -42,7 +42,7 @@ class Completion:
 
     @property
     def kv_tokens(self) -> int:
-        """The slots that it needs while it runs."""
+        """The KV slots that the completion needs while it runs."""
         return self.input_tokens + self.reserved_tokens
 
     def accept(self, token: int) -> SequenceProgress:

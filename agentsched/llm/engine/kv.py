@@ -63,7 +63,8 @@ class PromptCache:
 
     def tensors(self) -> list[list[torch.Tensor]]:
         kind = getattr(torch, self.dtype)
-        with warnings.catch_warnings(action="ignore"):  # Of read-only arrays, which are only read.
+        # torch warns about read-only arrays, but these are never written.
+        with warnings.catch_warnings(action="ignore"):
             return [[torch.from_numpy(part).view(kind) for part in layer] for layer in self.layers]
 
 
@@ -73,7 +74,7 @@ def affordable_tokens(shapes: Sequence[LayerShape], device: torch.device) -> int
         torch.cuda.empty_cache()
         budget_bytes = torch.cuda.mem_get_info(device)[0] * 3 // 4  # The rest is for activations.
     else:
-        budget_bytes = min(available_bytes() // 4, _CPU_BUDGET_BYTES)  # Tools live here too.
+        budget_bytes = min(available_bytes() // 4, _CPU_BUDGET_BYTES)  # Tool workers use this memory too.
     return int(budget_bytes // sum(shape.token_bytes for shape in shapes))
 
 
@@ -93,7 +94,7 @@ class KvPool:
         self._extents: list[Extent] = []  # in slot order
 
     def reserve(self, size: int) -> Extent:
-        """That many slots must be free. Neither this nor `grow` is to be called during a forward pass."""
+        """Reserve an extent. Enough slots must be free. Never call this or `grow` during a forward pass."""
         window = self._window(size)
         extent = Extent(self._compact(window, window.last), size)
         self._extents.insert(window.last, extent)
@@ -101,7 +102,7 @@ class KvPool:
         return extent
 
     def grow(self, extent: Extent, size: int) -> Extent:
-        """One of this size with the same contents, in its place or elsewhere, whichever moves less."""
+        """Enlarge an extent and keep its contents, in place or elsewhere, whichever moves fewer slots."""
         window = self._window(size - extent.size, extent)
         if window.moves > self._window(size).moves + extent.filled:
             self.copy(extent, larger := self.reserve(size), extent.filled)
@@ -127,7 +128,7 @@ class KvPool:
         target.filled = count
 
     def takes(self, cache: PromptCache) -> bool:
-        """Whether it was made by a model of this shape."""
+        """Whether a prompt cache comes from a model with this pool's shape."""
         count, size = len(cache.tokens) - 1, getattr(torch, cache.dtype).itemsize
         ours = [[(1, part.shape[1], count, part.shape[3] * size) for part in layer] for layer in self.layers]
         return ours == [[part.shape for part in layer] for layer in cache.layers]
@@ -150,7 +151,10 @@ class KvPool:
         return [start - end for start, end in zip(starts, ends, strict=True)]
 
     def _window(self, slots: int, after: Extent | None = None) -> _Window:
-        """The cheapest row of gaps with this many slots, and the lowest of those. It is to touch `after`."""
+        """The run of gaps with this many free slots that is cheapest to merge, then lowest.
+
+        It must touch `after`.
+        """
         free = [0, *accumulate(self._gaps())]
         filled = [0, *accumulate(extent.filled for extent in self._extents)]
         at = None if after is None else self._extents.index(after) + 1

@@ -48,7 +48,7 @@ def silenced() -> Iterator[None]:
 
 
 def load(folder: Path, device: torch.device, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
-    """The model and the tokenizer. An InputError says why not, in words that follow the model's name."""
+    """Load the model and the tokenizer. An `InputError`'s message is written to follow the model's name."""
     if not (folder / "config.json").is_file():
         raise InputError("its folder has no config.json")
     config = AutoConfig.from_pretrained(folder, **_LOCAL)
@@ -67,7 +67,7 @@ def load(folder: Path, device: torch.device, dtype: torch.dtype | None = None) -
 
 
 def context_tokens(config: Any) -> int | None:
-    """The longest sequence that the model computes the same way whatever else is in the batch."""
+    """The longest sequence whose result does not depend on the other sequences in the batch."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":

@@ -48,7 +48,7 @@ class Model:
     def read(
         self, prompt: Prompt, kv_tokens: int | None, tokens: Sequence[int] | None = None
     ) -> tuple[list[int], Params, bool]:
-        """Its tokens, unless given, its parameters, and whether it offers tools. Raises `LlmError`."""
+        """Return a prompt's tokens, its parameters and whether it offers tools. Raises `LlmError`."""
         if prompt.max_tokens is not None and (not is_whole(prompt.max_tokens) or prompt.max_tokens < 1):
             raise LlmError(f"max_tokens must be a whole number of at least 1, not {prompt.max_tokens!r}")
         params = parse_params(prompt.params)
@@ -78,7 +78,8 @@ class Model:
         pool = KvPool(self.runner.shapes, tokens, self.runner.device)
         chunk = Chunk([token % self.runner.vocabulary for token in range(tokens)], Extent(0, tokens))
         with torch.inference_mode():
-            self.runner.forward(pool, [chunk], decode=False).cpu()  # A GPU has not finished until then.
+            # A GPU runs asynchronously, so wait for the result.
+            self.runner.forward(pool, [chunk], decode=False).cpu()
         return tokens
 
 

@@ -49,7 +49,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class _Mask:
-    """Travels in the place of a mask, so that each layer gets the window that its model meant for it."""
+    """Passed in place of a mask, so that each layer gets the sliding window that its model set for it."""
 
     window: int | None
 

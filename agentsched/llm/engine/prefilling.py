@@ -1,7 +1,7 @@
-"""A prefill in one process for an engine in another.
+"""Prefill a prompt in one process for an engine in another.
 
-It leaves out the prompt's last token. The engine runs that one as it would any decode, so logits, sampling
-and seeds are its own affair, and only keys and values have to travel.
+The prompt's last token is left out. The engine runs it as an ordinary decode, so logits, sampling and seeds
+stay in the engine, and only keys and values are transferred.
 """
 
 from collections.abc import Sequence
@@ -42,11 +42,14 @@ class Prefiller:
         return self.take()
 
     def probe(self) -> float:
-        """Prefill a prompt of its own, and return the arithmetic that it took."""
+        """Prefill a synthetic prompt, and return the floating-point operations that it took."""
         return self._recipe.size.cpu_flops(self._model.probe(_PROBE_TOKENS))
 
     def begin(self, prompt: Prompt, most_bytes: float = float("inf")) -> int:
-        """Returns the prompt's tokens. Raises `LlmError`, in words that quote nothing of the prompt."""
+        """Start a prefill and return the prompt's tokens.
+
+        Raises `LlmError`, whose message never quotes the prompt.
+        """
         try:
             tokens, _, _ = self._model.read(prompt, self._recipe.kv_tokens)
         except LlmError as error:

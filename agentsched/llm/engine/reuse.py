@@ -1,7 +1,8 @@
-"""Keeps what ended completions computed, and starts new ones from the longest prefix that it has.
+"""The prefix cache: keep the KV of ended completions, and start new ones from the longest cached prefix.
 
-A sequence's slots are one run, so a prefix is not shared: a program's next turn takes its own cache over,
-and any other completion gets a copy. What is kept gives way to what runs, in the eviction_order's order.
+A sequence's slots are contiguous, so a prefix cannot be shared. A program's next turn takes over its own
+cache, and any other completion gets a copy. Cached KV is evicted for running completions, in the order that
+`eviction_order` gives.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,11 +16,11 @@ from agentsched.llm.engine.kv import Extent, KvPool
 from agentsched.llm.engine_steps import BLOCK_TOKENS
 
 _DEAREST_MOVE = 16
-"""Rather than move this many slots for each that it needs, it evicts more."""
+"""If compaction would move more than this many slots for each slot needed, evict more instead."""
 
 
 def blocks_of(tokens: Sequence[int]) -> list[int]:
-    """An id for each whole block, which stands for all the tokens up to its end."""
+    """A hash for each whole block, which covers all the tokens up to the block's end."""
     starts = range(0, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS)
     pieces = (tokens[start : start + BLOCK_TOKENS] for start in starts)
     return list(accumulate(pieces, lambda before, piece: hash((before, *piece)), initial=0))[1:]
@@ -35,7 +36,7 @@ class _Kept(CachedContext):
 
 
 class KvStore:
-    """`now_s` is whatever its owner last said. With `keeps` false, it is the pool and no more."""
+    """The KV pool with a prefix cache, which `keeps=False` turns off. The owner sets `now_s`."""
 
     def __init__(self, pool: KvPool, rule: KvRule, keeps: bool) -> None:
         self.eviction_order: EvictionOrder[_Kept] = shelf_for(rule)
@@ -52,11 +53,11 @@ class KvStore:
         self.eviction_order = shelf_for(self._rule)
 
     def resident(self) -> dict[int, int]:
-        """The tokens that are left of each ended completion."""
+        """The number of cached tokens of each ended completion."""
         return {kept.id: kept.tokens for kept in self.eviction_order}
 
     def start(self, completion: Completion, running: Iterable[tuple[Completion, Extent]]) -> Extent | None:
-        """Its slots, with `filled` at the tokens that were reused, or None if it has to wait."""
+        """Reserve a completion's slots, with `filled` set to the reused tokens. None if it has to wait."""
         size, program = completion.kv_tokens, completion.program
         pins = (kept.tokens for kept in self.eviction_order.pinned(self.now_s) if kept.program != program)
         if self.held + size + (sum(pins) if self.held else 0) > self._pool.tokens:
@@ -87,7 +88,7 @@ class KvStore:
         return extent
 
     def grow(self, extent: Extent, size: int) -> Extent | None:
-        """A running completion's slots at a larger size, or None if the others that run leave no room."""
+        """Enlarge a running completion's extent. None if the other running completions leave no room."""
         more = size - extent.size
         if self.held + more > self._pool.tokens:
             return None
@@ -107,7 +108,7 @@ class KvStore:
     def _longest(
         self, completion: Completion, running: Iterable[tuple[Completion, Extent]]
     ) -> tuple[int, Extent | None, _Kept | None]:
-        """Of two that are equally long, the program's own, since that needs no copy."""
+        """The longest cached prefix. A tie goes to the program's own cache, which needs no copy."""
         best: tuple[int, Extent | None, _Kept | None] = 0, None, None
         for kept in self.eviction_order:
             count = _common(completion, kept.sequence, kept.blocks, kept.tokens, best[0])
@@ -130,7 +131,7 @@ class KvStore:
         self._pool.shrink(kept.extent, count)
 
     def _trim(self, kept: _Kept, tokens: int) -> None:
-        """Evict this many from its end, or all of it if no number is called for."""
+        """Evict `tokens` from the end of a cached sequence, or all of it if `tokens` is not positive."""
         if 0 < tokens < kept.tokens:
             kept.tokens -= tokens
             self._pool.shrink(kept.extent, kept.tokens)
@@ -140,17 +141,18 @@ class KvStore:
 
 
 def _carries_on(completion: Completion, kept: _Kept) -> bool:
-    """With less than half in common, it is another conversation that opens alike."""
+    """Whether a prompt continues a cached conversation. Less than half in common is only a shared opening."""
     return 2 * _common(completion, kept.sequence, kept.blocks, kept.tokens) >= kept.tokens
 
 
 def _common(
     completion: Completion, tokens: list[int], blocks: Sequence[int], filled: int, at_least: int = 0
 ) -> int:
-    """The leading tokens of its prompt that another sequence has computed. Below `at_least`, it may say 0."""
+    """The length of the prefix shared with a cached sequence. It may return 0 for less than `at_least`."""
     ours, most = completion.tokens, min(len(completion.tokens), filled)
     count = min(most, shared(completion.blocks, blocks) * BLOCK_TOKENS)
-    if count + BLOCK_TOKENS < at_least or ours[:count] != tokens[:count]:  # The second is a hash's collision.
+    # The second case is a hash collision.
+    if count + BLOCK_TOKENS < at_least or ours[:count] != tokens[:count]:
         return 0
     while count < most and ours[count] == tokens[count]:
         count += 1

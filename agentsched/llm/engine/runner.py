@@ -1,4 +1,4 @@
-"""Runs a transformers model over chunks of several sequences, and proves at load that it can."""
+"""Run a transformers model over chunks of several sequences, and verify at load that this is correct."""
 
 import inspect
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from agentsched.llm.engine.packed import Chunk, Kernel, PackedAttention
 
 
 class Runner:
-    """Takes the model over: its attention works only through `forward` from then on."""
+    """Takes control of the model: afterwards its attention works only through `forward`."""
 
     def __init__(self, model: Any, own_kernel: bool) -> None:
         self.device: torch.device = model.device
@@ -71,7 +71,7 @@ class Runner:
         return (logits if self._keeps_logits else logits[rows]).float()
 
     def _layer_shapes(self) -> list[LayerShape]:
-        """What each attention call stores. Configurations name these sizes in too many ways to read them."""
+        """The KV shape of each layer, from a forward pass: configurations name it in many ways."""
         if self._model.config._attn_implementation != packed.IMPLEMENTATION:
             raise InputError("its layers do not use transformers' attention interface")
         shapes = []
@@ -86,7 +86,7 @@ class Runner:
         return shapes
 
     def _check_against(self, prompts: list[list[int]], expected: torch.Tensor) -> None:
-        """Catch what no list of features can: any other way in which a model mixes or counts its tokens."""
+        """Compare with the model's own output, to catch any unsupported way of mixing or counting tokens."""
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
         if not (self.rehearse(prompts) - expected).norm() <= tolerance * expected.norm():
             raise InputError("its logits change when it is batched; it may have state outside attention")

@@ -35,7 +35,7 @@ def encode(
 
 def _render(tokenizer: Any, turns: list[Message], tools: list[dict[str, Any]]) -> str:
     template = tokenizer.get_chat_template(tools=tools or None) if tokenizer.chat_template else ""
-    # A template drops what it does not know, so that goes in as text.
+    # A template drops content that it does not know, so such content is passed as text.
     if "tool_calls" not in template:
         turns = [_with_calls_as_text(turn) for turn in turns]
     if tools and "tools" not in template:
@@ -97,6 +97,6 @@ def _is_text_part(part: object) -> bool:
 def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        with suppress(ValueError):  # The model may have written them wrongly, and should see what it wrote.
+        with suppress(ValueError):  # The model may have written invalid JSON, and should see what it wrote.
             arguments = json.loads(arguments)
     return {**function, "arguments": arguments}

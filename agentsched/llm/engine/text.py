@@ -1,4 +1,4 @@
-"""Turns output tokens into pieces of text that never have to be taken back."""
+"""Incremental detokenization: turn output tokens into pieces of text that are final."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def hidden_tokens(tokenizer: Any) -> frozenset[int]:
 
 
 class TextStream:
-    """Holds back part of a character, what may begin a stop string, and with `tools` all from a call on."""
+    """Holds back incomplete characters, possible starts of stop strings, and with `tools` any tool call."""
 
     def __init__(self, tokenizer: Any, hidden: frozenset[int], stop: Sequence[str], tools: bool) -> None:
         self.text = ""  # what has been given out

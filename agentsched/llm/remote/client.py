@@ -79,7 +79,7 @@ class HttpLlm:
         self._nonce: str | None = None
 
     async def open(self) -> None:
-        """One replica that answers is enough, but none may refuse the key or lack the model."""
+        """Connect. One responding replica is enough, but none may reject the key or lack the model."""
         unchecked = [replica for replica in self._replicas if not replica.checked]
         faults = await asyncio.gather(*map(self._check, unchecked), return_exceptions=True)
         for replica, fault in zip(unchecked, faults, strict=True):
@@ -213,7 +213,10 @@ class HttpLlm:
         return self._model is not None or not (fault.transient or lacks_key)
 
     async def _answers_to(self, replica: ServerReplica, model: str) -> bool:
-        """Servers take names that they do not list, such as Ollama's without ":latest". One token tells."""
+        """Test a model name with a one-token call.
+
+        Servers accept unlisted names, such as Ollama's without a tag.
+        """
         prompt = Prompt([{"role": "user", "content": "Hi"}], 1)
         try:
             assembly = await self._exchange(replica, prompt, model)
@@ -225,7 +228,10 @@ class HttpLlm:
         return True
 
     def _model_for(self, prompt: Prompt, replica: ServerReplica) -> str:
-        """Calls name their models for the first server, so a fallback heeds only those that it lists."""
+        """The model to request.
+
+        Calls name the first server's models, so a fallback uses only those it lists.
+        """
         unknown = self._is_fallback and prompt.model not in replica.models
         model = (self._model or prompt.model) if unknown else (prompt.model or self._model)
         if model is None:
@@ -251,7 +257,8 @@ class HttpLlm:
             try:
                 await replica.connection.stream(body, prompt.headers, assembly, on_piece, self._stall_s)
             except BadStatus as fault:
-                # A validation error that quotes the whole request says nothing against these fields.
+                # A validation error that quotes the whole request mentions these fields without rejecting
+                # them.
                 if fault.status not in (400, 422) or "include_usage" in str(fault):
                     raise
                 if refused := {name for name in _DISPENSABLE if name in fields and name in str(fault)}:

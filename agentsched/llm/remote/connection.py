@@ -32,7 +32,7 @@ _LOOK_UP_S = 15.0
 _KEEP_ALIVE_S = 3.0
 """Under uvicorn's 5 s, so that a call is not sent on a connection that the server is just closing."""
 _AFTER_FINISH_S = 2.0
-"""How long a whole reply waits for its token counts and the end of the body."""
+"""How long a complete reply waits for its token counts and the end of the body."""
 _MAX_BODY_BYTES = 8 << 20
 _POSTING = {"content-type": "application/json", "accept-encoding": "identity"}
 """A compressing proxy would hold tokens back."""
@@ -53,7 +53,7 @@ class BadStatus(Fault):
 
 
 class NoList(Fault):
-    """/models has answered with something else."""
+    """The response of /models is not a list of models."""
 
 
 class Connection:
@@ -166,7 +166,7 @@ def _new_session() -> "aiohttp.ClientSession":
     import aiohttp
 
     class Connector(aiohttp.TCPConnector):
-        """aiohttp's own limit on connecting would count the time in which the event loop was blocked."""
+        """Has its own connect timeout: aiohttp's would count time in which the event loop was blocked."""
 
         async def connect(self, *args: Any, **kwargs: Any) -> Any:
             async with time_limit(_CONNECT_S, TimeoutError):
@@ -195,7 +195,7 @@ async def _read_all(response: "aiohttp.ClientResponse") -> bytes:
 
 
 def _cause(error: BaseException) -> str:
-    """The library's own text often repeats the URL, so it is the last resort."""
+    """The cause of an error. The library's own message often includes the URL, so it is the last resort."""
     error = getattr(error, "os_error", error)
     if isinstance(error, TimeoutError):
         return f"no connection in {_CONNECT_S:g} s"

@@ -1,4 +1,4 @@
-"""A server's URL, split into what may be shown and what may not. No message here repeats a URL."""
+"""Parse a server's URL into its printable part and its credentials. No error message here includes a URL."""
 
 import base64
 import ipaddress
@@ -37,7 +37,7 @@ class Endpoint:
         return f"{self.root}/metrics{self.query}"
 
     def proxy(self) -> str | None:
-        """The proxy that the environment names for this host. A proxy's loopback is not ours."""
+        """The proxy that the environment sets for this host. Loopback addresses are never proxied."""
         import urllib.request
 
         if _is_loopback(self.host) or urllib.request.proxy_bypass(urlsplit(self.root).netloc):

@@ -91,7 +91,7 @@ class FallbackLlm:
             self._route_waiting()
 
     def pressure(self) -> LlmLoad:
-        """The first back end's. While that is down, its last figures must not hold calls back."""
+        """The first back end's load. While it is down, its stale figures must not hold calls back."""
         return LlmLoad() if self._switch.down else self._first.pressure()
 
     def gpu_busy_s(self) -> float | None:
@@ -154,7 +154,7 @@ class FallbackLlm:
             self._taken += bool(meter.marks)
 
     def _for_second(self, prompt: Prompt) -> Prompt:
-        """Without the first server's model and credentials: the fallback may belong to someone else."""
+        """The prompt without the first server's model and credentials, which the fallback must not see."""
         second = self._second.settings()
         replaced = second["llm"] == "local" or (
             second["model"] and prompt.model == self._first.settings().get("model")
@@ -183,7 +183,7 @@ class FallbackLlm:
             if not routed.done():
                 route = self._switch.route(self._clock.now_s(), id)
                 if route == "wait":
-                    # A probe falls due even if nothing else happens.
+                    # Wake up when the next probe is due, even if nothing else happens.
                     self._timer = routed.get_loop().call_later(self._switch.probe_s, self._route_waiting)
                     return
                 routed.set_result(route)

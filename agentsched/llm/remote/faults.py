@@ -12,7 +12,7 @@ from agentsched.llm.backend import TryAgain
 TRANSIENT = (408, 409, 429, *range(500, 600))
 """The statuses that OpenAI's own client retries."""
 OUTAGES = (408, 429, 502, 503, 504)
-"""Those that say nothing against the call itself. Gateways send 502 and 504 while a server restarts."""
+"""Statuses that blame the server, not the call. Gateways send 502 and 504 while a server restarts."""
 
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
@@ -56,11 +56,11 @@ class CallFailed(LlmError):
 
 
 class CallFailedForNow(CallFailed, TryAgain):
-    """The same, while the call has tries left."""
+    """Like `CallFailed`, but the call has retries left."""
 
 
 def backoff_s(attempt: int, draw: float) -> float:
-    """`draw`, from 0 to 1, spreads out the calls that failed together."""
+    """The wait before a retry. `draw`, from 0 to 1, is jitter that spreads out calls that failed together."""
     return min(_FIRST_BACKOFF_S * 2.0 ** min(attempt, 16), _MAX_BACKOFF_S) * (1 + draw) / 2
 
 

@@ -62,7 +62,7 @@ def _labelled(metrics: str, names: str) -> list[tuple[dict[str, str], float]]:
 
 
 def _whole(text: str | None) -> int:
-    """0 for "None", which vLLM has given for a size that it did not know."""
+    """Parse a size. 0 for "None", which vLLM reports for an unknown size."""
     return int(text) if text and text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS else 0
 
 

@@ -1,4 +1,4 @@
-"""Which key each server gets. No message here repeats a key."""
+"""Choose the API key for each server. No error message here includes a key."""
 
 import os
 import re
@@ -22,7 +22,7 @@ class Key:
 
 
 def key_for(endpoint: Endpoint, option: str, variable: str | None, default: str | None = None) -> Key | None:
-    """The key in `variable`, which has to be set, or else in `default`, or else OpenAI's where it belongs."""
+    """The key in `variable`, which must be set; else in `default`; else OpenAI's, if meant for this URL."""
     if variable is not None:
         if value := _read(variable):
             return Key(value, variable)

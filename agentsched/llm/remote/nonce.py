@@ -1,4 +1,4 @@
-"""A leading number that keeps one run's prompts from hitting what another left in a server's prefix cache."""
+"""A number put before each prompt, so that a run gets no prefix-cache hits from another run's prompts."""
 
 import dataclasses
 import secrets

@@ -9,7 +9,7 @@ from agentsched.llm.remote.faults import Fault
 from agentsched.llm.remote.replicas import ServerReplica
 
 _LONGEST_PAUSE = 64
-"""In polls. Gauges can appear late, so a server that has shown none is still asked, but ever less often."""
+"""The longest back-off, in polls. Gauges can appear late, so a server with none is still polled, rarely."""
 
 
 class Poller:
@@ -69,6 +69,6 @@ def _total(replicas: Sequence[ServerReplica]) -> LlmLoad:
         return LlmLoad(waiting, sum(usages) / len(usages) if usages else None)
     size = sum(tokens for _, tokens in sized)
     usage = sum(share * tokens for share, tokens in sized) / size if usages else None
-    # A replica that is up and does not tell is taken to be like the others.
+    # A live replica with no gauges is assumed to have the same load as the others.
     up = max(len(sized), sum(replica.healthy for replica in replicas))
     return LlmLoad(waiting, usage, size * up // len(sized))

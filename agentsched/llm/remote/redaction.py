@@ -15,17 +15,23 @@ class Redactor:
         self._initials = {secret[0] for secret in self._secrets.long}
 
     def reply(self, text: str) -> str:
-        """A short key, such as the placeholder "EMPTY", stays: a model may have reason to write the word."""
+        """Redact a reply.
+
+        A short key, such as the placeholder "EMPTY", is kept: it may be an ordinary word.
+        """
         return self._secrets.hide_long(text)
 
     def message(self, text: str) -> str:
-        """One line for an error. It is shortened last, or half a key could be left."""
+        """Redact an error message to one line.
+
+        It is shortened after redaction, or half a key could remain.
+        """
         text = hide(self._secrets.hide(text))
         text = "".join(filter(str.isprintable, " ".join(text.split())))
         return text if len(text) <= _MESSAGE_CHARS else f"{text[:_MESSAGE_CHARS]}..."
 
     def split(self, text: str) -> tuple[str, str]:
-        """For a stream: what is safe to pass on, and the end that the next piece could make a secret."""
+        """Split streamed text into a part that is safe to pass on, and a tail that may begin a secret."""
         if not (long := self._secrets.long):
             return text, ""
         text = self.reply(text)

@@ -26,7 +26,7 @@ class Relay:
         self._redactor = redactor
         self._replica = replica
         self._held: dict[str, str] = {}
-        """The end of each field that its next piece could make a key."""
+        """The held-back tail of each field, which may be the start of a key."""
         self._trial = not replica.healthy
         replica.trials += self._trial
 

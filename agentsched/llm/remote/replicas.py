@@ -10,9 +10,12 @@ from agentsched.llm.remote.endpoint import Endpoint
 from agentsched.llm.remote.gauges import ServerLoad
 
 REST_S = 2.0
-"""How long a replica that failed is left alone, unless it names a time itself."""
+"""How long a failed replica gets no calls, unless it sends a Retry-After."""
 STRIKES = 3
-"""A replica rests once this many requests in a row fail there. One alone may be the cause of its own 500."""
+"""A replica is paused after this many requests fail there in a row.
+
+A single 500 may be the request's fault.
+"""
 
 
 @dataclass(eq=False)
@@ -40,7 +43,10 @@ class ServerReplica:
 
     @property
     def fullness(self) -> float:
-        """Of its KV cache or of a GPU-sized batch. If it reports only a queue, any queue is full."""
+        """The share of its KV cache or of a GPU-sized batch in use.
+
+        If it reports only a queue, any queue is full.
+        """
         load = self.load or ServerLoad()
         return max(
             self.outstanding / N_MAX, float(bool(load.waiting)) if load.kv_usage is None else load.kv_usage
@@ -63,7 +69,10 @@ def choose(
 
 
 def _least_busy(replicas: Sequence[ServerReplica], now_s: float) -> ServerReplica:
-    """The fewest outstanding calls, then the fewest calls so far. One that has rested gets a single trial."""
+    """The replica with the fewest outstanding calls, then the fewest so far.
+
+    After a pause it gets one call.
+    """
     ready = [
         replica
         for replica in replicas

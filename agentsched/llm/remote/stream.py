@@ -11,7 +11,7 @@ from agentsched.llm.remote.faults import TRANSIENT, Fault, explain, reason_in
 _MAX_EVENT_BYTES = 16 << 20
 _UNFINISHED = ("abort", "error")
 _STREAMED_FIELDS = (*REASONING_FIELDS, "refusal")
-"""The texts of a message, other than its content, that come in pieces."""
+"""The text fields of a message, other than its content, that are streamed in pieces."""
 
 
 @dataclass(slots=True)
@@ -203,7 +203,7 @@ class Assembly:
 
 
 def _text_of(content: Any) -> str:
-    """Of a string, or of a list of typed parts."""
+    """The text of a string, or of a list of typed parts."""
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content)
     if content and not isinstance(content, str):
@@ -216,7 +216,7 @@ def _without(fields: Mapping[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _merge(whole: dict[str, Any], part: Mapping[str, Any]) -> None:
-    """Lists, such as those of logprobs, grow from chunk to chunk. Of any other value the last one holds."""
+    """Merge a chunk's fields. Lists, such as logprobs, are extended. For other values the last one wins."""
     for name, value in part.items():
         known = whole.get(name)
         if isinstance(known, list) and isinstance(value, list):

@@ -1,4 +1,4 @@
-"""When work leaves a first resource for a second one, and when it returns. No clock: callers pass the time.
+"""Fail over from a first resource to a second one, and back. No clock: callers pass the time.
 
 1. Work is diverted once the first resource fails, or a call has queued there for over `after_s`,
    whether or not it is still queueing.
@@ -23,7 +23,7 @@ class Switch:
         self.diverted = False
         self.down = False
         self.diversions = 0
-        self._queueing: dict[Hashable, float] = {}  # Since when, oldest first.
+        self._queueing: dict[Hashable, float] = {}  # When each call began to queue, oldest first.
         self._on_second: set[Hashable] = set()
         self._probe: Hashable | None = None
         self._probe_at_s = 0.0
@@ -31,7 +31,10 @@ class Switch:
         self._second_rests_until_s = float("-inf")
 
     def route(self, now_s: float, call: Hashable) -> Route:
-        """Where `call` goes. Unless it has to wait and ask again, it is there until `left`."""
+        """Choose the resource for `call`.
+
+        Unless it has to wait and ask again, it counts there until `left`.
+        """
         if now_s - next(iter(self._queueing.values()), now_s) > self.after_s:
             self._divert(now_s)
         if self.diverted:
@@ -46,7 +49,7 @@ class Switch:
         return "first"
 
     def move(self, now_s: float, call: Hashable) -> bool:
-        """Give the second resource this one call, which the first has failed, if it has room."""
+        """Move one call that failed on the first resource to the second, if that has room."""
         if len(self._on_second) >= self.cap or now_s < self._second_rests_until_s:
             return False
         self._queueing.pop(call, None)
@@ -63,11 +66,15 @@ class Switch:
             self._divert(now_s)
         elif self.diverted and now_s - since_s <= self.after_s / 2 and now_s >= self._return_at_s:
             self.diverted = self.down = False
-            # Calls that this one overtook are stuck for reasons of their own, and would divert work again.
+            # Forget the calls that this one overtook: they are stuck for other reasons, and would divert work
+            # again.
             self._queueing = {other: at_s for other, at_s in self._queueing.items() if at_s >= since_s}
 
     def left(self, now_s: float, call: Hashable) -> None:
-        """`call` has ended, in whatever way. One that gave up after a long wait is a sign of a queue too."""
+        """`call` has ended, in any way.
+
+        A call that gave up after a long wait also counts as a sign of queueing.
+        """
         self._on_second.discard(call)
         if now_s - self._queueing.pop(call, now_s) > self.after_s:
             self._divert(now_s)
@@ -79,7 +86,7 @@ class Switch:
         self._probe_at_s = max(self._probe_at_s, now_s + max(self.probe_s, retry_after_s))
 
     def second_failed(self, now_s: float, retry_after_s: float = 0.0) -> None:
-        """For a while, a first resource that is merely slow is the better one."""
+        """The second resource has failed. For a while, prefer the first even if it is slow."""
         self._second_rests_until_s = now_s + max(self.probe_s, retry_after_s)
 
     def _divert(self, now_s: float) -> None:

@@ -1,6 +1,6 @@
 """Time limits and a clock that leave out the time in which the event loop was blocked.
 
-An agent that blocks the loop keeps the client from reading, and that is no silence of the server's.
+An agent that blocks the loop keeps the client from reading, which must not count as a server timeout.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ _CLOCK_TICK_S = 0.1
 
 
 class Countdown:
-    """Expires `timeout` after a number of timer ticks. However long a block is, it costs one tick."""
+    """Expires `timeout` after a number of timer ticks. A blocked event loop costs one tick, however long."""
 
     def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
         self._timeout = timeout
@@ -59,7 +59,10 @@ async def time_limit(seconds: float, error: Callable[[], Exception]) -> AsyncIte
 
 
 class UnblockedClock:
-    """`time.monotonic` less `blocked_s`. It sees blocks from a call of `watch`, for as long as `needed`."""
+    """`time.monotonic` minus `blocked_s`.
+
+    It detects blocking from a call of `watch`, while `needed` is true.
+    """
 
     def __init__(self, needed: Callable[[], object]) -> None:
         self.blocked_s = 0.0
