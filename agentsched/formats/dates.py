@@ -76,7 +76,7 @@ def _parse(text: str, day_first: bool) -> datetime:
     numeric = _DAY_OR_MONTH_FIRST.search(text)
     # dateutil would read GMT+2 as two hours behind GMT, and 2024/2/1 with `dayfirst` as 2 January.
     text, dayfirst = _UTC_BEFORE_OFFSET.sub("", text), day_first and numeric is not None
-    moment = parser.parse(text, dayfirst=dayfirst, default=datetime.min, tzinfos=_offset_s)
+    moment: datetime = parser.parse(text, dayfirst=dayfirst, default=datetime.min, tzinfos=_offset_s)
     # `dayfirst` is only a preference: dateutil swaps day and month where it has to.
     if moment.year == 1 or (numeric and int(numeric[1]) != (moment.day if day_first else moment.month)):
         raise ValueError(text)

@@ -29,7 +29,7 @@ _ALIASES = {
 _SHORTEST_S, _LONGEST_S = 1e-6, 1e6
 
 
-class Point(NamedTuple):
+class SweepPoint(NamedTuple):
     """The means over a closed loop of `concurrency` clients."""
 
     concurrency: int
@@ -39,7 +39,7 @@ class Point(NamedTuple):
     tpot_s: float
 
 
-class Timing(NamedTuple):
+class RequestTiming(NamedTuple):
     """One request. `scheduled_s` is when the engine took it up, if that is known."""
 
     input_tokens: int
@@ -63,10 +63,10 @@ class Timing(NamedTuple):
         return decode_s / (self.output_tokens - 1) if self.output_tokens > 1 and decode_s > 0 else None
 
 
-class Run(NamedTuple):
+class MeasuredRun(NamedTuple):
     """Requests in order of arrival. With `clients`, each was sent as soon as one of that many was free."""
 
-    requests: Sequence[Timing]
+    requests: Sequence[RequestTiming]
     clients: int | None = None
 
 
@@ -78,8 +78,8 @@ class Series:
     """
 
     labels: Mapping[str, str]
-    points: list[Point] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    points: list[SweepPoint] = field(default_factory=list)
+    runs: list[MeasuredRun] = field(default_factory=list)
     limits: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -137,14 +137,14 @@ def _from_sweep(table: Table) -> list[Series]:
         labels["tp"] = [re.sub(r"[.,]0+$", "", cell) for cell in labels["tp"]]
     parts = []
     for row, values in enumerate(zip(*counts, *times_s, strict=True)):
-        point = Point(*values)
+        point = SweepPoint(*values)
         if cause := _fault(point):
             raise table.error(row, cause)
         parts.append(Series({name: labels[name][row] for name in labels}, [point], notes=[*table.notes]))
     return parts
 
 
-def _fault(point: Point) -> str | None:
+def _fault(point: SweepPoint) -> str | None:
     if point.output_tokens < 2:
         return "a time per output token needs at least 2 output tokens"
     if point.concurrency > MAX_CLIENTS or point.input_tokens + point.output_tokens > MAX_TOKENS:
@@ -158,14 +158,14 @@ def _fault(point: Point) -> str | None:
 
 def _from_log(path: Path, log: request_log.RequestLog) -> Series:
     requests = [
-        Timing(*row[:3], row.first_token_s, row.last_token_s, row.scheduled_s)
+        RequestTiming(*row[:3], row.first_token_s, row.last_token_s, row.scheduled_s)
         for row in log.requests
         if row.first_token_s is not None and row.last_token_s is not None and min(row[:2]) > 0
     ]
     if not requests:
         raise InputError(f"{path} has no request with tokens, first_token_ts and last_token_ts")
     series = _from_meta(path)
-    series.runs.append(Run(requests))
+    series.runs.append(MeasuredRun(requests))
     series.notes += log.notes
     if missing := len(log.requests) - len(requests):
         series.notes.append(f"Left out {missing} request(s) of {path.name} with no tokens or no token times.")
@@ -218,7 +218,7 @@ def _from_vllm(result: Entry) -> Series:
             raise result.error("duration must be above 0")
         others = (completed - 1) * (ttft_s + tpot_s * (outputs - 1)) / duration_s
         concurrency = round(min(1 + others, cap or completed, completed))
-    point = Point(concurrency, max(1, inputs), outputs, ttft_s, tpot_s)
+    point = SweepPoint(concurrency, max(1, inputs), outputs, ttft_s, tpot_s)
     if cause := _fault(point):
         raise result.error(cause)
     series.points.append(point)
@@ -229,7 +229,7 @@ def _from_vllm(result: Entry) -> Series:
     return series
 
 
-def _detailed_run(result: Entry, clients: int | None) -> Run:
+def _detailed_run(result: Entry, clients: int | None) -> MeasuredRun:
     names = ["input_lens", "output_lens", "ttfts", "itls"]
     names += [name for name in ("start_times", "errors") if result.get(name) is not None]
     columns = [result.get(name) for name in names]
@@ -249,11 +249,11 @@ def _detailed_run(result: Entry, clients: int | None) -> Run:
         start_s = row.amount("start_times") if "start_times" in names else free_s[0]
         first_s = start_s + row.amount("ttfts")
         lengths = row.count("input_lens", minimum=1), row.count("output_lens")
-        requests.append(Timing(*lengths, start_s, first_s, first_s + sum(gaps_s)))
+        requests.append(RequestTiming(*lengths, start_s, first_s, first_s + sum(gaps_s)))
         heapq.heapreplace(free_s, requests[-1].last_token_s)
     if not requests:
         raise result.error("every request of this benchmark failed")
-    return Run(sorted(requests, key=lambda request: request.arrival_s), clients)
+    return MeasuredRun(sorted(requests, key=lambda request: request.arrival_s), clients)
 
 
 def _optional_count(entry: Entry, name: str) -> int | None:

@@ -13,7 +13,7 @@ _VECTOR_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Cache:
+class CpuCache:
     """One cache of a CPU, which is `shared_by` this many CPUs."""
 
     name: str
@@ -32,7 +32,7 @@ def vector_flags(root: Path) -> list[str] | None:
     return None if flags is None else [flag for flag in _VECTOR_FLAGS if flag in flags.split()]
 
 
-def caches(root: Path, cpu: int) -> list[Cache]:
+def caches(root: Path, cpu: int) -> list[CpuCache]:
     """The CPU's data and unified caches, L1 first."""
     found = []
     for folder in (root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):
@@ -42,7 +42,7 @@ def caches(root: Path, cpu: int) -> list[Cache]:
         if level and kind != "Instruction" and digits.isdecimal():
             shared_by = len(cpu_list(folder / "shared_cpu_list")) or None
             name = f"L{level}" + "d" * (kind == "Data")
-            found.append(Cache(name, int(digits) * _UNITS.get(size[-1], 1), shared_by))
+            found.append(CpuCache(name, int(digits) * _UNITS.get(size[-1], 1), shared_by))
     return sorted(found, key=lambda cache: cache.name)
 
 

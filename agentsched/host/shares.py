@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 
 
 @dataclass(frozen=True)
-class Claim:
+class CoreClaim:
     """One tenant's claim. `cpus` is a bit mask of its CPUs, and `cores` is what it would use if alone.
 
     `quotas` gives the cores of each control group above it that has a quota.
@@ -29,7 +29,7 @@ class _Limit:
     left: int
 
 
-def divide(claims: Sequence[Claim]) -> list[int]:
+def divide(claims: Sequence[CoreClaim]) -> list[int]:
     """Max-min fair core budgets: demands are met first, then spare cores are shared.
 
     Earlier claims win ties.
@@ -52,7 +52,7 @@ def divide(claims: Sequence[Claim]) -> list[int]:
     return budgets
 
 
-def _limits(claims: Sequence[Claim]) -> Iterator[_Limit]:
+def _limits(claims: Sequence[CoreClaim]) -> Iterator[_Limit]:
     """The core limit of each CPU set and quota. A reservation counts only if all its tenants make it."""
     for cpus in _cpu_sets(claims):
         members = [tenant for tenant, claim in enumerate(claims) if not claim.cpus & ~cpus]
@@ -63,7 +63,7 @@ def _limits(claims: Sequence[Claim]) -> Iterator[_Limit]:
         yield _Limit(members, cores - min(claims[tenant].reserved for tenant in members))
 
 
-def _cpu_sets(claims: Sequence[Claim]) -> set[int]:
+def _cpu_sets(claims: Sequence[CoreClaim]) -> set[int]:
     """The CPU sets to limit: each tenant's, each overlapping pair's, and each chain of overlaps'."""
     own = {claim.cpus for claim in claims}
     chains: list[int] = []

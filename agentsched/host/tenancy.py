@@ -20,7 +20,7 @@ from pathlib import Path
 
 from agentsched.host import cgroups
 from agentsched.host.cores import cpu_quotas
-from agentsched.host.shares import Claim, divide
+from agentsched.host.shares import CoreClaim, divide
 
 FOLDER_VARIABLE = "AGENTSCHED_TENANTS"
 _FORMAT = 1
@@ -59,7 +59,7 @@ class Tenancy:
         """Publish this tenant's demand, and return its budget: between one core and all of its cores."""
         if self._closed:
             return self._cores
-        own = Claim(self._cpus, self._cores, max(0, min(demand, self._cores)), self._quotas)
+        own = CoreClaim(self._cpus, self._cores, max(0, min(demand, self._cores)), self._quotas)
         try:
             self._publish(own)
             claims = {self._name: own} | self._others()
@@ -95,7 +95,7 @@ class Tenancy:
         if file is not None:
             os.close(file)
 
-    def _publish(self, claim: Claim) -> None:
+    def _publish(self, claim: CoreClaim) -> None:
         # The file was deleted, for example by a cleaner of temporary files.
         if self._file is not None and not os.fstat(self._file).st_nlink:
             self._let_go()
@@ -105,7 +105,7 @@ class Tenancy:
             os.pwrite(self._file, self._record(claim), 0)
         self._published = claim.demand
 
-    def _join(self, claim: Claim) -> int:
+    def _join(self, claim: CoreClaim) -> int:
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         if not self._chosen:  # Another user could have created a folder of that name first.
             found = os.lstat(self._folder)
@@ -124,7 +124,7 @@ class Tenancy:
             raise
         return file
 
-    def _record(self, claim: Claim) -> bytes:
+    def _record(self, claim: CoreClaim) -> bytes:
         """The file's content.
 
         Only the fixed-width demand changes, so a reader never sees a partial record.
@@ -139,7 +139,7 @@ class Tenancy:
         }
         return json.dumps(record).encode()
 
-    def _others(self) -> dict[str, Claim]:
+    def _others(self) -> dict[str, CoreClaim]:
         claims = {}
         for name in os.listdir(self._folder):
             if name.endswith(_SUFFIX) and name != self._name:
@@ -149,7 +149,7 @@ class Tenancy:
                         claims[name] = claim
         return claims
 
-    def _read(self, path: str) -> Claim | None:
+    def _read(self, path: str) -> CoreClaim | None:
         file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -163,7 +163,7 @@ class Tenancy:
         if (record["format"], record["host"]) != (_FORMAT, self._host):
             return None
         quotas = {group: int(cores) for group, cores in record["quotas"].items()}
-        claim = Claim(int(record["cpus"], 16), int(record["cores"]), int(record["demand"]), quotas)
+        claim = CoreClaim(int(record["cpus"], 16), int(record["cores"]), int(record["demand"]), quotas)
         return claim if claim.cpus > 0 else None
 
 

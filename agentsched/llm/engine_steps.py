@@ -39,7 +39,7 @@ class SequenceProgress:
 
 
 @dataclass(frozen=True)
-class Begun:
+class SequenceStarted:
     """A sequence has started, and `cached_tokens` of its prompt were cache hits.
 
     `blocks` identify the prompt.
@@ -61,4 +61,4 @@ class EngineStep:
     kind: Literal["prefill", "decode"]
     progress: tuple[SequenceProgress, ...]
     chunks: tuple[tuple[int, int], ...] = ()
-    begun: tuple[Begun, ...] = ()
+    begun: tuple[SequenceStarted, ...] = ()

@@ -6,7 +6,7 @@ search     which systems to try
   choices    the policies and caps to try on one
   judge      whether one meets the target: on as many seeds as that takes, then on fresh ones
   trial      one simulation, run by the `workers`; `estimate` turns several into a P90
-answer     the report, shown by `text` and `chart`
+answer     the report, shown by `plan_text` and `chart`
 """
 
 import os

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from agentsched.analysis.colors import policy_color
-from agentsched.planning import text
-from agentsched.planning.text import Row
+from agentsched.planning import plan_text
+from agentsched.planning.plan_text import Row
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ def draw(summary: Row) -> "Figure":
     rows = [row for row in summary["candidates"] if row["over_target"] is not None]
     rows = [row for row in rows if best is None or row[across] <= 3 * best[across]]
     # Each policy with its best caps at each point.
-    ordered = sorted(rows, key=text.standing, reverse=True)
+    ordered = sorted(rows, key=plan_text.standing, reverse=True)
     rows = list({(row["policy"], row["gpus"], row[across]): row for row in ordered}.values())
     floor = max((summary["unloaded_p90_s"][name] or 0.0) / target_s for name, target_s in targets_s.items())
     ratios = [row["over_target"] for row in rows]
@@ -63,13 +63,15 @@ def draw(summary: Row) -> "Figure":
 
     axes.set_ylim(0, top * unit)
     name = next(iter(targets_s))
-    whose = "" if name == "*" else f" of {text.class_label(name)}"
+    whose = "" if name == "*" else f" of {plan_text.class_label(name)}"
     label = f"P90 latency{whose} (s)" if len(targets_s) == 1 else "P90 latency / target, of the worst class"
     axes.set_ylabel(label, parse_math=False)
     axes.set_xlabel("requests a second" if across == "rate" else _cost_label(question))
     if not rows:
         axes.set_xticks([])
-    axes.set_title(f"{text.headline(summary)}\nsimulated for {text.load(question)}", parse_math=False)
+    axes.set_title(
+        f"{plan_text.headline(summary)}\nsimulated for {plan_text.load(question)}", parse_math=False
+    )
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -102,8 +104,8 @@ def _label_sizes(axes: "Axes", rows: Sequence[Row], best: Row, unit: float, top:
         )
         if row["over_target"] <= top and not crowded:
             placed.append(row)
-            place, words = (row["cost"], row["over_target"] * unit), text.hardware(row["cores"], 0)
-            if text.nodes_of(row) > 1:
+            place, words = (row["cost"], row["over_target"] * unit), plan_text.hardware(row["cores"], 0)
+            if plan_text.nodes_of(row) > 1:
                 words = f"{row['nodes']} x {words}"
             axes.annotate(words, place, (0, -19), textcoords="offset points", ha="center", fontsize="small")
 

@@ -13,29 +13,29 @@ def settings(policy: Policy | str, point: SystemChoice, traffic: Traffic) -> lis
     fixed, present = traffic.question.caps, traffic.present(point.rate)
     # Random arrivals and bursts need more slots than the mean rate does.
     most = present if point.rate is None else (2 if traffic.steady else 8) * present
-    ladder: list[dict[str, int]] = [{}]
+    cap_sets: list[dict[str, int]] = [{}]
     if policy in ("fcfs", "per-core"):
-        ladder = [{"n_max": cap} for cap in _rungs(N_MAX, 4, _slots(point, traffic), most)]
+        cap_sets = [{"n_max": cap} for cap in _caps_to_try(N_MAX, 4, _slots(point, traffic), most)]
     elif policy in ("comb", "microbatch", "mas"):
         # MAS has half as many slots again in its shared pool.
         least = _slots(point, traffic, "cpu") / 1.5 if policy == "mas" else _slots(point, traffic)
         cores = traffic.question.nodes * point.cores
-        for cap in sorted(_rungs(cores, 2, least, most), key=lambda cap: cap != 2 * cores):
+        for cap in sorted(_caps_to_try(cores, 2, least, most), key=lambda cap: cap != 2 * cores):
             needed = cap + cap // 2 + present
-            ladder.append({"b_cap": cap} | ({"n_max": needed} if needed > N_MAX else {}))
-        del ladder[0]
-    made = (policies.resolve(policy, **{**caps, **fixed}) for caps in ladder)
+            cap_sets.append({"b_cap": cap} | ({"n_max": needed} if needed > N_MAX else {}))
+        del cap_sets[0]
+    made = (policies.resolve(policy, **{**caps, **fixed}) for caps in cap_sets)
     return list({repr(each): each for each in made}.values())
 
 
-def _rungs(first: int, factor: int, least: float, most: int) -> list[int]:
+def _caps_to_try(first: int, factor: int, least: float, most: int) -> list[int]:
     """The caps to try, from the smallest that could carry the load to the first that would rarely bind."""
     while first < min(least, most):
         first *= factor
-    rungs = [first]
-    while rungs[-1] < most:
-        rungs.append(rungs[-1] * factor)
-    return rungs
+    caps = [first]
+    while caps[-1] < most:
+        caps.append(caps[-1] * factor)
+    return caps
 
 
 def _slots(point: SystemChoice, traffic: Traffic, kind: str | None = None) -> float:

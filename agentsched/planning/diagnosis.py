@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from agentsched.planning.judge import Candidate, Judge
+from agentsched.planning.plan_text import hardware, seconds
 from agentsched.planning.question import ALL
-from agentsched.planning.text import hardware, seconds
 from agentsched.planning.traffic import FEWEST_ARRIVALS, MOST_PRESENT, Traffic
 
 _NO_GAIN = 0.03

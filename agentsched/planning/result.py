@@ -6,7 +6,7 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from agentsched.planning import chart, text
+from agentsched.planning import chart, plan_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +38,7 @@ class Plan:
         return chart.draw(self.summary)
 
     def __repr__(self) -> str:
-        return text.render(self.summary)
+        return plan_text.render(self.summary)
 
     def _repr_html_(self) -> str:
         self.figure().savefig(picture := io.BytesIO(), format="png", dpi=100)

@@ -11,9 +11,9 @@ from agentsched.core.policy import Setting
 from agentsched.formats.scenario_file import FORMAT
 from agentsched.metrics.run_data import RunData
 from agentsched.policies.mas import Mas
+from agentsched.profiling.class_steps import steps_of
 from agentsched.profiling.measure import Measurements
 from agentsched.profiling.slowdowns import NOISE, Slowdowns, fit_contention, programs_of, tools_of
-from agentsched.profiling.steps import steps_of
 from agentsched.scenario import replay
 from agentsched.scenario.demand import Program, ToolDemand
 from agentsched.scenario.unbatched_costs import batch_costs

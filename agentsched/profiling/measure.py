@@ -82,7 +82,7 @@ class _Alone:
         return Rules(Capped(N_MAX), _OneAtATime(), requests=N_MAX, tool_threads=1)
 
 
-class _WithRiders(_OneAtATime):
+class _OneBatchAtATime(_OneAtATime):
     def __init__(self) -> None:
         super().__init__()
         self._alike: defaultdict[Hashable, OrderedDict[int, Call]] = defaultdict(OrderedDict)
@@ -114,7 +114,7 @@ class Together:
     name: ClassVar[str] = "together"
 
     def build(self, setting: Setting) -> Rules:
-        return Rules(Capped(N_MAX), _WithRiders(), requests=N_MAX, tool_threads=1)
+        return Rules(Capped(N_MAX), _OneBatchAtATime(), requests=N_MAX, tool_threads=1)
 
 
 async def measure(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from agentsched.analysis.calibration import limits, report, sweeps
+from agentsched.analysis.calibration import engine_limits, report, sweep_fit
 from agentsched.analysis.calibration.fitting import calibrate
 from agentsched.analysis.text_table import table
 from agentsched.core.errors import InputError
@@ -35,16 +35,16 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         runs[log.name.removesuffix(".requests.jsonl")] = {
             key: result[key] for key in ("held_out", "whole_run")
         }
-    found = [series for series in read_measurements(tables) if len(sweeps.distinct(series.points)) > 1]
+    found = [series for series in read_measurements(tables) if len(sweep_fit.distinct(series.points)) > 1]
     return {"basis": "simulated", "sweeps": _sweeps(found) if found else None, "runs": runs}
 
 
 def _sweeps(found: list[Series]) -> dict[str, Any]:
     checked = []
     for series in found:
-        points, engine = sweeps.distinct(series.points), limits.engine(series, "held-out", {})
-        checks = sweeps.held_out(points, engine)
-        in_step = sweeps.held_out(points, engine, staggered=False)
+        points, engine = sweep_fit.distinct(series.points), engine_limits.engine(series, "held-out", {})
+        checks = sweep_fit.held_out(points, engine)
+        in_step = sweep_fit.held_out(points, engine, staggered=False)
         checked.append((series, checks, in_step))
     groups = defaultdict(list)
     for series, checks, _ in checked:
@@ -57,7 +57,7 @@ def _sweeps(found: list[Series]) -> dict[str, Any]:
     }
 
 
-def _errors(series: list[list[sweeps.Check]]) -> dict[str, Any]:
+def _errors(series: list[list[sweep_fit.HeldOutPoint]]) -> dict[str, Any]:
     tpot = sorted(check.tpot_error for checks in series for check in checks)
     ttft = [check.ttft_error for checks in series for check in checks if check.ttft_error is not None]
     medians = [statistics.median(check.tpot_error for check in checks) for checks in series]

@@ -12,7 +12,7 @@ from agentsched.analysis.text_table import table
 from agentsched.cli.flags import amount, whole
 from agentsched.core.errors import InputError
 from agentsched.host.cores import usable_cores
-from agentsched.planning import text
+from agentsched.planning import plan_text
 
 from . import _commands as commands
 
@@ -56,7 +56,7 @@ def _timed(question: str) -> dict[str, Any]:
         "question": question,
         "wall_s": wall_s,
         "simulations": plan["simulations"],
-        "answer": text.headline(plan),
+        "answer": plan_text.headline(plan),
     }
 
 
@@ -78,7 +78,7 @@ def _confirmed(args: argparse.Namespace) -> dict[str, Any]:
         choice = [
             "--policy",
             best["policy"],
-            *" ".join(text.flags(best)).split(),
+            *" ".join(plan_text.flags(best)).split(),
             "--gpus",
             best["gpus"] or 1,
         ]
@@ -115,7 +115,7 @@ def _confirmed(args: argparse.Namespace) -> dict[str, Any]:
         "requests": args.requests,
         "rate": rate,
         "target_s": target_s,
-        "plan": text.headline(plan),
+        "plan": plan_text.headline(plan),
         "planned_p90_s": best["p90_s"]["*"],
         "runs": runs,
         "confirmed": runs[0]["meets"] and not any(run["meets"] for run in runs[1:]),
@@ -145,7 +145,7 @@ def render(report: dict[str, Any]) -> str:
         )
         sections.append(
             f"{real['workload']} at {real['rate']:g} a second, for a P90 of {real['target_s']:g} s\n"
-            f"Planned: {real['plan']}, with a P90 of {text.seconds(real['planned_p90_s'])}.\n"
+            f"Planned: {real['plan']}, with a P90 of {plan_text.seconds(real['planned_p90_s'])}.\n"
             f"{real['requests']} requests with real tools and an emulated GPU. "
             "CPU cost is the tools' real CPU time over the predicted.\n"
             + table(

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from agentsched.analysis.calibration import replay, runs
+from agentsched.analysis.calibration import load_replay, run_fit
 from agentsched.experiments.benchmarks import gpu
 from agentsched.experiments.fit_presets import RECIPES, preset_text
 from agentsched.formats.measurements import read_measurements
@@ -32,8 +32,8 @@ def test_a_preset_is_what_its_recipe_gives(tmp_path):
 @pytest.mark.parametrize("name", ["rtxpro6000-llama-3.1-8b", "rtx4090-llama-3.1-8b"])
 def test_a_preset_still_replays_the_run_it_was_fitted_on(name):
     (run,) = read_measurements([DATA / RECIPES[name].file])[0].runs
-    replayed = replay.run(load_profile(name), run)
-    assert runs.figures(replayed) == pytest.approx(runs.figures(run.requests), rel=0.05)
+    replayed = load_replay.run(load_profile(name), run)
+    assert run_fit.figures(replayed) == pytest.approx(run_fit.figures(run.requests), rel=0.05)
 
 
 @needs_data

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agentsched import InputError
-from agentsched.formats.measurements import Point, read_measurements
+from agentsched.formats.measurements import SweepPoint, read_measurements
 
 HEADER = "concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms\n"
 SUMMARY = {
@@ -27,13 +27,13 @@ def read(tmp_path, text, name="file"):
 def test_a_sweep_is_parted_into_series(tmp_path):
     a, b = read(tmp_path, f"gpu,{HEADER}a,1,10,20,500,250\nb,1,10,20,9,9\na,2,10,20,9,9\n")
     assert (a.labels, len(a.points), b.labels) == ({"gpu": "a"}, 2, {"gpu": "b"})
-    assert a.points[0] == Point(1, 10, 20, 0.5, 0.25)
+    assert a.points[0] == SweepPoint(1, 10, 20, 0.5, 0.25)
 
 
 def test_appended_vllm_summaries_are_points(tmp_path):
     poisson = SUMMARY | {"request_rate": 1.0, "max_concurrency": None, "duration": 1}
     (series,) = read(tmp_path, f"{json.dumps(SUMMARY)}\n{json.dumps(poisson)}")
-    assert series.points == [Point(2, 100, 3, 0.5, 0.25), Point(3, 100, 3, 0.5, 0.25)]
+    assert series.points == [SweepPoint(2, 100, 3, 0.5, 0.25), SweepPoint(3, 100, 3, 0.5, 0.25)]
 
 
 def test_a_detailed_result_with_no_start_times_is_a_closed_loop(tmp_path):

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentsched.host import tenancy
-from agentsched.host.shares import Claim, divide
+from agentsched.host.shares import CoreClaim, divide
 from agentsched.host.tenancy import Tenancy
 
 
 def claim(cpus, demand, cores=None, **quotas):
-    return Claim(sum(1 << cpu for cpu in cpus), cores or len(cpus), demand, quotas)
+    return CoreClaim(sum(1 << cpu for cpu in cpus), cores or len(cpus), demand, quotas)
 
 
 @pytest.mark.parametrize(

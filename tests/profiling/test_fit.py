@@ -10,9 +10,9 @@ import pytest
 import agentsched as ags
 from agentsched.formats.scenario_file import parse_scenario
 from agentsched.formats.scenario_writer import dump_scenario
+from agentsched.profiling.class_steps import steps_of
 from agentsched.profiling.fit import fit
 from agentsched.profiling.measure import Measurements
-from agentsched.profiling.steps import steps_of
 from agentsched.scenario.demand import Program, ToolDemand
 
 COSTS_S = [1.0, 1.2, 0.8, 1.1, 0.9, 1.0, 1.3, 0.7]

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentsched.analysis.calibration import limits, replay, runs, sweeps
+from agentsched.analysis.calibration import engine_limits, load_replay, run_fit, sweep_fit
 from agentsched.core.errors import InputError
-from agentsched.formats.measurements import Run, Series, Timing
+from agentsched.formats.measurements import MeasuredRun, RequestTiming, Series
 from agentsched.gpu.profile import GpuProfile
 
 MIN_REQUESTS = 8
@@ -17,7 +17,7 @@ MIN_POINTS = 3
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReplayComparison:
     measured_s: float
     simulated_s: float
 
@@ -36,9 +36,9 @@ class Calibration:
     profile: GpuProfile
     method: str
     notes: Sequence[str]
-    points: Sequence[sweeps.Check] = ()
-    held_out: Mapping[str, Comparison] = field(default_factory=dict)
-    whole_run: Mapping[str, Comparison] = field(default_factory=dict)
+    points: Sequence[sweep_fit.HeldOutPoint] = ()
+    held_out: Mapping[str, ReplayComparison] = field(default_factory=dict)
+    whole_run: Mapping[str, ReplayComparison] = field(default_factory=dict)
 
 
 def calibrate(series: Series, name: str, **given: Any) -> Calibration:
@@ -51,25 +51,25 @@ def calibrate(series: Series, name: str, **given: Any) -> Calibration:
             f"a fit needs at least {MIN_REQUESTS} requests of 2 or more output tokens, "
             f"and {', '.join(series.files)} has {decoded}"
         )
-    engine = limits.engine(series, name, known)
+    engine = engine_limits.engine(series, name, known)
     result = _from_runs(series.runs, engine, known) if by_request else _from_points(series, engine)
-    notes = [*series.notes, *result.notes, *limits.notes(engine, result.profile, known)]
+    notes = [*series.notes, *result.notes, *engine_limits.notes(engine, result.profile, known)]
     return dataclasses.replace(result, notes=notes)
 
 
 def _from_points(series: Series, engine: GpuProfile) -> Calibration:
-    points = sweeps.distinct(series.points)
-    checks = sweeps.held_out(points, engine)
+    points = sweep_fit.distinct(series.points)
+    checks = sweep_fit.held_out(points, engine)
     error = {}
     if checks:
         error["median_tpot"] = statistics.median(check.tpot_error for check in checks)
         error["max_tpot"] = max(check.tpot_error for check in checks)
     if ttft_errors := [check.ttft_error for check in checks if check.ttft_error is not None]:
         error["median_ttft"] = statistics.median(ttft_errors)
-    profile = dataclasses.replace(sweeps.fit(points, engine), error=_rounded(error))
+    profile = dataclasses.replace(sweep_fit.fit(points, engine), error=_rounded(error))
 
     notes = []
-    if len(points) >= sweeps.HALVES_FROM:
+    if len(points) >= sweep_fit.HALVES_FROM:
         method = (
             f"fitted on {len(points) - len(checks)} of {len(points)} distinct points, simulated the others"
         )
@@ -94,32 +94,32 @@ def _from_points(series: Series, engine: GpuProfile) -> Calibration:
     return Calibration(profile, method, notes, points=checks)
 
 
-def _from_runs(measured: Sequence[Run], engine: GpuProfile, known: Mapping[str, Any]) -> Calibration:
+def _from_runs(measured: Sequence[MeasuredRun], engine: GpuProfile, known: Mapping[str, Any]) -> Calibration:
     def fit(share: float) -> GpuProfile:
-        return runs.fit(measured, limits.candidates(measured, share, engine, known), share)
+        return run_fit.fit(measured, engine_limits.candidates(measured, share, engine, known), share)
 
     half = fit(0.5)
-    pairs: list[tuple[Timing, Timing]] = []
-    unseen: list[tuple[Timing, Timing]] = []
+    pairs: list[tuple[RequestTiming, RequestTiming]] = []
+    unseen: list[tuple[RequestTiming, RequestTiming]] = []
     for run in measured:
-        replayed = list(zip(run.requests, replay.run(half, run), strict=True))
+        replayed = list(zip(run.requests, load_replay.run(half, run), strict=True))
         pairs += replayed
-        unseen += replayed[runs.split(run, 0.5) :]
+        unseen += replayed[run_fit.split(run, 0.5) :]
     if not unseen:
         raise InputError("every run has one request: a fit needs runs with several")
     held_out = _compare(unseen)
     error = _rounded({name: abs(each.error) for name, each in held_out.items()})
     method = f"fitted on the first half of the requests, replayed all {len(pairs)}, held out {len(unseen)}"
     notes = []
-    if len(pairs) > runs.MAX_FITTED:
-        notes.append(f"Each fit used at most {runs.MAX_FITTED} requests, from the start of each run.")
+    if len(pairs) > run_fit.MAX_FITTED:
+        notes.append(f"Each fit used at most {run_fit.MAX_FITTED} requests, from the start of each run.")
     profile = dataclasses.replace(fit(1.0), error=error)
     return Calibration(profile, method, notes, held_out=held_out, whole_run=_compare(pairs))
 
 
-def _compare(pairs: Sequence[tuple[Timing, Timing]]) -> dict[str, Comparison]:
-    measured, simulated = (runs.figures(side) for side in zip(*pairs, strict=True))
-    return {name: Comparison(value, simulated[name]) for name, value in measured.items() if value}
+def _compare(pairs: Sequence[tuple[RequestTiming, RequestTiming]]) -> dict[str, ReplayComparison]:
+    measured, simulated = (run_fit.figures(side) for side in zip(*pairs, strict=True))
+    return {name: ReplayComparison(value, simulated[name]) for name, value in measured.items() if value}
 
 
 def _rounded(errors: Mapping[str, float]) -> dict[str, float]:

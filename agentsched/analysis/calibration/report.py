@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agentsched.analysis.calibration.fitting import Calibration, Comparison
+from agentsched.analysis.calibration.fitting import Calibration, ReplayComparison
 from agentsched.analysis.text_table import printable, table
 
 FIGURES = {"p90_latency": "P90 latency", "mean_tpot": "mean TPOT", "mean_ttft": "mean TTFT"}
@@ -59,5 +59,5 @@ def as_text(result: Calibration) -> str:
     return "\n".join(lines)
 
 
-def _comparisons(figures: Mapping[str, Comparison]) -> dict[str, dict[str, float]]:
+def _comparisons(figures: Mapping[str, ReplayComparison]) -> dict[str, dict[str, float]]:
     return {name: vars(each) | {"error": each.error} for name, each in figures.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agentsched.analysis.calibration.sweeps import distinct
+from agentsched.analysis.calibration.sweep_fit import distinct
 from agentsched.analysis.text_table import table
 from agentsched.core.errors import InputError
 from agentsched.formats.measurements import Series

@@ -23,7 +23,7 @@ from agentsched.analysis.comparison import figure as seconds
 from agentsched.analysis.energy_table import joules
 from agentsched.analysis.report import usage
 from agentsched.analysis.report.conclusion import energy_each_j
-from agentsched.analysis.report.folder import Case
+from agentsched.analysis.report.folder import ReportedRun
 from agentsched.analysis.text_table import printable
 
 P = ParamSpec("P")
@@ -73,7 +73,7 @@ def _label(name: str, width: int = 28) -> str:
     return printable(name, width)
 
 
-def _name(case: Case) -> str:
+def _name(case: ReportedRun) -> str:
     return _label(case.name, 16) + " (interrupted)" * case.interrupted
 
 
@@ -97,7 +97,7 @@ def _groups(classes: Sequence[str]) -> dict[str | None, str]:
 
 
 @_svg
-def distributions(cases: Sequence[Case], classes: Sequence[str]) -> Figure | None:
+def distributions(cases: Sequence[ReportedRun], classes: Sequence[str]) -> Figure | None:
     if not any(case.recording.slowest() for case in cases):
         return None
     groups = _groups(classes)
@@ -134,7 +134,7 @@ def distributions(cases: Sequence[Case], classes: Sequence[str]) -> Figure | Non
     return figure
 
 
-def _policy_rows(axes: Axes, cases: Sequence[Case]) -> None:
+def _policy_rows(axes: Axes, cases: Sequence[ReportedRun]) -> None:
     axes.set_yticks(range(len(cases)), [_name(case) for case in cases])
     axes.set_ylim(len(cases) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
@@ -153,7 +153,7 @@ def _stack(axes: Axes, row: int, parts: Sequence[tuple[float, str, float]], tota
 
 
 @_svg
-def time_spent(cases: Sequence[Case], classes: Sequence[str]) -> Figure | None:
+def time_spent(cases: Sequence[ReportedRun], classes: Sequence[str]) -> Figure | None:
     if not any(case.recording.slowest() for case in cases):
         return None
     groups, seen = _groups(classes), set[str]()
@@ -176,7 +176,7 @@ def time_spent(cases: Sequence[Case], classes: Sequence[str]) -> Figure | None:
 
 
 @_svg
-def timelines(cases: Sequence[Case], cores: float | None, llm: str) -> Figure | None:
+def timelines(cases: Sequence[ReportedRun], cores: float | None, llm: str) -> Figure | None:
     """A row for each policy, all on the same scales. `llm` names the device that the LLM ran on."""
     extents_s = {case.name: extent_s for case in cases if (extent_s := usage.extent_s(case.recording))}
     if not (cases := [case for case in cases if case.name in extents_s]):
@@ -232,7 +232,7 @@ def timelines(cases: Sequence[Case], cores: float | None, llm: str) -> Figure | 
 
 
 @_svg
-def first_requests(cases: Sequence[Case]) -> Figure | None:
+def first_requests(cases: Sequence[ReportedRun]) -> Figure | None:
     if not (cases := [case for case in cases if case.recording.first_requests()]):
         return None
     figure, panels = _panels(len(cases), 3.2, sharex=True, sharey=True)
@@ -248,7 +248,7 @@ def first_requests(cases: Sequence[Case]) -> Figure | None:
 
 
 @_svg
-def choices(case: Case) -> Figure | None:
+def choices(case: ReportedRun) -> Figure | None:
     """The limits that a learning policy set, with a panel for each tool and one for the LLM."""
     if not (history := case.summary["learned"]["limits"]):
         return None
@@ -286,7 +286,7 @@ def choices(case: Case) -> Figure | None:
 
 
 @_svg
-def energy(cases: Sequence[Case]) -> Figure | None:
+def energy(cases: Sequence[ReportedRun]) -> Figure | None:
     if not (cases := [case for case in cases if energy_each_j(case.summary)]):
         return None
     parts = [case.summary["energy"] for case in cases]

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentsched.analysis import learned
 from agentsched.analysis.comparison import Run
-from agentsched.analysis.report import conclusion, html, tables
+from agentsched.analysis.report import conclusion, html, page_tables
 
 
 def card(run: Run, environment: Mapping[str, Any]) -> str:
@@ -13,6 +13,9 @@ def card(run: Run, environment: Mapping[str, Any]) -> str:
         "card.html",
         setting=conclusion.setting([run], environment),
         conclusion=[*conclusion.sentences([run], environment), *learned.lines(run)],
-        tables=[make([run]) for make in (tables.latency, tables.seeds, tables.classes, tables.stages)],
+        tables=[
+            make([run])
+            for make in (page_tables.latency, page_tables.seeds, page_tables.classes, page_tables.stages)
+        ],
         notes=run["notes"],
     )

@@ -14,7 +14,7 @@ from agentsched.metrics.summary import Tally
 
 
 @dataclass(frozen=True)
-class Case:
+class ReportedRun:
     """One policy's run. If it was `interrupted`, the summary is computed from its records."""
 
     name: str
@@ -25,14 +25,14 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Folder:
+class ReportedFolder:
     path: Path
     environment: Mapping[str, Any]
     cores: float | None
-    cases: Sequence[Case]
+    cases: Sequence[ReportedRun]
 
 
-def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -> Folder:
+def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -> ReportedFolder:
     """`path` is a result folder, its summary.json, or one policy's folder in it."""
     if (found := locate(path)) is None:
         cause = "it holds no summary.json" if path.is_dir() else "there is no such folder"
@@ -50,10 +50,10 @@ def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -
     if cores is not None and not (is_number(cores) and 0 < cores <= LARGEST):
         raise InputError(f"{path / 'summary.json'}: cores must be a number above 0, not {cores!r:.40}")
     cases = [_case(stored, name, cores, Recording(keep, text)) for name in dict.fromkeys(policies or names)]
-    return Folder(path, stored.environment, cores, cases)
+    return ReportedFolder(path, stored.environment, cores, cases)
 
 
-def _case(stored: Stored, name: str, cores: float | None, recording: Recording) -> Case:
+def _case(stored: Stored, name: str, cores: float | None, recording: Recording) -> ReportedRun:
     tally, warnings = Tally(), []
     if name in stored.policies:
         for record in stored.each_request(name):
@@ -93,4 +93,4 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
             f"{name} has records of {found:,} requests, and its summary counts {offered:,}. "
             "The tables show the summary, and the charts the records."
         )
-    return Case(name, summary, recording, name not in stored.runs, warnings)
+    return ReportedRun(name, summary, recording, name not in stored.runs, warnings)

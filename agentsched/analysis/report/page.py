@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from agentsched.analysis import comparison, learned
-from agentsched.analysis.report import charts, conclusion, html, tables
-from agentsched.analysis.report.folder import Case, Folder
-from agentsched.analysis.report.tables import ReportTable, Row
+from agentsched.analysis.report import charts, conclusion, html, page_tables
+from agentsched.analysis.report.folder import ReportedFolder, ReportedRun
+from agentsched.analysis.report.page_tables import ReportTable, Row
 
 _ERRORS = 10
 _NO_FINISH = "No policy ran to its end, so there is nothing to conclude yet."
 
 
-def render(folder: Folder) -> str:
+def render(folder: ReportedFolder) -> str:
     cases, environment = folder.cases, folder.environment
     runs = [case.summary for case in cases]
     finished = [case.summary for case in cases if not case.interrupted]
-    classes = tables.class_names(runs)
+    classes = page_tables.class_names(runs)
     llm = "CPU" if environment.get("device") == "cpu" else "GPU"
     return html.render(
         "page.html",
@@ -30,15 +30,15 @@ def render(folder: Folder) -> str:
         rows=charts.ROWS,
         bins=charts.BINS,
         tables={
-            "latency": tables.latency(runs),
-            "seeds": tables.seeds(runs),
-            "classes": tables.classes(runs),
-            "tokens": tables.tokens(runs),
-            "stages": tables.stages(runs),
-            "energy": tables.energy(runs),
+            "latency": page_tables.latency(runs),
+            "seeds": page_tables.seeds(runs),
+            "classes": page_tables.classes(runs),
+            "tokens": page_tables.tokens(runs),
+            "stages": page_tables.stages(runs),
+            "energy": page_tables.energy(runs),
             "slowest": _slowest(cases),
             "errors": _errors(cases),
-            "caps": tables.caps(runs),
+            "caps": page_tables.caps(runs),
         },
         charts={
             "distributions": charts.distributions(cases, classes),
@@ -52,26 +52,26 @@ def render(folder: Folder) -> str:
                 "name": case.name,
                 "lines": learned.lines(case.summary),
                 "chart": charts.choices(case),
-                "table": tables.learned_costs(case.summary),
+                "table": page_tables.learned_costs(case.summary),
             }
             for case in cases
             if case.summary["learned"]
         ],
-        settings=tables.settings(environment),
+        settings=page_tables.settings(environment),
     )
 
 
-def conclude(folder: Folder) -> list[str]:
+def conclude(folder: ReportedFolder) -> list[str]:
     finished = [case.summary for case in folder.cases if not case.interrupted]
     return conclusion.sentences(finished, folder.environment) if finished else [_NO_FINISH]
 
 
-def _title(folder: Folder) -> str:
+def _title(folder: ReportedFolder) -> str:
     classes = sorted({name for case in folder.cases for name in case.summary["classes"]})
     return " + ".join(classes) if 0 < len(classes) <= 3 else folder.path.resolve().name
 
 
-def _slowest(cases: Sequence[Case]) -> ReportTable | None:
+def _slowest(cases: Sequence[ReportedRun]) -> ReportTable | None:
     found = [(case.name, record) for case in cases for record in case.recording.slowest()]
     text = any(record.input or record.output for _, record in found)
     rows = (
@@ -88,14 +88,14 @@ def _slowest(cases: Sequence[Case]) -> ReportTable | None:
         for name, record in found
     )
     header = ("policy", "request", "class", "arrival (s)", "latency (s)", *("input", "output") * text)
-    return tables.table("The slowest requests", header, rows, ("class", "input", "output"))
+    return page_tables.table("The slowest requests", header, rows, ("class", "input", "output"))
 
 
-def _errors(cases: Sequence[Case]) -> ReportTable | None:
+def _errors(cases: Sequence[ReportedRun]) -> ReportTable | None:
     rows = (
         Row(case.name, [f"{count:,}", status, error])
         for case in cases
         for (status, error), count in case.recording.errors.most_common(_ERRORS)
     )
     header = ("policy", "requests", "status", "error")
-    return tables.table("The commonest reasons for not completing", header, rows, ("status", "error"))
+    return page_tables.table("The commonest reasons for not completing", header, rows, ("status", "error"))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from agentsched.analysis.report import usage
-from agentsched.analysis.report.folder import Case, Folder
+from agentsched.analysis.report.folder import ReportedFolder, ReportedRun
 from agentsched.analysis.text_table import printable
 from agentsched.formats.plain import plain
 from agentsched.metrics.records import RequestRecord, Span
@@ -27,7 +27,7 @@ _IN_SLICE = ("kind", "name", "ready_s", "start_s", "end_s")
 Event = dict[str, Any]
 
 
-class _Strand(NamedTuple):
+class _ParentSlice(NamedTuple):
     """A slice, with calls beneath it that do not overlap."""
 
     start_us: int
@@ -37,7 +37,7 @@ class _Strand(NamedTuple):
     spans: list[Span]
 
 
-def write(folder: Folder, most_requests: int, file: TextIO) -> None:
+def write(folder: ReportedFolder, most_requests: int, file: TextIO) -> None:
     about = {"environment": plain(folder.environment), "format": FORMAT, "generator": "agentsched"}
     file.write('{"traceEvents": [')
     events = (
@@ -48,7 +48,7 @@ def write(folder: Folder, most_requests: int, file: TextIO) -> None:
     file.write(f'\n], "otherData": {json.dumps(about)}}}\n')
 
 
-def _events(pid: int, case: Case, most_requests: int) -> Iterator[Event]:
+def _events(pid: int, case: ReportedRun, most_requests: int) -> Iterator[Event]:
     def describe(what: str, tid: int, **args: Any) -> Event:
         return {"ph": "M", "name": what, "pid": pid, "tid": tid, "args": args}
 
@@ -75,7 +75,7 @@ def _events(pid: int, case: Case, most_requests: int) -> Iterator[Event]:
             yield from (where | part for part in _call(span))
 
 
-def _strands(case: Case, most_requests: int) -> Iterator[_Strand]:
+def _strands(case: ReportedRun, most_requests: int) -> Iterator[_ParentSlice]:
     requests = case.recording.first_requests()[:most_requests]
     spans: defaultdict[int, list[Span]] = defaultdict(list)
     for span in sorted(case.recording.first_spans, key=_marks_us):
@@ -90,13 +90,13 @@ def _strands(case: Case, most_requests: int) -> Iterator[_Strand]:
             fits = (_marks_us(own[-1])[-1] if own else start_us) <= marks_us[0] and marks_us[-1] <= end_us
             (own if fits else others).append(span)
         name = printable(record.name) + ("" if record.status == "completed" else f" ({record.status})")
-        yield _Strand(start_us, end_us, name, _request_args(record, admitted_s), own)
+        yield _ParentSlice(start_us, end_us, name, _request_args(record, admitted_s), own)
         yield from _loose(f"{printable(record.name)} (in parallel)", others)
     for rest in spans.values():
         yield from _loose("unfinished request", rest)
 
 
-def _loose(name: str, spans: Sequence[Span]) -> Iterator[_Strand]:
+def _loose(name: str, spans: Sequence[Span]) -> Iterator[_ParentSlice]:
     """Pack the calls that do not nest under their request into as few tracks as possible."""
     chains: list[list[Span]] = []
     ends_us: list[tuple[int, int]] = []
@@ -110,7 +110,7 @@ def _loose(name: str, spans: Sequence[Span]) -> Iterator[_Strand]:
         chains[index].append(span)
         heapq.heappush(ends_us, (end_us, index))
     for chain in chains:
-        yield _Strand(
+        yield _ParentSlice(
             _marks_us(chain[0])[0], _marks_us(chain[-1])[-1], name, {"request": chain[0].request}, chain
         )
 
@@ -143,7 +143,7 @@ def _slice(category: str, name: str, start_us: int, end_us: int, args: dict[str,
     return {"cat": category, "name": name, "ts": start_us, "dur": end_us - start_us, "args": known}
 
 
-def _counters(pid: int, case: Case) -> Iterator[Event]:
+def _counters(pid: int, case: ReportedRun) -> Iterator[Event]:
     """Counter tracks for the whole run, even where the slices are cut off early."""
     if (extent_s := usage.extent_s(case.recording)) is None:
         return

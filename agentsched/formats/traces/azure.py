@@ -4,7 +4,7 @@ from pathlib import Path
 
 from agentsched.formats.cells import readings
 from agentsched.formats.tables import Table, find_table
-from agentsched.formats.traces.calls import trace_of_calls
+from agentsched.formats.traces.single_calls import trace_of_calls
 from agentsched.scenario.demand import LlmDemand, Trace
 
 COLUMNS = _TIME, _INPUT, _OUTPUT = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")

@@ -1,7 +1,7 @@
 """A per-request log as a trace: its arrivals and token counts. The service times are simulated anew."""
 
 from agentsched.formats.request_log import RequestLog
-from agentsched.formats.traces.calls import trace_of_calls
+from agentsched.formats.traces.single_calls import trace_of_calls
 from agentsched.scenario.demand import LlmDemand, Trace
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from agentsched.formats.json_values import Entry
 from agentsched.formats.traces.blocks import BlockNumbers, numbered, recorded_ids
-from agentsched.formats.traces.calls import trace_of_calls
+from agentsched.formats.traces.single_calls import trace_of_calls
 from agentsched.scenario.demand import LlmDemand, Trace
 
 BLOCK_TOKENS = 512

@@ -14,7 +14,7 @@ from agentsched.core.errors import InputError
 from agentsched.formats.json_values import Entry
 from agentsched.formats.limits import MAX_DEPTH
 from agentsched.formats.traces.spans import LLM_OPERATIONS, TOOL_OPERATION, TraceSpan, spans_in
-from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
+from agentsched.formats.traces.step_builder import After, Assumptions, Steps, all_of
 from agentsched.scenario.demand import Pause, Trace
 from agentsched.scenario.sampling import WIDEST_JOIN
 

@@ -13,7 +13,7 @@ from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.tables import Table, header_fault
 from agentsched.formats.text import read_text
 from agentsched.formats.traces import azure, logged, mooncake, otel, spans, weka
-from agentsched.formats.traces.steps import DEFAULT_CPU_SHARE, Assumptions
+from agentsched.formats.traces.step_builder import DEFAULT_CPU_SHARE, Assumptions
 from agentsched.scenario.demand import Trace
 
 FORMATS = {

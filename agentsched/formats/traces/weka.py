@@ -12,7 +12,7 @@ from pathlib import Path
 from agentsched.core.errors import InputError
 from agentsched.formats.json_values import Entry
 from agentsched.formats.traces.blocks import BlockNumbers, RecordedId, numbered, recorded_ids
-from agentsched.formats.traces.steps import After, Assumptions, Steps, all_of
+from agentsched.formats.traces.step_builder import After, Assumptions, Steps, all_of
 from agentsched.scenario.demand import LlmDemand, Program, Trace
 
 BLOCK_TOKENS = 64

@@ -88,7 +88,7 @@ class WatchedProcess:
     """How much the worker had grown, if it was killed for using too much memory."""
 
 
-class _Watch:
+class _ProcessMonitor:
     """The monitor. It runs in a thread, so that it works even while an agent blocks the event loop.
 
     It kills a dead worker's descendants, because a fork keeps the worker's sockets open and Ray would not
@@ -97,50 +97,50 @@ class _Watch:
     """
 
     def __init__(self) -> None:
-        self._wards: set[WatchedProcess] = set()
+        self._workers: set[WatchedProcess] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
-    def add(self, ward: WatchedProcess) -> None:
+    def add(self, worker: WatchedProcess) -> None:
         with self._lock:
-            self._wards.add(ward)
+            self._workers.add(worker)
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name="agentsched-watch", daemon=True)
                 self._thread.start()
 
-    def discard(self, ward: WatchedProcess) -> None:
+    def discard(self, worker: WatchedProcess) -> None:
         with self._lock:
-            self._wards.discard(ward)
+            self._workers.discard(worker)
 
     def _run(self) -> None:
         reserve_bytes = _within(_RESERVE_BYTES, _RESERVE_SHARE * memory.available_bytes())
-        while wards := self._current():
-            for ward in wards:
-                if not psutil.pid_exists(ward.pid):
-                    self._end(ward)
+        while workers := self._current():
+            for worker in workers:
+                if not psutil.pid_exists(worker.pid):
+                    self._end(worker)
             spare_bytes = memory.available_bytes() - reserve_bytes
             # Spare a worker whose growth is too small to restore the reserve: it is not the cause.
-            if spare_bytes < 0 and (growths := _growths(wards)):
-                ward, growth_bytes = max(growths.items(), key=lambda item: item[1])
+            if spare_bytes < 0 and (growths := _growths(workers)):
+                worker, growth_bytes = max(growths.items(), key=lambda item: item[1])
                 if growth_bytes >= reserve_bytes:
-                    ward.outgrew_bytes = growth_bytes
-                    self._end(ward)
+                    worker.outgrew_bytes = growth_bytes
+                    self._end(worker)
                     continue
                 time.sleep(0.1)
             time.sleep(_within(_PAUSE_S, spare_bytes / _FASTEST_BYTES_S))
 
     def _current(self) -> list[WatchedProcess]:
         with self._lock:
-            if not self._wards:
+            if not self._workers:
                 self._thread = None
-            return list(self._wards)
+            return list(self._workers)
 
-    def _end(self, ward: WatchedProcess) -> None:
-        self.discard(ward)
-        warden.sweep({ward.mark})
+    def _end(self, worker: WatchedProcess) -> None:
+        self.discard(worker)
+        warden.sweep({worker.mark})
 
 
-watch = _Watch()
+watch = _ProcessMonitor()
 
 
 def private_bytes(pid: int) -> int:
@@ -149,13 +149,15 @@ def private_bytes(pid: int) -> int:
     return int(held.rss - getattr(held, "shared", 0))
 
 
-def _growths(wards: list[WatchedProcess]) -> dict[WatchedProcess, int]:
+def _growths(workers: list[WatchedProcess]) -> dict[WatchedProcess, int]:
     """The memory growth of the workers, including their descendants."""
     held: Counter[int] = Counter()
-    for pid, mark in warden.wearers({ward.mark for ward in wards}):
+    for pid, mark in warden.marked_processes({worker.mark for worker in workers}):
         with suppress(psutil.Error):
             held[mark] += private_bytes(pid)
-    return {ward: held[ward.mark] - ward.idle_bytes for ward in wards if ward.idle_bytes is not None}
+    return {
+        worker: held[worker.mark] - worker.idle_bytes for worker in workers if worker.idle_bytes is not None
+    }
 
 
 def _within(bounds: tuple[float, float], value: float) -> float:

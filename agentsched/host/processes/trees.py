@@ -45,11 +45,11 @@ def find(pid: int, created_s: float) -> psutil.Process | None:
 def kill_group(pid: int, created_s: float) -> list[psutil.Process]:
     """Kill a worker's process group, even if the worker is dead. Returns its process tree, for `kill_all`."""
     process = find(pid, created_s)
-    doomed = [] if process is None else family(process)
-    if doomed or not psutil.pid_exists(pid):
+    processes = [] if process is None else family(process)
+    if processes or not psutil.pid_exists(pid):
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
-    return doomed
+    return processes
 
 
 def await_exit(pid: int, created_s: float, patience_s: float = 1.0) -> None:
@@ -59,20 +59,20 @@ def await_exit(pid: int, created_s: float, patience_s: float = 1.0) -> None:
         time.sleep(0.005)
 
 
-def finish_off(doomed: Iterable[psutil.Process], mark: int) -> None:
+def finish_off(processes: Iterable[psutil.Process], mark: int) -> None:
     """Kill these processes and all others that have the worker's mark, and wait until they have stopped."""
-    kill_all(doomed)
+    kill_all(processes)
     warden.sweep({mark})
 
 
-def kill_all(doomed: Iterable[psutil.Process], patience_s: float = 10.0) -> None:
+def kill_all(processes: Iterable[psutil.Process], patience_s: float = 10.0) -> None:
     """Kill, and return once all have stopped. psutil does not signal a process id that has been reused."""
-    doomed = list(doomed)
-    for process in doomed:
+    processes = list(processes)
+    for process in processes:
         with suppress(psutil.Error):
             process.kill()
     deadline_s = time.monotonic() + patience_s
-    while any(map(alive, doomed)) and time.monotonic() < deadline_s:
+    while any(map(alive, processes)) and time.monotonic() < deadline_s:
         time.sleep(0.005)
 
 

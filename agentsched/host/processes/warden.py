@@ -28,7 +28,7 @@ def wear(mark: int, pid: int = 0) -> None:
             resource.prlimit(pid, _RLIMIT_LOCKS, (mark, resource.prlimit(pid, _RLIMIT_LOCKS)[1]))
 
 
-def wearers(marks: Container[int]) -> Iterator[tuple[int, int]]:
+def marked_processes(marks: Container[int]) -> Iterator[tuple[int, int]]:
     """The (pid, mark) of each process whose mark is in `marks`."""
     if sys.platform == "linux":
         for pid in _pids():
@@ -45,7 +45,7 @@ def sweep(marks: Container[int]) -> None:
     deadline_s, clear = time.monotonic() + _PATIENCE_S, 0
     # A process may fork and exit between the listing and the check, so wait for two empty passes.
     while clear < 2 and time.monotonic() < deadline_s:
-        if [pid for pid, _ in wearers(marks) if _kill(pid)]:
+        if [pid for pid, _ in marked_processes(marks) if _kill(pid)]:
             clear = 0
             time.sleep(0.005)
         else:

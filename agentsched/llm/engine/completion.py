@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from agentsched.llm.engine.sampling import Sampler
-from agentsched.llm.engine.text import TextStream
+from agentsched.llm.engine.detokenizer import TextStream
+from agentsched.llm.engine.next_token import Sampler
 from agentsched.llm.engine_steps import SequenceProgress
 from agentsched.llm.messages import Reply
 

@@ -8,7 +8,7 @@ import torch
 from agentsched.core.errors import InputError, LlmError, unknown
 from agentsched.gpu.shape import shape_of
 from agentsched.gpu.size import ModelSize
-from agentsched.llm.engine import loading, sampling, template
+from agentsched.llm.engine import loading, next_token, template
 from agentsched.llm.engine.kv import Extent, KvPool
 from agentsched.llm.engine.packed import Chunk
 from agentsched.llm.engine.params import Params, is_whole, parse_params
@@ -25,7 +25,7 @@ class Model:
         try:
             with loading.silenced():
                 model, self.tokenizer = loading.load(Path(folder), target, dtype)
-                sampling.check_generation_config(model.generation_config)
+                next_token.check_generation_config(model.generation_config)
                 with torch.inference_mode():
                     self.runner = Runner(model, own_kernel=attention == "agentsched")
         except Exception as error:  # transformers has no error type for a folder that it cannot use.

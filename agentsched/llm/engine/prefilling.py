@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from agentsched.core.errors import LlmError
-from agentsched.llm.engine.batching import PREFILL_TOKENS
+from agentsched.llm.engine.continuous_batching import PREFILL_TOKENS
 from agentsched.llm.engine.kv import Extent, KvPool, PromptCache
 from agentsched.llm.engine.model import Model, first_line
 from agentsched.llm.engine.packed import Chunk

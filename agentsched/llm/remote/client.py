@@ -19,9 +19,9 @@ from agentsched.llm.remote.endpoint import Endpoint
 from agentsched.llm.remote.faults import (
     CallFailed,
     CallFailedForNow,
-    Fault,
     GaveUp,
     NoReplica,
+    ServerFault,
     Stalled,
     backoff_s,
 )
@@ -29,7 +29,7 @@ from agentsched.llm.remote.polling import Poller
 from agentsched.llm.remote.redaction import Redactor
 from agentsched.llm.remote.relay import Relay
 from agentsched.llm.remote.replicas import REST_S, STRIKES, ServerReplica, choose
-from agentsched.llm.remote.stream import Assembly
+from agentsched.llm.remote.stream import ReplyAssembler
 from agentsched.metrics.records import Basis
 
 STALL_S = 300.0
@@ -83,7 +83,7 @@ class HttpLlm:
         unchecked = [replica for replica in self._replicas if not replica.checked]
         faults = await asyncio.gather(*map(self._check, unchecked), return_exceptions=True)
         for replica, fault in zip(unchecked, faults, strict=True):
-            if isinstance(fault, Fault):
+            if isinstance(fault, ServerFault):
                 message = self._rest(replica, fault)
                 if not fault.transient or not any(each.checked for each in self._replicas):
                     raise InputError(message)
@@ -125,7 +125,7 @@ class HttpLlm:
             relay.model(model)
             assembly = await self._exchange(replica, prompt, model, relay)
             relay.flush()
-        except Fault as fault:
+        except ServerFault as fault:
             error = self._verdict(replica, fault, relay.streamed, meter)
             if isinstance(fault, BadStatus) and fault.status >= 400:
                 error.status = fault.status
@@ -192,7 +192,7 @@ class HttpLlm:
     async def _check(self, replica: ServerReplica) -> None:
         try:
             replica.models = await replica.connection.models()
-        except Fault as fault:
+        except ServerFault as fault:
             if not self._may_serve_without_list(replica, fault):
                 raise
         if self._model is None and len(replica.models) == 1:
@@ -200,10 +200,10 @@ class HttpLlm:
         unlisted = self._model is not None and replica.models and self._model not in replica.models
         if unlisted and not (self._model_given and await self._answers_to(replica, str(self._model))):
             flag = f"{self._flag_prefix}model"
-            raise Fault(f"has no model {self._model!r}: give {flag} one of {_shown(replica.models)}")
+            raise ServerFault(f"has no model {self._model!r}: give {flag} one of {_shown(replica.models)}")
         replica.checked = True
 
-    def _may_serve_without_list(self, replica: ServerReplica, fault: Fault) -> bool:
+    def _may_serve_without_list(self, replica: ServerReplica, fault: ServerFault) -> bool:
         """A restricted key or a gateway can deny /models and still allow chat completions."""
         if not isinstance(fault, BadStatus):
             return isinstance(fault, NoList) and self._model is not None
@@ -241,15 +241,15 @@ class HttpLlm:
     def _no_model(self, replica: ServerReplica) -> str:
         models = replica.models
         listed = f"has {len(models)} models ({_shown(models)})" if models else "lists no model under /models"
-        return self._message(replica, Fault(f"{listed}: name one with {self._flag_prefix}model"))
+        return self._message(replica, ServerFault(f"{listed}: name one with {self._flag_prefix}model"))
 
     async def _exchange(
         self, replica: ServerReplica, prompt: Prompt, model: str, relay: Relay | None = None
-    ) -> Assembly:
+    ) -> ReplyAssembler:
         on_piece = relay.piece if relay else lambda text: None
         cap_field = self._cap_fields.get(model, "max_tokens")
         while True:
-            fields, assembly = self._fields(prompt, model, cap_field), Assembly(relay)
+            fields, assembly = self._fields(prompt, model, cap_field), ReplyAssembler(relay)
             try:
                 body = json.dumps(fields, allow_nan=False, default=_as_dict).encode()
             except (TypeError, ValueError) as error:
@@ -288,7 +288,9 @@ class HttpLlm:
         }
         return {name: value for name, value in fields.items() if name not in self._left_out}
 
-    def _verdict(self, replica: ServerReplica, fault: Fault, streamed: bool, meter: CallMeter) -> LlmError:
+    def _verdict(
+        self, replica: ServerReplica, fault: ServerFault, streamed: bool, meter: CallMeter
+    ) -> LlmError:
         if replica.checked and not fault.transient:
             return LlmError(self._message(replica, fault))
         request, attempt = meter.kv_history.id if meter.kv_history else None, meter.attempt
@@ -319,15 +321,15 @@ class HttpLlm:
             else NoReplica(message, fault.retry_after_s or wait_s)
         )
 
-    def _rest(self, replica: ServerReplica, fault: Fault) -> str:
+    def _rest(self, replica: ServerReplica, fault: ServerFault) -> str:
         replica.resting_until_s = time.monotonic() + min(fault.retry_after_s or REST_S, _MAX_RETRY_AFTER_S)
         return self._note_failure(replica, fault)
 
-    def _note_failure(self, replica: ServerReplica, fault: Fault) -> str:
+    def _note_failure(self, replica: ServerReplica, fault: ServerFault) -> str:
         message = self._failures[replica.endpoint.base] = self._message(replica, fault)
         return message
 
-    def _message(self, replica: ServerReplica, fault: Fault) -> str:
+    def _message(self, replica: ServerReplica, fault: ServerFault) -> str:
         reason = self._redactor.message(str(fault))
         if isinstance(fault, BadStatus) and fault.status in (401, 403):
             reason = f"refused {self._credentials(replica)} (it {reason})"

@@ -1,4 +1,4 @@
-"""The HTTP exchanges with one server. Whatever goes wrong in them is raised as a `Fault`."""
+"""The HTTP exchanges with one server. Whatever goes wrong in them is raised as a `ServerFault`."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from agentsched.llm.remote.endpoint import Endpoint
 from agentsched.llm.remote.faults import (
     OUTAGES,
     TRANSIENT,
-    Fault,
+    ServerFault,
     Stalled,
     details_in,
     explain,
@@ -21,7 +21,7 @@ from agentsched.llm.remote.faults import (
 )
 from agentsched.llm.remote.gauges import ServerLoad, read_load
 from agentsched.llm.remote.keys import Key
-from agentsched.llm.remote.stream import Assembly
+from agentsched.llm.remote.stream import ReplyAssembler
 from agentsched.llm.remote.timing import time_limit
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _POSTING = {"content-type": "application/json", "accept-encoding": "identity"}
 _FRAMING = ("connection", "content-length", "host", "transfer-encoding")
 
 
-class BadStatus(Fault):
+class BadStatus(ServerFault):
     def __init__(self, response: "aiohttp.ClientResponse", body: bytes) -> None:
         headers, self.status, self.details = response.headers, response.status, details_in(body)
         detail = "a redirect, which is not followed" if 300 <= self.status < 400 else explain(body).strip()
@@ -52,7 +52,7 @@ class BadStatus(Fault):
         )
 
 
-class NoList(Fault):
+class NoList(ServerFault):
     """The response of /models is not a list of models."""
 
 
@@ -95,7 +95,7 @@ class Connection:
         self,
         body: bytes,
         headers: Mapping[str, str],
-        assembly: Assembly,
+        assembly: ReplyAssembler,
         on_piece: Callable[[str], None],
         stall_s: float,
     ) -> None:
@@ -116,7 +116,7 @@ class Connection:
                     if assembly.pieces > pieces:
                         pieces = assembly.pieces
                         on_piece(text)
-        except Fault as fault:
+        except ServerFault as fault:
             if not (isinstance(fault, Stalled | _Broken) and (assembly.done or assembly.finish_reason)):
                 raise
         text = assembly.end()
@@ -130,7 +130,7 @@ class Connection:
 
     async def _get(self, url: str, headers: Mapping[str, str]) -> bytes:
         async with (
-            time_limit(_LOOK_UP_S, lambda: Fault(f"did not answer in {_LOOK_UP_S:g} s", outage=True)),
+            time_limit(_LOOK_UP_S, lambda: ServerFault(f"did not answer in {_LOOK_UP_S:g} s", outage=True)),
             self._request("GET", url, headers) as response,
         ):
             return await _read_all(response)
@@ -148,7 +148,7 @@ class Connection:
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
             outage = not isinstance(error, aiohttp.ClientSSLError | ValueError)
-            raise Fault(f"cannot be reached: {_cause(error)}", outage=outage) from None
+            raise ServerFault(f"cannot be reached: {_cause(error)}", outage=outage) from None
         try:
             if response.status != 200:
                 raise BadStatus(response, await _read_all(response))
@@ -158,7 +158,7 @@ class Connection:
             response.close()
 
 
-class _Broken(Fault):
+class _Broken(ServerFault):
     """The connection was lost in the middle of a body."""
 
 

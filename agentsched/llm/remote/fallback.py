@@ -12,7 +12,7 @@ from agentsched.core.events import LlmLoad
 from agentsched.llm.backend import Backend, CallMeter, CoreBudget, Isolating, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.remote.faults import CallFailed, GaveUp, NoReplica
-from agentsched.llm.remote.switch import Route, Switch
+from agentsched.llm.remote.switch import FailoverSwitch, Route
 from agentsched.llm.remote.timing import UnblockedClock
 
 AFTER_S = 2.0
@@ -39,7 +39,7 @@ class FallbackLlm:
         self.basis = first.basis
         self._first = first
         self._second = second
-        self._switch = Switch(after_s, cap, probe_s)
+        self._switch = FailoverSwitch(after_s, cap, probe_s)
         self._ids = itertools.count()
         self._unanswered: dict[int, CallMeter] = {}
         self._waiting: dict[int, asyncio.Future[Route]] = {}
@@ -68,7 +68,7 @@ class FallbackLlm:
     def begin(self, cores: CoreBudget) -> None:
         self._first.begin(cores)
         self._second.begin(cores)
-        self._switch = Switch(self._switch.after_s, self._switch.cap, self._switch.probe_s)
+        self._switch = FailoverSwitch(self._switch.after_s, self._switch.cap, self._switch.probe_s)
         self._calls = self._taken = 0
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:

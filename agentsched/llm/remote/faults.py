@@ -18,7 +18,7 @@ _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
 
 
-class Fault(Exception):
+class ServerFault(Exception):
     """What went wrong with one try. Its text comes from outside, and has not been redacted yet.
 
     A `transient` fault is worth another try. An `outage` is one that any other call would have met too.
@@ -38,7 +38,7 @@ class Fault(Exception):
         self.retry_after_s = retry_after_s
 
 
-class Stalled(Fault):
+class Stalled(ServerFault):
     def __init__(self, silent_s: float) -> None:
         super().__init__(f"sent no token for {silent_s:g} s (see --llm-timeout)", outage=True)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from agentsched.core.events import LlmLoad
-from agentsched.llm.remote.faults import Fault
+from agentsched.llm.remote.faults import ServerFault
 from agentsched.llm.remote.replicas import ServerReplica
 
 _LONGEST_PAUSE = 64
@@ -52,7 +52,7 @@ class Poller:
                 return
         try:
             replica.load = await replica.connection.load()
-        except Fault:
+        except ServerFault:
             replica.load = None
         if replica.load is not None:
             self._misses.pop(replica, None)

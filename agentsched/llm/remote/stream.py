@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentsched.llm.messages import REASONING_FIELDS, Reply, StreamListener, ToolCall
-from agentsched.llm.remote.faults import TRANSIENT, Fault, explain, reason_in
+from agentsched.llm.remote.faults import TRANSIENT, ServerFault, explain, reason_in
 
 _MAX_EVENT_BYTES = 16 << 20
 _UNFINISHED = ("abort", "error")
@@ -32,7 +32,7 @@ class _PartialCall:
         return arguments.lstrip().startswith("{") and _is_json(self.arguments)
 
 
-class Assembly:
+class ReplyAssembler:
     """`pieces` counts the chunks that carried anything generated. It is no count of tokens.
 
     A server that ignores `stream` and sends one JSON object is understood too.
@@ -61,17 +61,17 @@ class Assembly:
         self._unframed = bytearray()
 
     def feed(self, data: bytes) -> str:
-        """The text that these bytes add. Raises `Fault` at an error in the stream."""
+        """The text that these bytes add. Raises `ServerFault` at an error in the stream."""
         known = len(self._text)
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
             self._line(line.rstrip(b"\r"))
         if len(self._rest) + len(self._unframed) > _MAX_EVENT_BYTES:
-            raise Fault(f"sent an event of over {_MAX_EVENT_BYTES >> 20} MiB")
+            raise ServerFault(f"sent an event of over {_MAX_EVENT_BYTES >> 20} MiB")
         return "".join(self._text[known:])
 
     def end(self) -> str:
-        """The body has ended: the text of what was left. Raises `Fault` unless the reply is whole."""
+        """The body has ended: the text of what was left. Raises `ServerFault` unless the reply is whole."""
         known = len(self._text)
         self._line(self._rest.rstrip(b"\r"))
         for left in (b"\n".join(self._data), bytes(self._unframed)):
@@ -82,8 +82,10 @@ class Assembly:
             self._chunk(chunk)
         if self.finish_reason is None and not (self.done and self.pieces):
             if self._unframed.strip():
-                raise Fault(f"sent something other than a chat completion: {explain(bytes(self._unframed))}")
-            raise Fault("ended the stream before the reply was whole", transient=True)
+                raise ServerFault(
+                    f"sent something other than a chat completion: {explain(bytes(self._unframed))}"
+                )
+            raise ServerFault("ended the stream before the reply was whole", transient=True)
         return "".join(self._text[known:])
 
     def reply(self) -> Reply:
@@ -117,7 +119,7 @@ class Assembly:
         elif not line:
             self._dispatch()
         elif line.startswith(b"error:"):  # llama.cpp has used a field of its own.
-            raise Fault(f"reported an error in its stream: {explain(line[6:])}")
+            raise ServerFault(f"reported an error in its stream: {explain(line[6:])}")
         elif line.startswith(b"event:"):
             self._error_event = line[6:].strip() == b"error"
         elif not line.startswith((b":", b"id:", b"retry:")):
@@ -126,12 +128,14 @@ class Assembly:
     def _dispatch(self) -> None:
         data, self._data = b"\n".join(self._data), []
         if self._error_event:
-            raise Fault(f"reported an error in its stream: {explain(data)}")
+            raise ServerFault(f"reported an error in its stream: {explain(data)}")
         if data.strip():
             try:
                 chunk = json.loads(data.decode(errors="replace"))
             except (ValueError, RecursionError):
-                raise Fault(f"sent an event that is not JSON: {data.decode(errors='replace')}") from None
+                raise ServerFault(
+                    f"sent an event that is not JSON: {data.decode(errors='replace')}"
+                ) from None
             self._chunk(chunk)
 
     def _chunk(self, chunk: Any) -> None:
@@ -139,7 +143,7 @@ class Assembly:
             if chunk.get("error") or chunk.get("object") == "error":
                 error = chunk["error"] if isinstance(chunk.get("error"), dict) else chunk
                 reason = f"reported an error in its stream: {reason_in(chunk)}"
-                raise Fault(reason, transient=error.get("code") in TRANSIENT)
+                raise ServerFault(reason, transient=error.get("code") in TRANSIENT)
             if (model := chunk.get("model")) and model != self._model:
                 self._model = str(model)
                 if self._listener is not None:
@@ -156,7 +160,7 @@ class Assembly:
             if self.cached_tokens is None and (timings := chunk.get("timings")):  # llama.cpp
                 self.cached_tokens = _count(timings.get("cache_n"))
         except (AttributeError, TypeError):
-            raise Fault(f"sent something other than a chat completion: {json.dumps(chunk)}") from None
+            raise ServerFault(f"sent something other than a chat completion: {json.dumps(chunk)}") from None
 
     def _choice(self, choice: Mapping[str, Any]) -> None:
         delta = choice.get("delta") or choice.get("message") or {}
@@ -176,7 +180,7 @@ class Assembly:
         _merge(self._extra_choice, _without(choice, "index", "delta", "message", "finish_reason"))
         if reason := choice.get("finish_reason"):
             if reason in _UNFINISHED:
-                raise Fault(f"broke off the reply, with finish_reason {reason!r}")
+                raise ServerFault(f"broke off the reply, with finish_reason {reason!r}")
             self.finish_reason = str(reason)
 
     def _piece(self, name: str, text: str) -> None:

@@ -15,7 +15,7 @@ from typing import Literal
 Route = Literal["first", "second", "wait"]
 
 
-class Switch:
+class FailoverSwitch:
     def __init__(self, after_s: float, cap: int, probe_s: float) -> None:
         self.after_s = after_s
         self.cap = cap

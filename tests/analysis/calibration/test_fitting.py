@@ -4,9 +4,9 @@ import random
 import pytest
 
 from agentsched import InputError
-from agentsched.analysis.calibration import replay, sweeps
+from agentsched.analysis.calibration import load_replay, sweep_fit
 from agentsched.analysis.calibration.fitting import calibrate
-from agentsched.formats.measurements import Point, Run, Series, Timing
+from agentsched.formats.measurements import MeasuredRun, RequestTiming, Series, SweepPoint
 from agentsched.gpu.profile import GpuProfile, StepTime
 
 DENSE = GpuProfile("dense", StepTime(0.008, 9e-5, 1.1e-7, 6e-5), max_batch_tokens=8192)
@@ -14,15 +14,15 @@ MOE = dataclasses.replace(DENSE, step=StepTime(0.004, 4e-5, 3e-8, 2e-5, moe_s=0.
 
 
 def sweep(truth, clients=(1, 4, 16, 32, 64), shapes=((256, 256), (256, 1024), (2048, 256))):
-    return [replay.closed_loop(truth, Point(n, *shape, 0, 0)) for shape in shapes for n in clients]
+    return [load_replay.closed_loop(truth, SweepPoint(n, *shape, 0, 0)) for shape in shapes for n in clients]
 
 
 def logged(truth, count=50):
     rng, now_s, asked = random.Random(1), 0.0, []
     for _ in range(count):
-        asked.append(Timing(rng.randint(50, 2500), rng.randint(20, 200), now_s, 0, 0))
+        asked.append(RequestTiming(rng.randint(50, 2500), rng.randint(20, 200), now_s, 0, 0))
         now_s += rng.expovariate(6)
-    return replay.run(truth, Run(asked))
+    return load_replay.run(truth, MeasuredRun(asked))
 
 
 @pytest.mark.parametrize("truth", [DENSE, MOE])
@@ -35,7 +35,7 @@ def test_a_sweep_gives_back_the_profile_that_made_it(truth):
 
 
 def test_held_out_points_do_not_reach_the_fit_even_as_repeats():
-    points = sweeps.distinct(sweep(DENSE))
+    points = sweep_fit.distinct(sweep(DENSE))
     spoiled = [p._replace(tpot_s=2 * p.tpot_s) if i % 2 else p for i, p in enumerate(points)]
     result = calibrate(Series({}, spoiled * 2), "x")
     assert len(result.points) == 7
@@ -54,7 +54,7 @@ def test_one_point_is_an_estimate_with_no_error_claimed():
 
 def test_a_log_gives_back_its_profile_and_its_limit():
     truth = dataclasses.replace(DENSE, max_seqs=6, max_batch_tokens=2048)
-    result = calibrate(Series({}, runs=[Run(logged(truth))]), "x")
+    result = calibrate(Series({}, runs=[MeasuredRun(logged(truth))]), "x")
     assert result.profile.max_seqs == 6
     assert max(result.profile.error.values()) < 0.05
     assert result.profile.step.step_s(6, 8000) == pytest.approx(truth.step.step_s(6, 8000), rel=0.05)
@@ -63,13 +63,13 @@ def test_a_log_gives_back_its_profile_and_its_limit():
 def test_the_times_of_held_out_requests_do_not_reach_the_fit():
     requests = logged(DENSE, 16)
     late = requests[:8] + [r._replace(last_token_s=r.last_token_s + 5) for r in requests[8:]]
-    true, spoiled = (calibrate(Series({}, runs=[Run(each)]), "x") for each in (requests, late))
+    true, spoiled = (calibrate(Series({}, runs=[MeasuredRun(each)]), "x") for each in (requests, late))
     assert spoiled.held_out["mean_tpot"].simulated_s == true.held_out["mean_tpot"].simulated_s
     assert spoiled.profile.error["mean_tpot"] > 0.5
 
 
 def test_too_few_requests_and_impossible_limits_are_refused():
     with pytest.raises(InputError, match="at least 8 requests"):
-        calibrate(Series({}, runs=[Run(logged(DENSE, 3))]), "x")
+        calibrate(Series({}, runs=[MeasuredRun(logged(DENSE, 3))]), "x")
     with pytest.raises(InputError, match="cannot have served"):
         calibrate(Series({}, sweep(DENSE, (1,))), "x", kv_tokens=100)

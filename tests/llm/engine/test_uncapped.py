@@ -42,7 +42,7 @@ def test_replies_fill_the_context_side_by_side_and_are_marked(folder, cluster):
 
 @pytest.mark.parametrize("options", [{}, {"prefix_cache": False}, {"kv": "ttl"}])
 def test_growth_and_preemption_change_no_token(llama, monkeypatch, options):
-    monkeypatch.setattr("agentsched.llm.engine.batching.RESERVE_TOKENS", 16)
+    monkeypatch.setattr("agentsched.llm.engine.continuous_batching.RESERVE_TOKENS", 16)
     texts = ["w5 w6 w7", "w8", "w9 w10"]
 
     def replies(engine, caps):

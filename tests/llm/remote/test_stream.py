@@ -3,9 +3,9 @@ import json
 import pytest
 
 from agentsched.llm.messages import Reply, ToolCall
-from agentsched.llm.remote.faults import Fault
+from agentsched.llm.remote.faults import ServerFault
 from agentsched.llm.remote.gauges import ServerLoad, read_load
-from agentsched.llm.remote.stream import Assembly
+from agentsched.llm.remote.stream import ReplyAssembler
 
 
 def event(finish=None, **delta):
@@ -18,7 +18,7 @@ def call(index, arguments, name=None, id=None):
 
 
 def assemble(data, size=1 << 20):
-    assembly = Assembly()
+    assembly = ReplyAssembler()
     text = "".join(assembly.feed(data[at : at + size]) for at in range(0, len(data), size)) + assembly.end()
     assert text == assembly.reply().text
     return assembly
@@ -95,7 +95,7 @@ def test_a_server_that_does_not_stream():
     ],
 )
 def test_a_broken_stream_is_no_reply(ending, cause):
-    with pytest.raises(Fault, match=cause):
+    with pytest.raises(ServerFault, match=cause):
         assemble(event(content="half") + ending)
 
 

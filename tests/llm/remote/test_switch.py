@@ -2,12 +2,12 @@
 
 import pytest
 
-from agentsched.llm.remote.switch import Switch
+from agentsched.llm.remote.switch import FailoverSwitch
 
 
 @pytest.fixture
 def switch():
-    return Switch(after_s=2, cap=2, probe_s=5)
+    return FailoverSwitch(after_s=2, cap=2, probe_s=5)
 
 
 def routes(switch, now_s, calls):
@@ -28,7 +28,7 @@ def test_a_long_reply_is_no_queue(switch):
     assert switch.route(60, "b") == "first" and not switch.diverted
 
 
-@pytest.mark.parametrize("ending", [Switch.served, Switch.left])
+@pytest.mark.parametrize("ending", [FailoverSwitch.served, FailoverSwitch.left])
 def test_a_long_wait_that_has_ended_diverts_work(switch, ending):
     switch.route(0, "a")
     ending(switch, 3, "a")

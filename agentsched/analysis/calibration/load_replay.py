@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 
-from agentsched.formats.measurements import Point, Run, Timing
+from agentsched.formats.measurements import MeasuredRun, RequestTiming, SweepPoint
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.profile import GpuProfile
 from agentsched.scenario.demand import LlmDemand
@@ -12,7 +12,7 @@ from agentsched.scenario.demand import LlmDemand
 _WARM_UP_ROUNDS = 2
 
 
-def run(profile: GpuProfile, measured: Run, first: int | None = None) -> list[Timing]:
+def run(profile: GpuProfile, measured: MeasuredRun, first: int | None = None) -> list[RequestTiming]:
     """The simulated times of the `first` requests, or of all. Only arrivals and lengths are read."""
     zero_s = measured.requests[0].arrival_s
     calls = (
@@ -22,7 +22,7 @@ def run(profile: GpuProfile, measured: Run, first: int | None = None) -> list[Ti
     return _serve(profile, calls, measured.clients, first or len(measured.requests))
 
 
-def closed_loop(profile: GpuProfile, point: Point, *, staggered: bool = True) -> Point:
+def closed_loop(profile: GpuProfile, point: SweepPoint, *, staggered: bool = True) -> SweepPoint:
     """The simulated means for a point's concurrency and lengths.
 
     Real clients drift apart because their lengths vary. Simulated clients all have one length and would stay
@@ -42,12 +42,12 @@ def closed_loop(profile: GpuProfile, point: Point, *, staggered: bool = True) ->
 
 def _serve(
     profile: GpuProfile, calls: Iterable[tuple[float, LlmDemand]], clients: int | None, wanted: int
-) -> list[Timing]:
+) -> list[RequestTiming]:
     """Send each call at its time, or later when a client is free, until the first `wanted` have ended."""
     fleet = Fleet(profile)
     waiting: Iterator[tuple[int, tuple[float, LlmDemand]]] = enumerate(calls)
     upcoming = next(waiting, None)
-    served: dict[int, Timing] = {}
+    served: dict[int, RequestTiming] = {}
     now_s, active = 0.0, 0
     while len(served) < wanted:
         due_s = fleet.next_s()
@@ -65,5 +65,5 @@ def _serve(
             assert ended.first_token_s is not None and ended.end_s is not None
             index, sent_s = ended.owner
             if index < wanted:
-                served[index] = Timing(*ended.demand[:2], sent_s, ended.first_token_s, ended.end_s)
+                served[index] = RequestTiming(*ended.demand[:2], sent_s, ended.first_token_s, ended.end_s)
     return [served[index] for index in range(wanted)]

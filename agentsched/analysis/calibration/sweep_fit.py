@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from agentsched.analysis.calibration import replay, solver, steady
-from agentsched.formats.measurements import Point
+from agentsched.analysis.calibration import load_replay, solver, steady
+from agentsched.formats.measurements import SweepPoint
 from agentsched.gpu.profile import FittedRange, GpuProfile
 
 HALVES_FROM = 6
@@ -19,9 +19,9 @@ _TTFT_WEIGHT = 0.1
 _EXPERTS_FROM = 4
 
 
-class Check(NamedTuple):
-    measured: Point
-    simulated: Point
+class HeldOutPoint(NamedTuple):
+    measured: SweepPoint
+    simulated: SweepPoint
 
     @property
     def tpot_error(self) -> float:
@@ -32,7 +32,7 @@ class Check(NamedTuple):
         return abs(self.simulated.ttft_s / self.measured.ttft_s - 1) if self.measured.ttft_s else None
 
 
-def distinct(points: Iterable[Point]) -> list[Point]:
+def distinct(points: Iterable[SweepPoint]) -> list[SweepPoint]:
     """One point for each load, with the medians of its repeats, sorted by lengths and concurrency."""
     repeats = defaultdict(list)
     for point in points:
@@ -46,14 +46,16 @@ def distinct(points: Iterable[Point]) -> list[Point]:
     ]
 
 
-def splits(points: Sequence[Point]) -> list[tuple[Sequence[Point], Sequence[Point]]]:
+def splits(points: Sequence[SweepPoint]) -> list[tuple[Sequence[SweepPoint], Sequence[SweepPoint]]]:
     """Pairs of the points to fit and the points to hold out, from `distinct` points."""
     if len(points) >= HALVES_FROM:
         return [(points[::2], points[1::2])]
     return [([p for p in points if p != out], [out]) for out in points if len(points) > 1]
 
 
-def held_out(points: Sequence[Point], engine: GpuProfile, *, staggered: bool = True) -> list[Check]:
+def held_out(
+    points: Sequence[SweepPoint], engine: GpuProfile, *, staggered: bool = True
+) -> list[HeldOutPoint]:
     checks = []
     for seen, unseen in splits(points):
         profile = fit(seen, engine)
@@ -61,16 +63,16 @@ def held_out(points: Sequence[Point], engine: GpuProfile, *, staggered: bool = T
             # A KV size inferred from the other points must not make the engine reject this one.
             room = profile.kv_tokens and max(profile.kv_tokens, point.input_tokens + point.output_tokens)
             roomy = dataclasses.replace(profile, kv_tokens=room)
-            checks.append(Check(point, replay.closed_loop(roomy, point, staggered=staggered)))
+            checks.append(HeldOutPoint(point, load_replay.closed_loop(roomy, point, staggered=staggered)))
     return checks
 
 
-def fit(points: Sequence[Point], engine: GpuProfile) -> GpuProfile:
+def fit(points: Sequence[SweepPoint], engine: GpuProfile) -> GpuProfile:
     """`engine` with step times fitted to `distinct` points, and with a KV size if they show one."""
     if engine.kv_tokens is None:
         engine = dataclasses.replace(engine, kv_tokens=_kv_tokens(points, engine))
     loads = [_load(point, engine) for point in points]
-    lightest: dict[int, tuple[Point, steady.SteadyLoad]] = {}
+    lightest: dict[int, tuple[SweepPoint, steady.SteadyLoad]] = {}
     for point, load in sorted(zip(points, loads, strict=True)):
         if point.ttft_s and load.seqs > 0.9 * point.concurrency:
             lightest.setdefault(point.input_tokens, (point, load))
@@ -89,24 +91,24 @@ def fit(points: Sequence[Point], engine: GpuProfile) -> GpuProfile:
     return dataclasses.replace(profile, fitted=seen)
 
 
-def _decoding(point: Point) -> float:
+def _decoding(point: SweepPoint) -> float:
     """The number of clients that are decoding, by Little's law."""
     decode_s = point.tpot_s * (point.output_tokens - 1)
     return max(1.0, point.concurrency * decode_s / (point.ttft_s + decode_s))
 
 
-def _context(point: Point) -> float:
+def _context(point: SweepPoint) -> float:
     return point.input_tokens + point.output_tokens / 2
 
 
-def _load(point: Point, engine: GpuProfile) -> steady.SteadyLoad:
+def _load(point: SweepPoint, engine: GpuProfile) -> steady.SteadyLoad:
     seqs = min(_decoding(point), engine.max_seqs)
     # While one request decodes, each of the others ends once and is replaced.
     prompts = (min(point.concurrency, seqs + 1, engine.max_seqs) - 1) / point.output_tokens
     return steady.SteadyLoad(seqs, seqs * _context(point), prompts, point.input_tokens)
 
 
-def _kv_tokens(points: Sequence[Point], engine: GpuProfile) -> int | None:
+def _kv_tokens(points: Sequence[SweepPoint], engine: GpuProfile) -> int | None:
     """Infer the KV size: the peak context, if requests queued near that level for no other reason."""
     most = max(_decoding(point) * _context(point) for point in points)
     for point in points:

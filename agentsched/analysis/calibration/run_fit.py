@@ -5,9 +5,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from agentsched.analysis.calibration import replay, solver, steady
+from agentsched.analysis.calibration import load_replay, solver, steady
 from agentsched.core.errors import InputError
-from agentsched.formats.measurements import Run, Timing
+from agentsched.formats.measurements import MeasuredRun, RequestTiming
 from agentsched.gpu.profile import FittedRange, GpuProfile
 from agentsched.metrics.summary import nearest_rank
 
@@ -19,7 +19,7 @@ _TTFT_WEIGHT = 0.3
 _ROUNDS = 12
 
 
-def fit(runs: Sequence[Run], engines: Sequence[GpuProfile], share: float) -> GpuProfile:
+def fit(runs: Sequence[MeasuredRun], engines: Sequence[GpuProfile], share: float) -> GpuProfile:
     """The likeliest of `engines`, with step times fitted to the first `share` of each run's requests.
 
     The other requests are in the replay, as they were in the server, but their measured times are never read.
@@ -28,7 +28,9 @@ def fit(runs: Sequence[Run], engines: Sequence[GpuProfile], share: float) -> Gpu
     seen = [request for run, count in zip(runs, counts, strict=True) for request in run.requests[:count]]
 
     def errors(profile: GpuProfile) -> list[float]:
-        replayed = [t for run, n in zip(runs, counts, strict=True) for t in replay.run(profile, run, first=n)]
+        replayed = [
+            t for run, n in zip(runs, counts, strict=True) for t in load_replay.run(profile, run, first=n)
+        ]
         pairs = list(zip(seen, replayed, strict=True))
         ratios = [(1.0, (ours.tpot_s or real.tpot_s) / real.tpot_s) for real, ours in pairs if real.tpot_s]
         ratios += [(_TTFT_WEIGHT, ours.ttft_s / real.ttft_s) for real, ours in pairs if real.ttft_s]
@@ -44,12 +46,12 @@ def fit(runs: Sequence[Run], engines: Sequence[GpuProfile], share: float) -> Gpu
     return dataclasses.replace(profile, fitted=fitted)
 
 
-def split(run: Run, share: float) -> int:
+def split(run: MeasuredRun, share: float) -> int:
     """The number of requests in the first `share` of a run."""
     return math.ceil(len(run.requests) * share)
 
 
-def figures(requests: Sequence[Timing]) -> dict[str, float]:
+def figures(requests: Sequence[RequestTiming]) -> dict[str, float]:
     """The metrics on which a replay is compared with the measurements. The fit does not use them."""
     tpots_s = [tpot_s for request in requests if (tpot_s := request.tpot_s)]
     return {
@@ -59,7 +61,7 @@ def figures(requests: Sequence[Timing]) -> dict[str, float]:
     }
 
 
-def _rough(runs: Sequence[Sequence[Timing]], engine: GpuProfile) -> GpuProfile:
+def _rough(runs: Sequence[Sequence[RequestTiming]], engine: GpuProfile) -> GpuProfile:
     """An initial guess for the solver, from the mean load during each request."""
     rows = [(request, load) for requests in runs for request, load in _loads(requests, engine)]
     if not rows:
@@ -75,7 +77,9 @@ def _rough(runs: Sequence[Sequence[Timing]], engine: GpuProfile) -> GpuProfile:
     return solver.fit(errors, engine, min(r.tpot_s for r, _ in rows if r.tpot_s), experts=True)
 
 
-def _loads(requests: Sequence[Timing], engine: GpuProfile) -> list[tuple[Timing, steady.SteadyLoad]]:
+def _loads(
+    requests: Sequence[RequestTiming], engine: GpuProfile
+) -> list[tuple[RequestTiming, steady.SteadyLoad]]:
     import numpy as np
 
     inputs, outputs, _, first_s, last_s = np.array([request[:5] for request in requests], dtype=float).T
@@ -98,7 +102,7 @@ def _loads(requests: Sequence[Timing], engine: GpuProfile) -> list[tuple[Timing,
     return loads
 
 
-def peak(requests: Sequence[Timing]) -> int:
+def peak(requests: Sequence[RequestTiming]) -> int:
     """The most requests that were decoding at once."""
     changes = sorted([(r.first_token_s, 1) for r in requests] + [(r.last_token_s, -1) for r in requests])
     now, most = 0, 1

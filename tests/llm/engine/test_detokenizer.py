@@ -4,7 +4,7 @@ import random
 import pytest
 
 from agentsched.llm.engine.completion import Completion
-from agentsched.llm.engine.text import TextStream, hidden_tokens
+from agentsched.llm.engine.detokenizer import TextStream, hidden_tokens
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": "é"}}\n</tool_call>'
 

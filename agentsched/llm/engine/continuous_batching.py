@@ -22,14 +22,20 @@ import torch
 from agentsched.core.errors import InputError, LlmError, check_count
 from agentsched.features.kv import KvRule, check_rule
 from agentsched.features.kv.eviction import Advice
-from agentsched.llm.engine import sampling
+from agentsched.llm.engine import next_token
 from agentsched.llm.engine.completion import Completion
+from agentsched.llm.engine.detokenizer import TextStream, hidden_tokens
 from agentsched.llm.engine.kv import Extent, KvPool, PromptCache, affordable_tokens
 from agentsched.llm.engine.model import Model, first_line
 from agentsched.llm.engine.packed import Chunk
 from agentsched.llm.engine.reuse import KvStore, blocks_of
-from agentsched.llm.engine.text import TextStream, hidden_tokens
-from agentsched.llm.engine_steps import RESERVE_TOKENS, Begun, EngineInfo, EngineStep, SequenceProgress
+from agentsched.llm.engine_steps import (
+    RESERVE_TOKENS,
+    EngineInfo,
+    EngineStep,
+    SequenceProgress,
+    SequenceStarted,
+)
 from agentsched.llm.messages import Prompt
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -61,7 +67,7 @@ class Engine:
         self._hidden = hidden_tokens(model.tokenizer)
         self._pool = self._make_pool(kv_tokens, max_seqs)
         self._store = KvStore(self._pool, kv, prefix_cache)
-        self._begun: list[Begun] = []
+        self._begun: list[SequenceStarted] = []
         self.prefill_tokens = prefill_tokens or PREFILL_TOKENS[self._runner.device.type]
         self._waiting: OrderedDict[int, Completion] = OrderedDict()
         self._running: dict[int, tuple[Completion, Extent]] = {}
@@ -122,8 +128,8 @@ class Engine:
             tokens,
             max_tokens,
             reserved_tokens=prompt.max_tokens or min(max_tokens, RESERVE_TOKENS),
-            eos=() if params.ignore_eos else sampling.eos_tokens(config),
-            sampler=sampling.Sampler(params, config, len(tokens), max_tokens, self._runner.device),
+            eos=() if params.ignore_eos else next_token.eos_tokens(config),
+            sampler=next_token.Sampler(params, config, len(tokens), max_tokens, self._runner.device),
             stream=TextStream(self.model.tokenizer, self._hidden, stop, tools),
             prefilled=cache is not None,
             program=program,
@@ -239,7 +245,9 @@ class Engine:
         self._running[completion.id] = completion, extent
         if not completion.preempted_at:
             cached = 0 if completion.prefilled else extent.filled
-            self._begun.append(Begun(completion.id, len(completion.tokens), cached, completion.blocks))
+            self._begun.append(
+                SequenceStarted(completion.id, len(completion.tokens), cached, completion.blocks)
+            )
         if cache := self._caches.pop(completion.id, None):
             self._pool.fill(extent, cache)
         return completion, extent

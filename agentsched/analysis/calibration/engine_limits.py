@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentsched.analysis.calibration import runs
+from agentsched.analysis.calibration import run_fit
 from agentsched.core.errors import InputError
-from agentsched.formats.measurements import Run, Series, Timing
+from agentsched.formats.measurements import MeasuredRun, RequestTiming, Series
 from agentsched.gpu.profile import GpuProfile, StepTime
 
 _FLAGS = {"max_seqs": "--max-seqs", "max_batch_tokens": "--max-batch-tokens", "kv_tokens": "--kv-tokens"}
@@ -18,7 +18,7 @@ _LONG_WAIT = 0.2
 def engine(series: Series, name: str, known: Mapping[str, Any]) -> GpuProfile:
     """A profile without step times. A limit that is not `known` is set above the measured load."""
     busiest = max(
-        [*(p.concurrency for p in series.points), *(runs.peak(run.requests) for run in series.runs)]
+        [*(p.concurrency for p in series.points), *(run_fit.peak(run.requests) for run in series.runs)]
     )
     max_seqs = known.get("max_seqs", max(256, 1 << busiest.bit_length()))
     labels = series.labels
@@ -43,12 +43,12 @@ def engine(series: Series, name: str, known: Mapping[str, Any]) -> GpuProfile:
 
 
 def candidates(
-    measured: Sequence[Run], share: float, engine: GpuProfile, known: Mapping[str, Any]
+    measured: Sequence[MeasuredRun], share: float, engine: GpuProfile, known: Mapping[str, Any]
 ) -> list[GpuProfile]:
     """`engine`, and a variant for each unknown limit that could explain long waits in the first `share`."""
     held = []
     for run in measured:
-        seen = run.requests[: min(runs.split(run, share), runs.MAX_FITTED)]
+        seen = run.requests[: min(run_fit.split(run, share), run_fit.MAX_FITTED)]
         long_s = _LONG_WAIT * statistics.median(r.last_token_s - r.first_token_s for r in seen)
         held += [_in_engine(seen, r.first_token_s) for r in seen if r.ttft_s > long_s]
     found = [engine]
@@ -76,7 +76,7 @@ def notes(assumed: GpuProfile, fitted: GpuProfile, known: Mapping[str, Any]) -> 
     return lines
 
 
-def _in_engine(requests: Sequence[Timing], now_s: float) -> tuple[int, float]:
+def _in_engine(requests: Sequence[RequestTiming], now_s: float) -> tuple[int, float]:
     """The requests that are decoding at `now_s`, and their tokens."""
     tokens = [
         r.input_tokens + r.output_tokens * (now_s - r.first_token_s) / (r.last_token_s - r.first_token_s)
@@ -86,6 +86,6 @@ def _in_engine(requests: Sequence[Timing], now_s: float) -> tuple[int, float]:
     return len(tokens), sum(tokens)
 
 
-def _longest(measured: Sequence[Run], series: Series | None = None) -> int:
+def _longest(measured: Sequence[MeasuredRun], series: Series | None = None) -> int:
     rows = [*(request for run in measured for request in run.requests), *(series.points if series else ())]
     return max(row.input_tokens + row.output_tokens for row in rows)

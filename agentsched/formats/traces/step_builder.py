@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from agentsched.formats.traces.calls import at_least_one_token, empty_note
+from agentsched.formats.traces.single_calls import at_least_one_token, empty_note
 from agentsched.scenario.demand import Demand, LlmDemand, Pause, Program, ToolDemand
 
 # Our estimate from the coding-agent containers of the AgentCgroup study.
