@@ -7,12 +7,13 @@ import itertools
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from agentsched import policies
 from agentsched.api.discovery import Needs, discover
-from agentsched.config.options import OptionNames, Options
-from agentsched.core.errors import InputError, check_amount, check_count
+from agentsched.config.option_group import warn
+from agentsched.config.options import ServiceOptions
+from agentsched.core.errors import check_amount
 from agentsched.core.policy import Policy, Setting
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import STATUSES, Kind
@@ -23,6 +24,7 @@ from agentsched.metrics.summary import Tally
 from agentsched.runtime import context
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.orders import Agent, Order
+from agentsched.runtime.preflight import checked_options
 from agentsched.runtime.sharing import Sharing
 from agentsched.runtime.tools import Tool
 
@@ -43,7 +45,7 @@ class Runtime:
     other agent wait for theirs. With more than `max_queue` requests waiting, new ones are rejected.
     Leaving the block cancels what is still running. Nothing is stored unless `out` names a folder.
     Runtimes on one host divide its cores by their demand, unless `share_cores` is false.
-    The other options are those of `run`.
+    docs/options.md lists the `options`.
     """
 
     def __init__(
@@ -52,19 +54,15 @@ class Runtime:
         *,
         agents: Sequence[Agent] = (),
         tools: Sequence[Tool[..., Any]] = (),
-        max_queue: int | None = 1024,
-        share_cores: bool = True,
         out: str | os.PathLike[str] | None = None,
         store_text: bool = True,
-        **options: Unpack[OptionNames],
+        **options: Any,
     ) -> None:
-        check_count("max_queue", max_queue, minimum=0)
-        if not isinstance(share_cores, bool):
-            raise InputError(f"share_cores must be True or False, not {share_cores!r:.40}")
         self._policy = policies.resolve(policy)
-        self._options = Options.of(options)
-        self._max_queue = max_queue
-        self._share_cores = share_cores
+        self._options = checked_options(ServiceOptions, options)
+        warn(self._options.notes([self._policy]))
+        self._max_queue = self._options.max_queue
+        self._share_cores = self._options.share_cores
         self._sharing: Sharing | NodeSharing | None = None
         self._needs: dict[Hashable, Needs] = {}
         needs = [discover(agent) for agent in agents]

@@ -1,11 +1,14 @@
 """`simulate`: the same policies on a modelled machine."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from agentsched.api.result import Result
-from agentsched.core.errors import check_count
+from agentsched.config.option_group import warn
+from agentsched.config.policy_options import policy_notes
+from agentsched.config.sim_options import SimulateOptions
 from agentsched.core.policy import Policy
 from agentsched.formats.results import ResultFolder
 
@@ -14,28 +17,24 @@ def simulate(
     source: str | os.PathLike[str] | Mapping[str, Any] | Result,
     *,
     policy: Policy | str | None = None,
-    seeds: int = 1,
-    max_gap_s: float | None = None,
-    cpu_share: float | None = None,
     out: str | os.PathLike[str] | None = None,
-    **settings: Any,
+    **options: Any,
 ) -> Result:
     """Simulate a scenario (a file, a preset's name or a dict), a trace, a run folder or a `Result`.
 
-    `settings` replace the source's own: `requests`, `rate`, `concurrency`, `seed`, `warmup_s`, `dvfs`,
-    `dvfs_target_s`, `power`, `trim_share`, `trim_every`, `trim_cost`, and any key of a scenario's [system]
-    table, such as `cores`, `nodes` or `gpus`. `seeds` above 1 adds confidence intervals.
+    The `options`, such as `requests`, `rate`, `cores` or `gpus`, replace the source's own settings.
+    docs/options.md lists them.
     """
     from agentsched.sim import runs, sources
 
-    check_count("seeds", seeds)
-    scenario = sources.adjust(
-        sources.read_source(source, max_gap_s=max_gap_s, cpu_share=cpu_share), **settings
-    )
+    settings = SimulateOptions.of(options)
+    scenario = sources.scenario_for(source, settings)
     chosen = sources.policy_for(scenario, policy)
+    warn(unused := sources.unused_notes(scenario, SimulateOptions) + policy_notes([chosen], scenario.given))
+    scenario = dataclasses.replace(scenario, notes=[*scenario.notes, *unused])
     if out is None:
-        return Result._of(runs.simulate(scenario, chosen, seeds))
+        return Result._of(runs.simulate(scenario, chosen, settings.seeds))
     with ResultFolder(out) as folder:
-        result = runs.simulate(scenario, chosen, seeds, [folder.log(chosen.name)])
+        result = runs.simulate(scenario, chosen, settings.seeds, [folder.log(chosen.name)])
         folder.add(result.summary, result.environment)
     return Result._of(result)

@@ -1,5 +1,6 @@
 """`file.py:agent` as a workload."""
 
+import dataclasses
 import importlib.util
 import inspect
 import sys
@@ -28,7 +29,8 @@ def loader(path: Path, name: str) -> Callable[..., Workload]:
             raise InputError(f"{path}: {unknown('agent', name, agents or ['(it has no async function)'])}")
         agent = members[name]
         if isinstance(agent, Workload):
-            return agent
+            unused = [f"--kind has no effect on {name}, a Workload that declares its own."] if kind else []
+            return dataclasses.replace(agent, notes=[*agent.notes, *unused])
         if not _is_async(agent):
             raise InputError(f"{path}: {name} must be an async function of one input")
         return Workload(agent=agent, inputs=(), kind=kind, settings={"file": str(path)})

@@ -1,124 +1,85 @@
-"""The flags that mean the same in every command."""
+"""The argument parser of every command, and the flags that follow from the declared options."""
 
 import argparse
 import math
 from collections.abc import Callable, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from agentsched import policies
+from agentsched.config.option_group import Declaration, OptionGroup, declarations
+from agentsched.config.policy_options import PolicyOptions
+from agentsched.core.declarations import Expected, Number, Whole, shown
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.features.kv import KV_RULES
-from agentsched.features.prefill.routing import MODES
-from agentsched.policies.auto import MECHANISMS
-from agentsched.scenario.arrivals import MAX_REQUESTS
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         # With abbreviations, a flag added later could break a command line that works today.
         super().__init__(prog=f"agentsched {command}", description=description, allow_abbrev=False)
+        self._sections: dict[str, argparse._ArgumentGroup] = {}
+
+    def section(self, heading: str, remark: str | None = None) -> argparse._ArgumentGroup:
+        if heading not in self._sections:
+            self._sections[heading] = self.add_argument_group(heading, remark)
+        return self._sections[heading]
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def whole(minimum: int = 1, maximum: int | None = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            value = int(text)
-        except ValueError:
-            value = minimum - 1
-        if value < minimum:
-            raise argparse.ArgumentTypeError(f"must be a whole number of at least {minimum}, not {text!r}")
-        if maximum is not None and value > maximum:
-            raise argparse.ArgumentTypeError(f"must be at most {maximum:,}, not {text!r}")
-        return value
+def typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A `type` for argparse, which says what was expected."""
 
-    return parse
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except Expected as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {shown(text)}") from None
+
+    return read
+
+
+def whole(minimum: int = 1, maximum: float = math.inf) -> Callable[[str], int]:
+    return typed(Whole(minimum, maximum).parse)
 
 
 def amount(*, zero: bool = False) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not (math.isfinite(value) and (value > 0 or (zero and value == 0))):
-            bound = "of at least 0" if zero else "above 0"
-            raise argparse.ArgumentTypeError(f"must be a finite number {bound}, not {text!r}")
-        return value
-
-    return parse
+    return typed(Number(above=None if zero else 0).parse)
 
 
-def add_load(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("load (with neither --rate nor --concurrency, one batch at time 0)")
-    group.add_argument("--requests", type=whole(1, MAX_REQUESTS), metavar="N", help="how many requests")
-    arrivals = group.add_mutually_exclusive_group()
-    arrivals.add_argument("--rate", type=amount(), metavar="R", help="Poisson arrivals, a second")
-    arrivals.add_argument("--concurrency", type=whole(), metavar="N", help="clients in a closed loop")
-    group.add_argument("--seed", type=whole(0), metavar="N", help="seed of all that is random (default 0)")
+def add_options(parser: Parser, *models: type[OptionGroup]) -> None:
+    """A flag for each option. One that is left out is None in the parsed arguments."""
+    for each in (each for model in models for each in declarations(model)):
+        text = each.help + (f" (default: {each.default_text})" if each.default_text else "")
+        parser.section(each.heading, each.remark or None).add_argument(
+            each.flag, dest=each.name, help=text.replace("%", "%%"), **_reading(each)
+        )
 
 
-def add_policy(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("policy")
-    group.add_argument("--policy", metavar="A,B", help=f"policies to compare: {', '.join(policies.known())}")
-    group.add_argument("--b-cap", type=whole(), metavar="N", help="micro-batch size (default 2 x cores)")
-    group.add_argument(
-        "--overlap",
-        dest="overlap_s",
-        type=amount(zero=True),
-        metavar="SECONDS",
-        help="time between COMB's batches (default: when the last has left its CPU stage)",
-    )
-    group.add_argument("--n-max", type=whole(), metavar="N", help="cap on requests in service (default 256)")
-    group.add_argument("--e-cap-cpu", type=whole(), metavar="N", help="MAS: CPU-heavy slots (default B_cap)")
-    group.add_argument(
-        "--e-cap-gpu", type=whole(), metavar="N", help="MAS: GPU-heavy slots (default: the rest)"
-    )
-    group.add_argument(
-        "--e-cap-shared", type=whole(0), metavar="N", help="MAS: shared slots (default B_cap / 2)"
-    )
-    group.add_argument(
-        "--without",
-        type=lambda text: [name.strip() for name in text.split(",")],
-        metavar="A,B",
-        help=f"auto: mechanisms to switch off, of {', '.join(MECHANISMS)}",
-    )
+def _reading(each: Declaration) -> dict[str, Any]:
+    if each.is_switch:
+        return {"action": argparse.BooleanOptionalAction}
+    if each.choices:
+        return {"choices": each.choices}
+    if each.bounds is None:
+        return {"type": typed(each.option.parse or str), "metavar": each.option.metavar}
+    unit = "N" if isinstance(each.bounds, Whole) else "SECONDS" if each.name.endswith("_s") else "X"
+    return {"type": typed(each.bounds.parse), "metavar": each.option.metavar or unit}
 
 
-def add_gpu(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--gpu", metavar="PROFILE", help="the modelled GPU: a preset or a profile's file")
-    group.add_argument("--gpus", type=whole(), metavar="N", help="how many of them (default: one replica's)")
-    group.add_argument("--kv-tokens", type=whole(), metavar="N", help="size of a replica's KV cache")
-    group.add_argument("--max-seqs", type=whole(), metavar="N", help="cap on the sequences in a batch")
+def keywords(args: argparse.Namespace, model: type[OptionGroup]) -> dict[str, Any]:
+    """The options of `model` that were given, as the Python API takes them."""
+    given = {name: value for name in model.model_fields if (value := vars(args).get(name)) is not None}
+    if "dvfs" in given:
+        from agentsched.cli.governor_file import governor
+
+        given["dvfs"] = governor(given["dvfs"])
+    return given
 
 
-def add_kv(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("KV cache between turns (not that of an HTTP server)")
-    group.add_argument(
-        "--kv",
-        choices=KV_RULES,
-        help="what to evict. lru (default); ttl: pin it during a tool; workflow: by predicted reuse",
-    )
-    switch = argparse.BooleanOptionalAction
-    group.add_argument("--kv-core-wait", action=switch, help="ttl: a pause includes the wait for a core (on)")
-    group.add_argument("--prefix-cache", action=switch, help="reuse what earlier calls computed (on)")
-
-
-def add_prefill(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("prefill")
-    group.add_argument(
-        "--prefill",
-        choices=MODES,
-        help="gpu (default): in the engine; cpu: as a job; auto: where it ends sooner",
-    )
-    group.add_argument("--prefill-cap", type=whole(), metavar="N", help="cap on CPU prefills at once")
-    group.add_argument(
-        "--prefill-threads", type=whole(), metavar="N", help="cores for each (default: half, at most 16)"
-    )
-    return group
+def add_policy(parser: Parser) -> None:
+    parser.add_argument("--policy", metavar="A,B", help=f"policies to compare: {', '.join(policies.known())}")
 
 
 def add_output(parser: argparse.ArgumentParser, out_help: str) -> None:
@@ -128,10 +89,10 @@ def add_output(parser: argparse.ArgumentParser, out_help: str) -> None:
 
 
 def chosen_policies(
-    args: argparse.Namespace, default: str, caps: Mapping[str, float] | None = None
+    args: argparse.Namespace, default: str, caps: Mapping[str, Any] | None = None
 ) -> list[Policy]:
     """Flags win over `caps`."""
-    given = {name: value for name, value in vars(args).items() if value is not None}
+    given = PolicyOptions.of(keywords(args, PolicyOptions)).given()
     names = [name.strip().lower() for name in (default if args.policy is None else args.policy).split(",")]
     for name in names:
         if names.count(name) > 1:

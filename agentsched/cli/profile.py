@@ -62,7 +62,9 @@ def main(argv: Sequence[str]) -> int:
     heading = f"Written by `agentsched profile {args.workload}` on {options.budget} cores ({basis})."
     out.write_text(dump_scenario(profile.document, [heading, _advice(profile), *mix.notes]), encoding="utf-8")
 
-    notes = [*profile.notes, *mix.notes]
+    notes = [*profile.notes, *mix.notes, *options.notes([])]
+    if args.max_batch and measurements.unrepeatable:
+        notes.append("--max-batch has no effect without --repeat, since no batch was measured.")
     if args.json:
         figures = {"stages": profile.stages, "batches": profile.batches, "recommended": profile.recommended}
         report = {"format": 1, "basis": basis, "scenario": str(out), "system": profile.document["system"]}

@@ -12,9 +12,11 @@ from pathlib import Path
 from agentsched import policies
 from agentsched.analysis import answers, comparison
 from agentsched.analysis.timeline import draw_timeline
-from agentsched.cli import flags, power, real, workloads
+from agentsched.cli import flags, real, workloads
 from agentsched.cli.progress import RequestBar
 from agentsched.config.options import Options
+from agentsched.config.policy_options import PolicyOptions, policy_notes
+from agentsched.config.shared_options import LoadOptions
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.formats.interrupted import Mismatch, open_folder
@@ -30,33 +32,26 @@ _REQUESTS = 16
 
 def main(argv: Sequence[str]) -> int:
     parser = flags.Parser("run", __doc__)
-    flags.add_load(parser)
     flags.add_policy(parser)
-    power.add_flags(parser, real=True)
-    parser.add_argument_group("cluster (--cores and --reserve-cores then apply to each node)").add_argument(
-        "--address", metavar="HOST:PORT", help="run the tools on the nodes of this Ray cluster"
-    )
-    group = parser.add_argument_group("speculation")
-    group.add_argument(
-        "--speculate", action="store_true", default=None, help="run likely tool calls early, on idle cores"
-    )
-    group.add_argument("--speculate-from", metavar="DIR", help="the same, from what an earlier run learned")
+    flags.add_options(parser, LoadOptions, PolicyOptions)
     flags.add_output(parser, "folder for the result (default: a new one under results/)")
     parser.add_argument(
         "--no-store-text", action="store_true", help="keep inputs and outputs out of the result"
     )
     parser.add_argument("--resume", action="store_true", help="run only what the run in --out has left to do")
-    parts, args = real.parse(parser, argv)
+    parts, args = real.parse(parser, argv, Options)
     if args.resume and args.out is None:
         raise InputError("--resume needs --out, the folder of the run that was interrupted")
     chosen = flags.chosen_policies(args, _default_policies(parts, args.out if args.resume else None))
-    args.dvfs = power.governor(args.dvfs)
-    load = Load(args.rate, args.concurrency, args.seed or 0)
+    unused = policy_notes(chosen, flags.keywords(args, PolicyOptions))
+    arrivals = LoadOptions.of(flags.keywords(args, LoadOptions))
+    load = Load(arrivals.rate, arrivals.concurrency, arrivals.seed)
 
     # Whatever an agent prints must not end up in the JSON.
     with _folder(args.out, parts, not args.no_store_text, args.resume) as folder, redirect_stdout(sys.stderr):
         options = real.options(args, parts)
         mix = workloads.prepare(parts, args, load, _REQUESTS)
+        mix = dataclasses.replace(mix, notes=[*mix.notes, *unused])
         own = {
             name.removeprefix("workload."): value
             for name, value in vars(args).items()

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 from agentsched.api.discovery import discover
 from agentsched.authoring import Workload
 from agentsched.cli import agent_file
+from agentsched.config.shared_options import MAX_REQUESTS
 from agentsched.core.errors import InputError, unknown
 from agentsched.formats.inputs import read_inputs
 from agentsched.llm.hub import DEFAULT_MODEL
@@ -145,10 +146,8 @@ def prepare(
         takes_text = not parts[0].own and inputs[0] and all(isinstance(each, str) for each in inputs[0])
         inputs[0] = lines.texts(parts[0].name) if takes_text else lines.values
         wanted = args.requests or len(lines.values) * sum(shares) / shares[0]
-        if wanted > arrivals.MAX_REQUESTS:
-            raise InputError(
-                f"in this mix, {args.inputs} passes the limit of {arrivals.MAX_REQUESTS:,} requests"
-            )
+        if wanted > MAX_REQUESTS:
+            raise InputError(f"in this mix, {args.inputs} passes the limit of {MAX_REQUESTS:,} requests")
         requests = round(wanted)
 
     classes = arrivals.mix(shares, requests, load.seed)
@@ -198,8 +197,8 @@ def _each_input_once(parts: Sequence[Part], inputs: Sequence[int], seed: int) ->
         count if index in own else round(part.share * per_share)
         for index, (part, count) in enumerate(zip(parts, inputs, strict=True))
     ]
-    if sum(counts) > arrivals.MAX_REQUESTS:
-        raise InputError(f"this mix passes the limit of {arrivals.MAX_REQUESTS:,} requests")
+    if sum(counts) > MAX_REQUESTS:
+        raise InputError(f"this mix passes the limit of {MAX_REQUESTS:,} requests")
     return arrivals.mix(counts, sum(counts), seed) if any(counts) else []
 
 

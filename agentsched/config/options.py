@@ -1,141 +1,167 @@
-"""The settings of real execution that do not depend on the policy, checked before anything starts."""
+"""The options of real runs. `runtime.preflight` adds the checks that read a URL, a file or the host."""
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from agentsched.core.errors import InputError, check_amount, check_count, check_keywords, unknown
-from agentsched.features.kv import KvRule, check_rule
-from agentsched.features.power.governors import Governor, governor_for
-from agentsched.features.power.power_model import PowerModel
-from agentsched.features.power.runtime import throttle
-from agentsched.features.prefill.routing import Mode, PrefillLimits
-from agentsched.features.speculation.patterns import Patterns
-from agentsched.features.speculation.runtime.pattern_file import read_patterns
-from agentsched.gpu.prefill_forecast import size_of
-from agentsched.gpu.server import Server
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
+
+from agentsched.config.option_group import OptionGroup, declarations, no_effect, no_effect_notes, unmet_needs
+from agentsched.config.policy_options import policy_notes
+from agentsched.config.shared_options import (
+    ClusterOptions,
+    CoreOptions,
+    DvfsOptions,
+    GpuOptions,
+    KvOptions,
+    PowerOptions,
+    PrefillOptions,
+)
+from agentsched.config.validation import KEEPS_NONE, OR_PATH
+from agentsched.core.declarations import AppliesWhen, Expected, Number, Option, Whole
+from agentsched.core.errors import InputError, unknown
+from agentsched.core.policy import Policy
+from agentsched.features.kv import check_rule
+from agentsched.features.power.governors import name_of
+from agentsched.features.prefill.routing import PrefillLimits
 from agentsched.host.cores import allowed_cpus, usable_cores
-from agentsched.host.root import host_root
-from agentsched.llm.remote import endpoint, keys
-from agentsched.runtime.ray.address import split_address
 
-_NEED_A_SERVER = ("llm_timeout_s", "llm_retries")
-_NEED_A_FALLBACK = ("fallback_model", "fallback_api_key_env", "fallback_cap", "fallback_after_s")
+LLM_TIMEOUT_S = 300.0
+LLM_RETRIES = 7
+FALLBACK_CAP = 4
+FALLBACK_AFTER_S = 2.0
 
-
-class OptionNames(TypedDict, total=False):
-    """The keywords that `run` and `Runtime` pass on to `Options`."""
-
-    llm: str | None
-    model: str | None
-    gpu: str | None
-    gpus: int | None
-    cores: int | None
-    reserve_cores: int
-    max_workers: int | None
-    address: str | None
-    attention: Literal["agentsched", "sdpa"]
-    kv_tokens: int | None
-    max_seqs: int | None
-    prefix_cache: bool | None
-    kv: KvRule
-    kv_core_wait: bool | None
-    prefill: Mode
-    prefill_cap: int | None
-    prefill_threads: int | None
-    speculate: bool
-    speculate_from: str | os.PathLike[str] | None
-    dvfs: str | Governor
-    dvfs_target_s: float | None
-    dvfs_write: bool
-    power: Mapping[str, float] | None
-    api_key_env: str | None
-    llm_timeout_s: float | None
-    llm_retries: int | None
-    fallback_llm: str | None
-    fallback_model: str | None
-    fallback_api_key_env: str | None
-    fallback_cap: int | None
-    fallback_after_s: float | None
+_URL = re.compile(r"\s*https?://", re.IGNORECASE)
+_SERVER = AppliesWhen("--llm URL", lambda run: "http" in (run.backend, run.fallback))
+_FALLBACK = AppliesWhen("--fallback-llm", lambda run: run.fallback)
+_REFUSED_WITHOUT_EFFECT = frozenset(
+    {"gpu", "gpus", "kv_tokens", "max_seqs", "prefix_cache", "kv_core_wait", "prefill_cap", "prefill_threads"}
+    | {"dvfs_target_s", "dvfs_write", "api_key_env", "llm_timeout_s", "llm_retries", "fallback_llm"}
+    | {"fallback_model", "fallback_api_key_env", "fallback_cap", "fallback_after_s"}
+)
+"""Where one of these cannot apply, the run is probably not the one that was meant. Any other gets a note."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """With `llm` and `model` both None, the embedded engine is loaded only if an agent needs it."""
+class WorkerOptions(OptionGroup):
+    """Machine."""
 
-    llm: str | None = field(default=None, repr=False)  # A URL may hold a password.
-    model: str | None = None
-    gpu: str | None = None
-    gpus: int | None = None
-    cores: int | None = None
-    reserve_cores: int = 0
-    max_workers: int | None = None
-    address: str | None = None
-    attention: Literal["agentsched", "sdpa"] = "agentsched"
-    kv_tokens: int | None = None
-    max_seqs: int | None = None
-    prefix_cache: bool | None = None
-    kv: KvRule = "lru"
-    kv_core_wait: bool | None = None
-    prefill: Mode = "gpu"
-    prefill_cap: int | None = None
-    prefill_threads: int | None = None
-    speculate: bool | None = None
-    speculate_from: str | os.PathLike[str] | None = None
-    dvfs: str | Governor = "off"
-    dvfs_target_s: float | None = None
-    dvfs_write: bool = False
-    power: Mapping[str, float] | None = None
-    api_key_env: str | None = None
-    llm_timeout_s: float | None = None
-    llm_retries: int | None = None
-    fallback_llm: str | None = field(default=None, repr=False)
-    fallback_model: str | None = None
-    fallback_api_key_env: str | None = None
-    fallback_cap: int | None = None
-    fallback_after_s: float | None = None
+    reserve_cores: Annotated[int, Whole(0), Option("cores to leave to others, such as an LLM server")] = 0
+    max_workers: Annotated[int | None, Whole(), Option("cap on each pool of workers")] = None
 
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Options":
-        if caps := [name for name in keywords if name.startswith(("b_cap", "e_cap", "n_max", "overlap"))]:
-            raise InputError(f"{caps[0]} is an option of the policy: pass one such as policy=Comb(b_cap=4)")
-        check_keywords(keywords, (field.name for field in fields(cls)))
-        return cls(**keywords)
 
-    def __post_init__(self) -> None:
-        for option in ("cores", "max_workers", "kv_tokens", "max_seqs", "gpus", "fallback_cap"):
-            check_count(option, getattr(self, option))
-        check_count("reserve_cores", self.reserve_cores, minimum=0)
-        if self.backend == "emulated":
-            self.server()
-        elif self.backend == "local" and self.llm not in (None, "local"):
-            raise _not_an_llm("llm", str(self.llm), ["local", "emulated"])
-        elif self.gpu is not None or self.gpus is not None:
-            raise InputError("gpu and gpus describe a modelled GPU: add --llm emulated")
-        self._check_servers()
-        if self.attention not in ("agentsched", "sdpa"):
-            raise unknown("attention", str(self.attention), ["agentsched", "sdpa"])
-        if self.address is not None:
-            split_address(self.address)
-            self.check_for_cluster()
-        elif self.cores is not None and self.cores > usable_cores():
-            raise InputError(f"cores is {self.cores}, but this process can use only {usable_cores()}")
-        if self.budget < 1:
-            raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
-        self._check_kv()
-        self._check_prefill()
-        self._check_power()
-        self.patterns()
-        if self.fallback == "local" and self.fallback_model is None:
-            raise InputError(
-                "--fallback-llm local needs --fallback-model: the Hugging Face name or the folder "
-                "of the model that is to answer in the server's place"
-            )
+class LlmOptions(OptionGroup):
+    """LLM."""
+
+    llm: Annotated[
+        str | None,
+        BeforeValidator(str),
+        Field(repr=False),
+        Option(
+            "local: the embedded engine; emulated[:PROFILE]: a modelled GPU; "
+            "or the URL[,URL...] of OpenAI-compatible servers",
+            unset="local, loaded only if it is used",
+            secret=True,
+        ),
+    ] = None
+    model: Annotated[
+        str | None,
+        OR_PATH,
+        Option(
+            "a Hugging Face name or a folder, or one of the server's models",
+            unset="HuggingFaceTB/SmolLM2-135M-Instruct, or the server's",
+            fixed=True,
+        ),
+        AppliesWhen(
+            "--llm local or a URL: an emulated GPU has the model of its profile",
+            lambda run: run.backend != "emulated",
+        ),
+    ] = None
+    attention: Annotated[
+        Literal["agentsched", "sdpa"],
+        Option("the kernel of a prefill on the CPU"),
+        AppliesWhen("the embedded engine, --llm local", lambda run: "local" in (run.backend, run.fallback)),
+    ] = "agentsched"
+
+
+class ServerOptions(OptionGroup):
+    """LLM servers."""
+
+    api_key_env: Annotated[
+        str | None,
+        Option("the variable with the key", "NAME", "OPENAI_API_KEY, for OpenAI and OPENAI_BASE_URL only"),
+        AppliesWhen("--llm URL", lambda run: run.backend == "http"),
+    ] = None
+    llm_timeout_s: Annotated[
+        float, Number(above=0), Option("the longest wait for a server's next token"), _SERVER
+    ] = LLM_TIMEOUT_S
+    llm_retries: Annotated[
+        int, Whole(0), Option("more tries of a call while a server is down or busy"), _SERVER
+    ] = LLM_RETRIES
+    fallback_llm: Annotated[
+        str | None,
+        BeforeValidator(str),
+        Field(repr=False),
+        Option("a server, or local, for when the first is slow or down", "URL", secret=True),
+        AppliesWhen("--llm URL", lambda run: run.backend != "local"),
+    ] = None
+    fallback_model: Annotated[
+        str | None, OR_PATH, Option("the fallback's model, which a local one needs", "MODEL"), _FALLBACK
+    ] = None
+    fallback_api_key_env: Annotated[
+        str | None,
+        Option("the variable with the fallback's key", "NAME", "AGENTSCHED_FALLBACK_API_KEY"),
+        AppliesWhen("--fallback-llm URL", lambda run: run.fallback == "http"),
+    ] = None
+    fallback_cap: Annotated[int, Whole(), Option("cap on calls at the fallback"), _FALLBACK] = FALLBACK_CAP
+    fallback_after_s: Annotated[
+        float, Number(above=0), Option("the wait for a first token that turns the fallback on"), _FALLBACK
+    ] = FALLBACK_AFTER_S
+
+
+class ThrottleOptions(OptionGroup):
+    """Energy and DVFS."""
+
+    dvfs_write: Annotated[
+        StrictBool,
+        Option("set the whole host's real clock; without it, DVFS is a dry run"),
+        AppliesWhen("--dvfs phase, slack or a governor", lambda run: run.dvfs != "off"),
+    ] = False
+
+
+def _not_a_path(value: object) -> object:
+    if not isinstance(value, bool):
+        raise Expected("True or False (a path is speculate_from)")
+    return value
+
+
+class SpeculationOptions(OptionGroup):
+    """Speculation."""
+
+    speculate: Annotated[
+        bool | None,
+        BeforeValidator(_not_a_path),
+        Option("run likely tool calls early, on idle cores", unset="on only with speculate_from"),
+    ] = None
+    speculate_from: Annotated[
+        str | None,
+        OR_PATH,
+        Option("speculate from what the run in this folder learned", "DIR"),
+        AppliesWhen("speculation, which is switched off", lambda run: run.speculate is not False),
+    ] = None
+
+
+class ProfileOptions(
+    CoreOptions, WorkerOptions, LlmOptions, GpuOptions, KvOptions, PrefillOptions, ServerOptions
+):
+    """What `agentsched profile` takes. It measures one machine at its full clock, with no speculation."""
+
+
+class Options(ProfileOptions, DvfsOptions, ThrottleOptions, PowerOptions, ClusterOptions, SpeculationOptions):
+    """What `run` takes, apart from the load and the policy."""
 
     @property
     def backend(self) -> Literal["local", "emulated", "http"]:
-        if endpoint.is_url(str(self.llm)):
+        if _URL.match(self.llm or ""):
             return "http"
         return "emulated" if str(self.llm).partition(":")[0] == "emulated" else "local"
 
@@ -143,25 +169,16 @@ class Options:
     def fallback(self) -> Literal["local", "http"] | None:
         if self.fallback_llm is None:
             return None
-        return "http" if endpoint.is_url(str(self.fallback_llm)) else "local"
-
-    def key(self, server: endpoint.Endpoint) -> keys.Key | None:
-        return keys.key_for(server, "api_key_env", self.api_key_env)
-
-    def fallback_key(self, server: endpoint.Endpoint) -> keys.Key | None:
-        """Never the first server's by default: the fallback may belong to someone else."""
-        return keys.key_for(server, "fallback_api_key_env", self.fallback_api_key_env, keys.FALLBACK_VARIABLE)
+        return "http" if _URL.match(self.fallback_llm) else "local"
 
     @property
     def profile(self) -> str | None:
         """The emulated GPU, as the user named it."""
         return (self.backend == "emulated" and str(self.llm).partition(":")[2]) or self.gpu
 
-    def server(self) -> Server:
-        if self.gpu not in (None, self.profile):
-            raise InputError(f"llm names the profile {self.profile}, and gpu names {self.gpu}: give one")
-        limits = {name: getattr(self, name) for name in ("max_seqs", "kv_tokens", "prefix_cache")}
-        return Server.of(self.profile, self.gpus, **limits)
+    @property
+    def speculates(self) -> bool:
+        return self.speculate_from is not None if self.speculate is None else self.speculate
 
     @property
     def budget(self) -> int:
@@ -174,38 +191,50 @@ class Options:
         """Those that the workers run on."""
         return allowed_cpus()[: self.cores]
 
-    def patterns(self) -> Patterns | None:
-        """What speculation starts from, or None if it is off."""
-        if not isinstance(self.speculate, bool | None):
-            raise InputError(
-                f"speculate must be True or False, not {self.speculate!r:.40}: a path is speculate_from"
-            )
-        if self.speculate_from is None:
-            return Patterns() if self.speculate else None
-        if not isinstance(self.speculate_from, str | os.PathLike):
-            raise InputError(f"speculate_from must be a path, not {self.speculate_from!r:.40}")
-        return None if self.speculate is False else read_patterns(self.speculate_from)
-
     def placement(self) -> PrefillLimits:
         return PrefillLimits.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)
 
-    def check_for_cluster(self) -> None:
-        """These signal a worker, share its memory or set its clock, which needs it on this machine."""
-        speculates = self.speculate or (self.speculate is None and self.speculate_from is not None)
-        used = {"speculate": speculates, "prefill": self.prefill != "gpu", "dvfs": self.dvfs != "off"}
-        for option in filter(used.get, used):
-            raise InputError(f"{option} works on one machine, and not on a Ray cluster: leave it out")
+    def notes(self, chosen: Sequence[Policy]) -> list[str]:
+        """One for each option that was given, here or on the policies, and has no effect."""
+        return no_effect_notes(unmet_needs(type(self), self.given(), self)) + policy_notes(chosen)
 
-    def _check_kv(self) -> None:
-        for option in ("prefix_cache", "kv_core_wait"):
-            if not isinstance(value := getattr(self, option), bool | None):
-                raise InputError(f"{option} must be True or False, not {value!r:.40}")
-        emulated = self.backend == "emulated"
-        check_rule(
-            self.kv, self.server().profile.prefix_cache if emulated else self.prefix_cache is not False
-        )
-        if self.kv != "ttl":
-            self._refuse(["kv_core_wait"], "--kv ttl")
+    def recorded(self) -> dict[str, Any]:
+        """For a result's environment. An option that cannot apply is None there."""
+        values = {
+            each.name: getattr(self, each.name) for each in declarations(Options) if not each.option.secret
+        }
+        unused = unmet_needs(Options, values, self)
+        return values | {"dvfs": name_of(self.dvfs)} | dict.fromkeys(unused)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.backend == "local" and self.llm not in (None, "local"):
+            raise _not_an_llm("llm", str(self.llm), ["local", "emulated"])
+        if self.fallback == "local" and self.fallback_llm != "local":
+            raise _not_an_llm("fallback_llm", str(self.fallback_llm), ["local"])
+        for name, needs in unmet_needs(Options, self.given(), self).items():
+            if name in _REFUSED_WITHOUT_EFFECT:
+                raise InputError(no_effect(name, needs))
+        if self.gpu not in (None, self.profile):
+            raise InputError(f"llm names the profile {self.profile}, and gpu names {self.gpu}: give one")
+        self._check_cores()
+        self._check_caches()
+        if self.fallback == "local" and self.fallback_model is None:
+            raise InputError(
+                "--fallback-llm local needs --fallback-model: the Hugging Face name or the folder "
+                "of the model that is to answer in the server's place"
+            )
+        return self
+
+    def _check_cores(self) -> None:
+        if self.address is None and self.cores is not None and self.cores > usable_cores():
+            raise InputError(f"cores is {self.cores}, but this process can use only {usable_cores()}")
+        if self.budget < 1:
+            raise InputError(f"reserve_cores is {self.reserve_cores}, which leaves no core for the tools")
+        self.placement()
+
+    def _check_caches(self) -> None:
+        check_rule(self.kv, self.prefix_cache is not False)
         if self.kv != "lru" and self.backend == "http":
             raise InputError(
                 f"kv {self.kv} decides what the engine evicts, and an HTTP server decides that itself: "
@@ -213,66 +242,32 @@ class Options:
             )
         if self.kv != "lru" and self.fallback is not None:
             raise InputError(f"kv {self.kv} manages the cache of one back end: leave out --fallback-llm")
-
-    def _check_prefill(self) -> None:
-        if self.placement().mode == "gpu":
-            self._refuse(["prefill_cap", "prefill_threads"], "--prefill cpu or auto")
-        elif "http" in (self.backend, self.fallback):
+        if self.prefill != "gpu" and "http" in (self.backend, self.fallback):
             raise InputError(
                 f"prefill {self.prefill} hands a KV cache to the engine, and an HTTP server cannot take one: "
                 "use --prefill gpu, or --llm local"
             )
-        elif self.fallback is not None:
+        if self.prefill != "gpu" and self.fallback is not None:
             raise InputError(
                 f"prefill {self.prefill} makes a KV cache for one model: leave out --fallback-llm"
             )
-        elif self.backend == "emulated":
-            size_of(self.server().profile)
-
-    def _check_power(self) -> None:
-        PowerModel().changed(self.power)
-        governor = governor_for(self.dvfs, self.dvfs_target_s)
-        if not isinstance(self.dvfs_write, bool):
-            raise InputError(f"dvfs_write must be True or False, not {self.dvfs_write!r:.40}")
-        if self.dvfs_write:
-            if governor is None:
-                raise InputError("dvfs_write has no effect without --dvfs phase, slack or a governor")
-            throttle.check(host_root(), self.cpus())
-
-    def _check_servers(self) -> None:
-        check_amount("llm_timeout_s", self.llm_timeout_s)
-        check_amount("fallback_after_s", self.fallback_after_s)
-        check_count("llm_retries", self.llm_retries, minimum=0)
-        if self.backend == "http":
-            for server in endpoint.parse_endpoints("llm", str(self.llm)):
-                self.key(server)
-        else:
-            self._refuse(["api_key_env"], "--llm URL")
-        if self.fallback == "http":
-            for server in endpoint.parse_endpoints("fallback_llm", str(self.fallback_llm)):
-                self.fallback_key(server)
-        elif self.fallback is None:
-            self._refuse(_NEED_A_FALLBACK, "--fallback-llm")
-        elif self.fallback_llm != "local":
-            raise _not_an_llm("fallback_llm", str(self.fallback_llm), ["local"])
-        else:
-            self._refuse(["fallback_api_key_env"], "--fallback-llm URL")
-        if self.backend == "local":
-            self._refuse(["fallback_llm"], "--llm URL")
-        if "http" not in (self.backend, self.fallback):
-            self._refuse(_NEED_A_SERVER, "--llm URL")
-        if self.backend == "http" and self.fallback != "local":
-            self._refuse(
-                ["kv_tokens", "max_seqs", "prefix_cache"], "the embedded engine: a server has its own setting"
-            )
-
-    def _refuse(self, options: Sequence[str], needed: str) -> None:
-        for option in options:
-            if getattr(self, option) is not None:
-                raise InputError(f"{option} has no effect without {needed}")
 
 
-def _not_an_llm(option: str, value: str, known: Sequence[str]) -> InputError:
+class ServiceOptions(Options):
+    """Service."""
+
+    max_queue: Annotated[
+        int | None,
+        Whole(0),
+        KEEPS_NONE,
+        Option("with more requests waiting, new ones are rejected; None for no limit"),
+    ] = 1024
+    share_cores: Annotated[
+        StrictBool, KEEPS_NONE, Option("divide the cores with other Runtimes on this host, by their demand")
+    ] = True
+
+
+def _not_an_llm(option: str, value: str, known: list[str]) -> InputError:
     """Only a plain word is repeated, since a mistyped URL may hold a password."""
     if value.isalpha():
         return unknown(option, value, [*known, "http://HOST:PORT/v1"])

@@ -10,12 +10,12 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+from agentsched.config.shared_options import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.formats import cells
 from agentsched.formats.json_values import Entry, parse_values
 from agentsched.formats.tables import HEADER_LINES, find_table, simplify
 from agentsched.formats.text import read_text
-from agentsched.scenario.arrivals import MAX_REQUESTS
 
 NAMES = ("input", "prompt", "question", "query", "problem", "task", "smiles", "text")
 """What the column or the field that holds an input may be called."""

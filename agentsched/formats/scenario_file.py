@@ -1,81 +1,60 @@
-"""Scenario files. docs/scenarios.md describes the format."""
+"""Scenario files. The keys of [system], [load], [policy] and [power] are options, declared in `config`."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from agentsched.core.errors import InputError, unknown
-from agentsched.core.work import KINDS, Kind
-from agentsched.features.kv import KV_RULES
+from pydantic import Field
+
+from agentsched.config.policy_options import PolicyOptions
+from agentsched.config.shared_options import DvfsOptions
+from agentsched.config.sim_options import LoadTable, SystemOptions
+from agentsched.config.validation import LARGEST, CheckedTable, Name, check_keys, checked
+from agentsched.core.declarations import Number, shown
+from agentsched.core.errors import InputError
+from agentsched.core.work import Kind
 from agentsched.features.power.governors import governor_for
 from agentsched.features.power.power_model import PowerModel
-from agentsched.features.prefill.routing import MODES
-from agentsched.formats.fields import Fields
-from agentsched.formats.scenario_nodes import MAX_CORES, read_nodes
-from agentsched.formats.scenario_steps import read_steps
+from agentsched.formats.scenario_steps import Entries, read_steps
+from agentsched.formats.secrets import hide
 from agentsched.formats.toml import read_toml
-from agentsched.scenario.arrivals import MAX_REQUESTS, Load
+from agentsched.scenario.arrivals import Load
 from agentsched.scenario.definition import Phase, Scenario, System
 from agentsched.scenario.sampling import MAX_STEPS, SampledClass, ToolStep, leaves, usual_steps
 
 FORMAT = 1
 DEFAULT_REQUESTS = 1000
+_AMOUNT = Number(most=LARGEST)
 
 
-def _one_of(known: Sequence[str], fields: Fields, key: str) -> str:
-    if (word := fields.text(key)) not in known:
-        raise InputError(f"{fields.where}: {unknown(key, word, known)}")
-    return word
+class _ScenarioTable(CheckedTable):
+    format: int
+    note: Name | None = None
+    system: object
+    load: object = {}
+    policy: object = {}
+    power: object = {}
+    classes: Annotated[Entries, Field(alias="class")]
 
 
-_Reader = Callable[[Fields, str], Any]
-_POSITIVE: _Reader = partial(Fields.number, least=1e-6, most=1e6)
-_SYSTEM: dict[str, _Reader] = {
-    "cores": partial(Fields.whole, most=MAX_CORES),
-    "nodes": read_nodes,
-    "cpu_speed": _POSITIVE,
-    "smt": partial(Fields.number, least=1, most=2),
-    "contention": partial(Fields.number, most=100),
-    "memory_bandwidth": _POSITIVE,
-    "background_cores": Fields.number,
-    "idle_worker_cores": partial(Fields.number, most=1),
-    "gpu": Fields.text,
-    "gpus": partial(Fields.whole, most=10_000),
-    "gpu_speed": _POSITIVE,
-    "remote_llm": Fields.flag,
-    "max_seqs": Fields.whole,
-    "max_batch_tokens": Fields.whole,
-    "kv_tokens": Fields.whole,
-    "prefix_cache": Fields.flag,
-    "kv": partial(_one_of, KV_RULES),
-    "kv_core_wait": Fields.flag,
-    "prefill": partial(_one_of, MODES),
-    "prefill_cap": Fields.whole,
-    "prefill_threads": Fields.whole,
-    "prefill_gflops": _POSITIVE,
-    "transfer_gbs": _POSITIVE,
-}
-_ARRIVALS: dict[str, _Reader] = {
-    "rate": partial(Fields.number, least=1e-6),
-    "concurrency": Fields.whole,
-    "seed": partial(Fields.whole, least=0),
-}
-_WINDOW: dict[str, _Reader] = {
-    "mix_every": Fields.whole,
-    "warmup_s": Fields.number,
-    "warmup_requests": partial(Fields.whole, least=0),
-}
-CAPS: dict[str, _Reader] = {
-    "b_cap": Fields.whole,
-    "overlap_s": Fields.number,
-    "n_max": Fields.whole,
-    "e_cap_cpu": Fields.whole,
-    "e_cap_gpu": Fields.whole,
-    "e_cap_shared": partial(Fields.whole, least=0),
-}
+class _PolicyTable(PolicyOptions):
+    name: Name | None = None
+
+
+class _ClassTable(CheckedTable):
+    name: Name
+    share: Annotated[float, _AMOUNT] = 1.0
+    kind: Kind = "cpu"
+    deadline_s: Annotated[float | None, _AMOUNT] = None
+    steps: object
+
+
+class _PhaseTable(CheckedTable):
+    duration_s: Annotated[float, Number(above=0, most=LARGEST)]
+    rate: Annotated[float, _AMOUNT]
+    shares: object = None
 
 
 def read_scenario(path: Path) -> Scenario:
@@ -88,12 +67,19 @@ def read_scenario(path: Path) -> Scenario:
 
 def parse_scenario(document: Mapping[str, Any], source: str, folder: Path) -> Scenario:
     """`folder` is where a GPU profile with a relative path is looked for first."""
+    try:
+        return _scenario(document, source, folder)
+    except InputError as error:
+        raise InputError(hide(str(error))) from None
+
+
+def _scenario(document: Mapping[str, Any], source: str, folder: Path) -> Scenario:
     version = document.get("format")
     if type(version) is not int or version != FORMAT:
-        problem = "it has no format" if version is None else f"its format is {version!r:.40}"
+        problem = "it has no format" if version is None else f"its format is {shown(version)}"
         raise InputError(f"{problem}, and this version of agentsched reads scenarios with format = {FORMAT}")
-    top = Fields(document, "the scenario", ("format", "note", "system", "load", "policy", "power", "class"))
-    classes = [_class(entry, number) for number, entry in enumerate(top.items("class"), 1)]
+    top = checked(_ScenarioTable, document, "the scenario")
+    classes = [_class(entry, number) for number, entry in enumerate(top.classes, 1)]
     names = [entry.name for entry in classes]
     for name, count in Counter(names).items():
         if count > 1:
@@ -101,49 +87,43 @@ def parse_scenario(document: Mapping[str, Any], source: str, folder: Path) -> Sc
     if not any(entry.share for entry in classes):
         raise InputError("every class has a share of 0")
 
-    load = Fields(document.get("load", {}), "[load]", ("requests", "phases", "mixes", *_ARRIVALS, *_WINDOW))
-    if "phases" in load and ("rate" in load or "concurrency" in load):
+    load = checked(LoadTable, top.load, "[load]")
+    if load.phases and (load.rate or load.concurrency):
         raise InputError("[load]: phases set the rate themselves, so leave out rate and concurrency")
-    policy = Fields(document.get("policy", {}), "[policy]", ("name", *CAPS))
+    policy = checked(_PolicyTable, top.policy, "[policy]")
+    system = checked(SystemOptions, top.system, "[system]").given()
+    dvfs, power = _power(top.power)
     return Scenario(
         source=source,
-        system=_system(top.raw("system"), folder),
+        system=_system(system, folder),
         classes=classes,
-        requests=load.whole("requests", most=MAX_REQUESTS) if "requests" in load else DEFAULT_REQUESTS,
-        load=Load(**_read(load, _ARRIVALS)),
-        phases=_phases(load, names) if "phases" in load else (),
-        mixes=[_shares(mix, "[load] mixes", names) for mix in load.items("mixes")] if "mixes" in load else (),
-        policies=policy.text("name").split(",") if "name" in policy else (),
-        caps=_read(policy, CAPS),
+        requests=load.requests or DEFAULT_REQUESTS,
+        load=Load(load.rate, load.concurrency, load.seed),
+        phases=_phases(load.phases, names) if load.phases else (),
+        mixes=[_shares(mix, "[load] mixes", names) for mix in load.mixes] if load.mixes else (),
+        mix_every=load.mix_every,
+        warmup_s=load.warmup_s,
+        warmup_requests=load.warmup_requests,
+        policies=policy.name.split(",") if policy.name else (),
+        caps=policy.given(PolicyOptions),
+        power=power,
+        dvfs=dvfs.dvfs,
+        dvfs_target_s=dvfs.dvfs_target_s,
         idempotent=_idempotent(classes),
-        notes=[top.text("note")] if "note" in top else [],
-        **_read(load, _WINDOW),
-        **_power(document.get("power", {})),
+        notes=[top.note] if top.note else [],
+        given=system | load.given() | policy.given(PolicyOptions) | dvfs.given(),
     )
 
 
-def check_system(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Settings of a `System`, held to the same bounds as in a file."""
-    return _read(Fields(values, where, _SYSTEM), _SYSTEM)
-
-
-def check_caps(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    return _read(Fields(values, where, CAPS), CAPS)
-
-
-def _read(fields: Fields, readers: Mapping[str, _Reader]) -> dict[str, Any]:
-    return {key: read(fields, key) for key, read in readers.items() if key in fields}
-
-
-def _system(table: Any, folder: Path) -> System:
-    values = check_system(table, "[system]")
+def _system(given: Mapping[str, Any], folder: Path) -> System:
+    values = dict(given)
     if isinstance(nodes := values.get("nodes"), tuple) and all(node.cores for node in nodes):
         values.setdefault("cores", nodes[0].cores)
     if "cores" not in values:
         raise InputError("[system] needs cores")
     if "gpu" in values and os.path.isfile(folder / values["gpu"]):
         values["gpu"] = str((folder / values["gpu"]).absolute())
-    return System(**values)
+    return System.model_construct(**values)
 
 
 def _idempotent(classes: Sequence[SampledClass]) -> frozenset[str]:
@@ -151,44 +131,34 @@ def _idempotent(classes: Sequence[SampledClass]) -> frozenset[str]:
     return frozenset(step.name for step in steps if isinstance(step, ToolStep) and step.idempotent)
 
 
-def _power(table: Any) -> dict[str, Any]:
-    names = list(vars(PowerModel()))
-    fields = Fields(table, "[power]", ("dvfs", "dvfs_target_s", *names))
-    dvfs = fields.text("dvfs") if "dvfs" in fields else "off"
-    target_s = fields.number("dvfs_target_s", above=0) if "dvfs_target_s" in fields else None
-    values = _read(fields, dict.fromkeys(names, Fields.number))
+def _power(table: object) -> tuple[DvfsOptions, PowerModel]:
+    settings = dict(check_keys(table, "[power]", (*DvfsOptions.model_fields, *vars(PowerModel()))))
+    dvfs = checked(DvfsOptions, {key: settings.pop(key, None) for key in DvfsOptions.model_fields}, "[power]")
     try:
-        governor_for(dvfs, target_s)
-        return {"power": PowerModel(**values), "dvfs": dvfs, "dvfs_target_s": target_s}
+        governor_for(dvfs.dvfs, dvfs.dvfs_target_s)
+        return dvfs, PowerModel().changed(settings)
     except InputError as error:
         raise InputError(f"[power]: {error}") from None
 
 
 def _class(table: object, number: int) -> SampledClass:
-    entry = Fields(table, f"class {number}", ("name", "share", "kind", "deadline_s", "steps"))
-    name = entry.text("name")
-    entry.where = f"class {name!r}"
-    steps = read_steps(entry.raw("steps"), entry.where)
+    name = table.get("name") if isinstance(table, Mapping) else None
+    where = f"class {name!r}" if isinstance(name, str) else f"class {number}"
+    entry = checked(_ClassTable, table, where)
+    steps = read_steps(entry.steps, where)
     if (usual := usual_steps(steps)) > MAX_STEPS:
-        raise InputError(
-            f"{entry.where}: a request would have {usual:.6g} steps, over the limit of {MAX_STEPS:,}"
-        )
-    kind: Kind = "cpu" if any(isinstance(step, ToolStep) for step in leaves(steps)) else "gpu"
-    if "kind" in entry:
-        kind = entry.raw("kind")
-        if kind not in KINDS:
-            raise InputError(f"{entry.where}: {unknown('kind', str(kind), KINDS)}")
-    share = entry.number("share") if "share" in entry else 1.0
-    deadline_s = entry.number("deadline_s") if "deadline_s" in entry else None
-    return SampledClass(number, name, kind, share, steps, "kind" in entry, deadline_s)
+        raise InputError(f"{where}: a request would have {usual:.6g} steps, over the limit of {MAX_STEPS:,}")
+    declared = "kind" in entry.model_fields_set
+    kind = entry.kind if declared or any(isinstance(step, ToolStep) for step in leaves(steps)) else "gpu"
+    return SampledClass(number, entry.name, kind, entry.share, steps, declared, entry.deadline_s)
 
 
-def _phases(load: Fields, names: Sequence[str]) -> list[Phase]:
+def _phases(tables: Sequence[object], names: Sequence[str]) -> list[Phase]:
     phases = []
-    for number, table in enumerate(load.items("phases"), 1):
-        phase = Fields(table, f"[load] phase {number}", ("duration_s", "rate", "shares"))
-        shares = _shares(phase.raw("shares"), phase.where, names) if "shares" in phase else None
-        phases.append(Phase(phase.number("duration_s", above=0), phase.number("rate"), shares))
+    for number, table in enumerate(tables, 1):
+        phase = checked(_PhaseTable, table, where := f"[load] phase {number}")
+        shares = None if phase.shares is None else _shares(phase.shares, where, names)
+        phases.append(Phase(phase.duration_s, phase.rate, shares))
     if sum(phase.rate * phase.duration_s for phase in phases) < 1:
         raise InputError(
             "[load]: the phases together bring less than one request; raise a rate or a duration"
@@ -197,8 +167,8 @@ def _phases(load: Fields, names: Sequence[str]) -> list[Phase]:
 
 
 def _shares(table: object, where: str, names: Sequence[str]) -> list[float]:
-    fields = Fields(table, where, names)
-    shares = [fields.number(name) if name in fields else 0.0 for name in names]
+    given = check_keys(table, where, names)
+    shares = [_AMOUNT.check(f"{where}: {name}", given.get(name)) or 0.0 for name in names]
     if not any(shares):
         raise InputError(f"{where}: no class has a share above 0")
     return shares

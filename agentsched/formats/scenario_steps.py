@@ -1,36 +1,144 @@
 """The `steps` of a scenario's class."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Self
 
+from pydantic import Field, PlainValidator, StrictBool, ValidationInfo, model_validator
+
+from agentsched.config.validation import LARGEST, CheckedTable, Name, check_keys, checked
+from agentsched.core.declarations import Number, Whole
 from agentsched.core.errors import InputError
-from agentsched.formats.fields import LARGEST, Fields, is_number
 from agentsched.scenario import sampling
 from agentsched.scenario.demand import DEAREST_FURTHER, BatchCost
 from agentsched.scenario.sampling import MAX_STEPS, Amount, Step
 
 MAX_DEPTH = 16
 _MAX_TOKENS = 100_000_000
-
-_KEYS = {
-    "tool": (
-        "tool",
-        "cpu_s",
-        "wait_s",
-        "threads",
-        "gil",
-        "bandwidth",
-        "max_batch",
-        "further_cost",
-        "idempotent",
-    ),
-    "input_tokens": ("input_tokens", "output_tokens", "shared_tokens", "continues"),
-    "pause_s": ("pause_s",),
-    "repeat": ("repeat", "steps"),
-    "parallel": ("parallel",),
-    "one_of": ("one_of", "in_turn"),
-}
 _ZERO = sampling.Fixed(0.0)
+
+Entries = Annotated[list[Any], Field(min_length=1)]
+_Share = Annotated[float, Number(most=1)]
+
+
+class _Recorded(CheckedTable):
+    values: Entries
+    in_turn: StrictBool = False
+
+
+class _Uniform(CheckedTable):
+    min: object
+    max: object
+
+
+class _Gamma(CheckedTable):
+    mean: object
+    cv: Annotated[float, Number(most=100)] = 0.0
+
+
+def _amount(bounds: Number) -> PlainValidator:
+    """A number within `bounds`, or `{values}`, `{min, max}` or `{mean, cv}`."""
+    unrounded = Number(bounds.least, bounds.most)
+
+    def read(value: object, info: ValidationInfo) -> Amount:
+        if not isinstance(value, Mapping):
+            return sampling.Fixed(bounds.convert(value))
+        where = f"{info.context}, {info.field_name}"
+        check_keys(value, where, (*_Recorded.model_fields, *_Uniform.model_fields, *_Gamma.model_fields))
+        if "values" in value:
+            recorded = checked(_Recorded, value, where)
+            for number, item in enumerate(recorded.values, 1):
+                unrounded.check(f"{where}: value {number}", "None" if item is None else item)
+            return sampling.Recorded(recorded.values, recorded.in_turn)
+        if "min" in value or "max" in value:
+            low, high = (bounds.check(f"{where}: {key}", end) for key, end in checked(_Uniform, value, where))
+            if low > high:
+                raise InputError(f"{where}: min is above max")
+            return sampling.Uniform(low, high, isinstance(bounds, Whole))
+        gamma = checked(_Gamma, value, where)
+        mean = unrounded.check(f"{where}: mean", gamma.mean)
+        return sampling.Gamma(mean, gamma.cv) if mean > 1e-12 and gamma.cv > 1e-6 else sampling.Fixed(mean)
+
+    return PlainValidator(read)
+
+
+_Seconds = Annotated[Amount, _amount(Number(most=LARGEST))]
+_Tokens = Annotated[Amount, _amount(Whole(1, _MAX_TOKENS))]
+
+
+class _ToolTable(CheckedTable):
+    tool: Name
+    cpu_s: _Seconds = _ZERO
+    wait_s: _Seconds = _ZERO
+    threads: Annotated[int, Whole(most=65_536)] = 1
+    gil: _Share = 0.0
+    bandwidth: _Share = 0.0
+    max_batch: Annotated[int, Whole(2, LARGEST)] = 0
+    further_cost: Annotated[float, Number(most=DEAREST_FURTHER)] = 0.0
+    idempotent: StrictBool | None = None
+
+    @model_validator(mode="after")
+    def _check_pairs(self, info: ValidationInfo) -> Self:
+        if not {"cpu_s", "wait_s"} & self.model_fields_set:
+            raise InputError(f"{info.context} needs cpu_s, wait_s or both")
+        if len(missing := {"max_batch", "further_cost"} - self.model_fields_set) == 1:
+            raise InputError(f"{info.context} needs {missing.pop()}")
+        return self
+
+    def step(self, where: str, depth: int) -> Step:
+        batch = BatchCost(self.max_batch, self.further_cost) if self.max_batch else None
+        # Only an idempotent tool can have a batch form, or run as threads.
+        idempotent = bool(batch or self.gil) if self.idempotent is None else self.idempotent
+        return sampling.ToolStep(
+            self.tool, self.cpu_s, self.wait_s, self.threads, self.gil, self.bandwidth, batch, idempotent
+        )
+
+
+class _LlmTable(CheckedTable):
+    input_tokens: _Tokens
+    output_tokens: _Tokens
+    shared_tokens: Annotated[Amount | None, _amount(Whole(0, _MAX_TOKENS))] = None
+    continues: StrictBool = False
+
+    def step(self, where: str, depth: int) -> Step:
+        return sampling.LlmStep(self.input_tokens, self.output_tokens, self.shared_tokens, self.continues)
+
+
+class _PauseTable(CheckedTable):
+    pause_s: _Seconds
+
+    def step(self, where: str, depth: int) -> Step:
+        return sampling.PauseStep(self.pause_s)
+
+
+class _RepeatTable(CheckedTable):
+    repeat: Annotated[Amount, _amount(Whole(0, MAX_STEPS))]
+    steps: object
+
+    def step(self, where: str, depth: int) -> Step:
+        return sampling.Repeat(self.repeat, read_steps(self.steps, where, depth + 1))
+
+
+class _ParallelTable(CheckedTable):
+    parallel: Entries
+
+    def step(self, where: str, depth: int) -> Step:
+        return sampling.Parallel(_branches(self.parallel, where, depth))
+
+
+class _OneOfTable(CheckedTable):
+    one_of: Entries
+    in_turn: StrictBool = False
+
+    def step(self, where: str, depth: int) -> Step:
+        return sampling.OneOf(_branches(self.one_of, where, depth), self.in_turn)
+
+
+_TABLES: dict[str, Any] = {
+    next(iter(table.model_fields)): table
+    for table in (_ToolTable, _LlmTable, _PauseTable, _RepeatTable, _ParallelTable, _OneOfTable)
+}
+"""Each kind of step by its first key, which tells it from the others."""
+_KEYS = [key for table in _TABLES.values() for key in table.model_fields]
 
 
 def read_steps(entries: object, where: str, depth: int = 0) -> list[Step]:
@@ -43,88 +151,21 @@ def read_steps(entries: object, where: str, depth: int = 0) -> list[Step]:
     return [_step(entry, f"{where}, step {number}", depth) for number, entry in enumerate(entries, 1)]
 
 
-def _step(entry: Any, where: str, depth: int) -> Step:
-    Fields(entry, where, {key for keys in _KEYS.values() for key in keys})
-    kind = next((key for key in _KEYS if key in entry), None)
+def _branches(entries: list[Any], where: str, depth: int) -> list[list[Step]]:
+    return [
+        read_steps(each, f"{where}, branch {number}", depth + 1) for number, each in enumerate(entries, 1)
+    ]
+
+
+def _step(entry: object, where: str, depth: int) -> Step:
+    table = check_keys(entry, where, _KEYS)
+    kind = next((key for key in _TABLES if key in table), None)
     if kind is None:
-        raise InputError(f"{where} needs one of {', '.join(_KEYS)}")
-    for key in entry:
-        if key not in _KEYS[kind]:
+        raise InputError(f"{where} needs one of {', '.join(_TABLES)}")
+    for key in table:
+        if key not in _TABLES[kind].model_fields:
             raise InputError(
                 f"{where}: {key} does not belong in a step with {kind}; make it a step of its own"
             )
-    step = Fields(entry, where, _KEYS[kind])
-    match kind:
-        case "tool":
-            return _tool(step)
-        case "input_tokens":
-            return sampling.LlmStep(
-                _amount(step, "input_tokens", whole=True, least=1, most=_MAX_TOKENS),
-                _amount(step, "output_tokens", whole=True, least=1, most=_MAX_TOKENS),
-                _amount(step, "shared_tokens", whole=True, most=_MAX_TOKENS)
-                if "shared_tokens" in step
-                else None,
-                step.flag("continues"),
-            )
-        case "pause_s":
-            return sampling.PauseStep(_amount(step, "pause_s"))
-        case "repeat":
-            turns = _amount(step, "repeat", whole=True, most=MAX_STEPS)
-            return sampling.Repeat(turns, read_steps(step.raw("steps"), where, depth + 1))
-    lists = [
-        read_steps(branch, f"{where}, branch {number}", depth + 1)
-        for number, branch in enumerate(step.items(kind), 1)
-    ]
-    return sampling.Parallel(lists) if kind == "parallel" else sampling.OneOf(lists, step.flag("in_turn"))
-
-
-def _tool(step: Fields) -> Step:
-    if "cpu_s" not in step and "wait_s" not in step:
-        raise InputError(f"{step.where} needs cpu_s, wait_s or both")
-    # Only an idempotent tool can have a batch form, or run as threads.
-    implied = "max_batch" in step or ("gil" in step and step.number("gil", most=1) > 0)
-    return sampling.ToolStep(
-        step.text("tool"),
-        _amount(step, "cpu_s") if "cpu_s" in step else _ZERO,
-        _amount(step, "wait_s") if "wait_s" in step else _ZERO,
-        step.whole("threads", most=65_536) if "threads" in step else 1,
-        step.number("gil", most=1) if "gil" in step else 0.0,
-        step.number("bandwidth", most=1) if "bandwidth" in step else 0.0,
-        _batch(step) if "max_batch" in step or "further_cost" in step else None,
-        step.flag("idempotent") if "idempotent" in step else implied,
-    )
-
-
-def _batch(step: Fields) -> BatchCost:
-    return BatchCost(step.whole("max_batch", least=2), step.number("further_cost", most=DEAREST_FURTHER))
-
-
-def _amount(step: Fields, key: str, *, whole: bool = False, least: int = 0, most: float = LARGEST) -> Amount:
-    """A number, or `{mean, cv}`, `{min, max}` or `{values}`."""
-
-    def read(fields: Fields, name: str) -> float:
-        return fields.whole(name, least=least, most=most) if whole else fields.number(name, most=most)
-
-    value, where = step.raw(key), f"{step.where}, {key}"
-    if not isinstance(value, Mapping):
-        return sampling.Fixed(read(step, key))
-    Fields(value, where, ("mean", "cv", "min", "max", "values", "in_turn"))
-    if "values" in value:
-        table = Fields(value, where, ("values", "in_turn"))
-        for number, item in enumerate(table.items("values"), 1):
-            if not is_number(item) or not least <= item <= most:
-                raise InputError(
-                    f"{where}: value {number} must be from {least} to {most:g}, not {item!r:.40}"
-                )
-        return sampling.Recorded(value["values"], table.flag("in_turn"))
-    if "min" in value or "max" in value:
-        table = Fields(value, where, ("min", "max"))
-        if read(table, "min") > read(table, "max"):
-            raise InputError(f"{where}: min is above max")
-        return sampling.Uniform(value["min"], value["max"], whole)
-    table = Fields(value, where, ("mean", "cv"))
-    mean, cv = (
-        table.number("mean", least=least, most=most),
-        table.number("cv", most=100) if "cv" in table else 0,
-    )
-    return sampling.Gamma(mean, cv) if mean > 1e-12 and cv > 1e-6 else sampling.Fixed(mean)
+    step: Step = checked(_TABLES[kind], table, where).step(where, depth)
+    return step

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from agentsched.config.validation import LARGEST
 from agentsched.core.errors import InputError
 from agentsched.core.work import STATUSES
-from agentsched.formats.fields import LARGEST
 from agentsched.formats.json_values import read_object
 from agentsched.formats.plain import plain
 from agentsched.formats.results import (

@@ -1,101 +1,88 @@
-"""Checks a stored run's summary before it is shown. docs/results.md describes the keys."""
+"""Checks a stored run's summary before it is shown. The manual's page on results describes the keys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, get_args
 
+from pydantic import BeforeValidator, ConfigDict, StrictBool, StrictInt, create_model
+
+from agentsched.config.validation import checked
+from agentsched.core.declarations import Expected
 from agentsched.core.errors import InputError
 from agentsched.core.work import STATUSES
-from agentsched.formats.fields import is_number
-
-_LARGEST = 1e30
 
 
-@dataclass(frozen=True)
-class _Nullable:
-    shape: Any
+def is_figure(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30
 
 
-@dataclass(frozen=True)
-class _Named:
-    """A table whose keys are the user's names."""
+def _figure(value: object) -> object:
+    if not is_figure(value):
+        raise Expected("a number")
+    return value
 
-    shape: Any
+
+def _table(*keys: str, of: Any = None, **others: Any) -> Any:
+    """A model in which `keys` have the type `of`. A key that may be None may be left out."""
+    types = dict.fromkeys(keys, of) | others
+    fields: Any = {key: (hint, None if type(None) in get_args(hint) else ...) for key, hint in types.items()}
+    return create_model("Table", __config__=ConfigDict(extra="allow", defer_build=True), **fields)
 
 
-_FIGURE = _Nullable(float)
-_STATS = dict.fromkeys(("mean", "p50", "p90", "p99"), _FIGURE)
-_DEVICES = dict.fromkeys(("cpu", "gpu"), _FIGURE)
-_OUTCOMES = {
-    "counts": dict.fromkeys(("offered", *STATUSES), int),
-    "latency_s": dict.fromkeys(("total", "wait", "service"), _STATS),
+_NUMBER: Any = Annotated[int | float, BeforeValidator(_figure)]
+_FIGURE: Any = _NUMBER | None
+_LIST: Any = list
+_NAMED: Any = dict
+_PERCENTILES = ("mean", "p50", "p90", "p99")
+_STATS = _table(*_PERCENTILES, of=_FIGURE)
+_DEVICES = _table("cpu", "gpu", of=_FIGURE)
+_INTERVAL = _table("mean", "high", of=_NUMBER) | None
+_OUTCOMES: Any = {
+    "counts": _table("offered", *STATUSES, of=StrictInt),
+    "latency_s": _table("total", "wait", "service", of=_STATS),
 }
-_INTERVAL = _Nullable({"mean": float, "high": float})
-_RUN = {
-    "policy": str,
-    "basis": _Nullable(str),
-    "makespan_s": _FIGURE,
-    "throughput_rps": _FIGURE,
+_STAGE = _table("kind", "name", of=str, calls=StrictInt, queued_s=_NUMBER, running_s=_NUMBER, cpu_s=_FIGURE)
+_ENERGY = _table(
+    "dynamic_j",
+    "per_request_j",
+    of=_DEVICES,
+    basis=_table("cpu", "gpu", of=str | None),
+    cpu_share_of_dynamic=_FIGURE,
+)
+_LEARNED = _table(
+    bottleneck=str | None,
+    held_s=_NAMED[str, _NUMBER] | None,
+    limits=_LIST[_table(at_s=_NUMBER, tools=_NAMED[str, _NUMBER], llm=_FIGURE)] | None,
+    tools=_NAMED[str, _table("cpu_s", "wait_s", "knee", of=_FIGURE)] | None,
+)
+_RUN = _table(
+    policy=str,
+    basis=str | None,
+    makespan_s=_FIGURE,
+    throughput_rps=_FIGURE,
     **_OUTCOMES,
-    "llm": {"ttft_s": _STATS, "tpot_s": _STATS},
-    "utilization": _DEVICES,
-    "classes": _Named(_OUTCOMES),
-    "stages": [
-        {"kind": str, "name": str, "calls": int, "queued_s": float, "running_s": float, "cpu_s": _FIGURE}
-    ],
-    "bottleneck": _Nullable({"resource": str, "share": float}),
-    "energy_j": _DEVICES,
-    "energy": _Nullable(
-        {
-            "basis": dict.fromkeys(("cpu", "gpu"), _Nullable(str)),
-            "dynamic_j": _DEVICES,
-            "per_request_j": _DEVICES,
-            "cpu_share_of_dynamic": _FIGURE,
-        }
-    ),
-    "dvfs": _Nullable({"governor": str, "applied": bool, "mean_clock": _FIGURE}),
-    "seeds": _Nullable(
-        {"count": int, "latency_s": dict.fromkeys(_STATS, _INTERVAL), "throughput_rps": _INTERVAL}
-    ),
-    "learned": _Nullable(
-        {
-            "bottleneck": _Nullable(str),
-            "held_s": _Nullable(_Named(float)),
-            "limits": _Nullable([{"at_s": float, "tools": _Named(float), "llm": _FIGURE}]),
-            "tools": _Nullable(_Named(dict.fromkeys(("cpu_s", "wait_s", "knee"), _FIGURE))),
-        }
-    ),
-    "kv": _Nullable({"hit_rate": _FIGURE}),
-    "nodes": _Nullable([{"name": str, "cores": int, "joined_s": float, "left_s": _FIGURE}]),
-    "limits": _Nullable(_Named(object)),
-    "marks": _Named(int),
-    "notes": [str],
-}
-_WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+    llm=_table("ttft_s", "tpot_s", of=_STATS),
+    utilization=_DEVICES,
+    classes=_NAMED[str, _table(**_OUTCOMES)],
+    stages=_LIST[_STAGE],
+    bottleneck=_table(resource=str, share=_NUMBER) | None,
+    energy_j=_DEVICES,
+    energy=_ENERGY | None,
+    dvfs=_table(governor=str, applied=StrictBool, mean_clock=_FIGURE) | None,
+    seeds=_table(count=StrictInt, latency_s=_table(*_PERCENTILES, of=_INTERVAL), throughput_rps=_INTERVAL)
+    | None,
+    learned=_LEARNED | None,
+    kv=_table(hit_rate=_FIGURE) | None,
+    nodes=_LIST[_table(name=str, cores=StrictInt, joined_s=_NUMBER, left_s=_FIGURE)] | None,
+    limits=dict[str, Any] | None,
+    marks=dict[str, StrictInt],
+    notes=list[str],
+)
 
 
 def checked_run(run: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The run, with None for each key that may be left out. Keys that a later version adds are kept."""
-    checked: dict[str, Any] = _checked(run, _RUN, where)
-    return checked
-
-
-def _checked(value: Any, shape: Any, where: str) -> Any:
-    if isinstance(shape, _Nullable):
-        return None if value is None else _checked(value, shape.shape, where)
-    if isinstance(shape, list):
-        _expect(isinstance(value, list), "a list", value, where)
-        return [_checked(item, shape[0], f"{where}[{index}]") for index, item in enumerate(value)]
-    if isinstance(shape, dict | _Named):
-        _expect(isinstance(value, Mapping), "a table", value, where)
-        shapes = shape if isinstance(shape, dict) else dict.fromkeys(value, shape.shape)
-        return {**value, **{key: _checked(value.get(key), shapes[key], f"{where}.{key}") for key in shapes}}
-    if shape is not object:
-        fits = is_number(value) and abs(value) < _LARGEST if shape is float else type(value) is shape
-        _expect(fits, _WORDS[shape], value, where)
-    return value
-
-
-def _expect(fits: bool, what: str, value: object, where: str) -> None:
-    if not fits:
-        raise InputError(f"{where} must be {what}, not {value!r:.40}")
+    try:
+        found: dict[str, Any] = checked(_RUN, run).model_dump()
+    except InputError as error:
+        raise InputError(f"{where}.{error}") from None
+    return found

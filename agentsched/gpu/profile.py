@@ -6,9 +6,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from agentsched.core.errors import InputError, check_amount, check_count, unknown
+from pydantic import StrictBool, with_config
+
+from agentsched.config.validation import checked
+from agentsched.core.declarations import Number, Whole, check_fields
+from agentsched.core.errors import InputError, unknown
 from agentsched.formats.toml import read_toml
 from agentsched.gpu.size import ModelSize
 
@@ -16,28 +20,29 @@ FORMAT = 1
 DEFAULT = "rtxpro6000-llama-3.1-8b"
 
 _PRESETS = Path(__file__).with_name("presets")
-_Table = TypeVar("_Table", "StepTime", "FittedRange", "ModelSize", "GpuProfile")
+_Amount = Annotated[float, Number()]
+_Count = Annotated[int, Whole()]
+_Range = tuple[Annotated[int, Whole(0)], Annotated[int, Whole(0)]]
 
 
 @dataclass(frozen=True)
 class StepTime:
     """The coefficients of the time that one engine step takes."""
 
-    base_s: float = 0.0
+    base_s: _Amount = 0.0
     """Paid by every step: reading the weights and launching kernels."""
-    per_seq_s: float = 0.0
-    per_context_s: float = 0.0
-    per_prefill_s: float = 0.0
-    per_prefill_context_s: float = 0.0
-    moe_s: float = 0.0
+    per_seq_s: _Amount = 0.0
+    per_context_s: _Amount = 0.0
+    per_prefill_s: _Amount = 0.0
+    per_prefill_context_s: _Amount = 0.0
+    moe_s: _Amount = 0.0
     """Reading every expert. A step with few tokens reaches few of them, and pays a part."""
-    moe_tokens: float = 1.0
-    overlap_tokens: float = 0.0
+    moe_tokens: Annotated[float, Number(above=0)] = 1.0
+    overlap_tokens: _Amount = 0.0
     """This many prefill tokens are free: they are computed while the step waits for memory."""
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            check_amount(f"step.{name}", value, zero=name != "moe_tokens")
+        check_fields(self, "step.")
         if not (self.step_s(1, 1) > 0 and self.step_s(0, 0, 1, 0.5) > 0):
             raise InputError("a step must take some time: set step.base_s above 0")
 
@@ -67,21 +72,17 @@ class StepTime:
 class FittedRange:
     """The least and the most that a fit has seen. `context` is one sequence's prompt and output."""
 
-    batch: tuple[int, int]
-    input_tokens: tuple[int, int]
-    context: tuple[int, int]
+    batch: _Range
+    input_tokens: _Range
+    context: _Range
 
     def __post_init__(self) -> None:
-        for name, pair in list(vars(self).items()):
-            if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise InputError(f"fitted.{name} must be [least, most], not {pair!r}")
-            for value in pair:
-                check_count(f"fitted.{name}", value, 0)
+        for name, pair in vars(self).items():
             if pair[0] > pair[1]:
-                raise InputError(f"fitted.{name} must be [least, most], not {pair!r}")
-            object.__setattr__(self, name, tuple(pair))
+                raise InputError(f"fitted.{name} must be [least, most], not {list(pair)}")
 
 
+@with_config(extra="forbid")
 @dataclass(frozen=True)
 class GpuProfile:
     """One replica, of `gpus` GPUs. Change a limit with `dataclasses.replace`."""
@@ -92,41 +93,26 @@ class GpuProfile:
     source: str = ""
     engine: str = ""
     model: str = ""
-    gpus: int = 1
-    max_seqs: int = 256
-    max_batch_tokens: int = 2048
-    kv_tokens: int | None = None
+    gpus: _Count = 1
+    max_seqs: _Count = 256
+    max_batch_tokens: _Count = 2048
+    kv_tokens: Annotated[int | None, Whole()] = None
     """None is a KV cache that never fills."""
-    prefix_cache: bool = True
-    first_token_extra_s: float = 0.0
+    prefix_cache: StrictBool = True
+    first_token_extra_s: _Amount = 0.0
     """Latency outside the engine's steps. Every token is this much later, so TPOT is unchanged."""
-    host_cores: float = 1.0
-    tokenize_s: float = 2.5e-6
-    detokenize_s: float = 1e-6
+    host_cores: _Amount = 1.0
+    tokenize_s: _Amount = 2.5e-6
+    detokenize_s: _Amount = 1e-6
     """CPU time for a token. Both defaults were measured on the `tokenizers` library."""
     fitted: FittedRange | None = None
-    error: Mapping[str, float] = field(default_factory=dict, hash=False)
+    error: Mapping[str, Annotated[float, Number(-math.inf)]] = field(default_factory=dict, hash=False)
     """Relative errors on measurements that the fit did not see."""
     size: ModelSize | None = None
     """Only a prefill on the CPU needs it."""
 
     def __post_init__(self) -> None:
-        for name in ("name", "basis", "source", "engine", "model"):
-            if not isinstance(getattr(self, name), str):
-                raise InputError(f"{name} must be text, not {getattr(self, name)!r}")
-        if self.basis not in ("fitted", "estimate"):
-            raise unknown("basis", self.basis, ("fitted", "estimate"))
-        for name in ("gpus", "max_seqs", "max_batch_tokens", "kv_tokens"):
-            check_count(name, getattr(self, name))
-        for name in ("first_token_extra_s", "host_cores", "tokenize_s", "detokenize_s"):
-            check_amount(name, getattr(self, name), zero=True)
-        if not isinstance(self.prefix_cache, bool):
-            raise InputError(f"prefix_cache must be true or false, not {self.prefix_cache!r}")
-        if not isinstance(self.error, Mapping):
-            raise InputError(f"error must be a table, not {self.error!r}")
-        for name, value in self.error.items():
-            if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-                raise InputError(f"error.{name} must be a finite number, not {value!r}")
+        check_fields(self)
 
 
 def preset_names() -> list[str]:
@@ -146,8 +132,6 @@ def load_profile(name_or_path: str | os.PathLike[str] = DEFAULT) -> GpuProfile:
         return _parse(table, path.stem)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except OverflowError:
-        raise InputError(f"{path}: a number is too large") from None
 
 
 def dump_profile(profile: GpuProfile) -> str:
@@ -171,23 +155,4 @@ def _parse(table: dict[str, Any], name: str) -> GpuProfile:
         raise InputError(f"not a GPU profile: it has no `format = {FORMAT}`")
     if type(version) is not int or version != FORMAT:
         raise InputError(f"format {version!r} is not supported: this version reads format {FORMAT}")
-    if "step" in table:
-        table["step"] = _build(StepTime, table["step"], "step.")
-    if "fitted" in table:
-        table["fitted"] = _build(FittedRange, table["fitted"], "fitted.")
-    if "size" in table:
-        table["size"] = _build(ModelSize, table["size"], "size.")
-    return _build(GpuProfile, {"name": name, **table}, "")
-
-
-def _build(kind: type[_Table], table: object, prefix: str) -> _Table:
-    if not isinstance(table, dict):
-        raise InputError(f"{prefix[:-1]} must be a table, not {table!r}")
-    fields = {each.name: each for each in dataclasses.fields(kind)}
-    for key in table:
-        if key not in fields:
-            raise unknown("key", prefix + key, (prefix + known for known in fields))
-    for key, each in fields.items():
-        if key not in table and each.default is each.default_factory is dataclasses.MISSING:
-            raise InputError(f"{prefix}{key} is missing")
-    return kind(**table)
+    return checked(GpuProfile, {"name": name, **table})

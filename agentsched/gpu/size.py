@@ -1,8 +1,9 @@
 """What a prompt costs a model in arithmetic and in KV cache, wherever it is computed."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from agentsched.core.errors import check_amount
+from agentsched.core.declarations import Number, check_fields
 from agentsched.gpu.shape import ModelShape
 
 GFLOPS = 50.0
@@ -18,13 +19,12 @@ _READING_TOKENS = 16
 class ModelSize:
     """Over all layers. `pair_flops` is for one query and one key, and `kv_bytes` for one token."""
 
-    token_flops: float
-    pair_flops: float
-    kv_bytes: float
+    token_flops: Annotated[float, Number(above=0)]
+    pair_flops: Annotated[float, Number(above=0)]
+    kv_bytes: Annotated[float, Number(above=0)]
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            check_amount(f"size.{name}", 0 if value is None else value)
+        check_fields(self, "size.")
 
     @classmethod
     def of(cls, shape: ModelShape, kv_value_bytes: float = 2.0) -> "ModelSize":

@@ -11,11 +11,16 @@ answer     the report, shown by `plan_text` and `chart`
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from agentsched.config.option_group import warn
+from agentsched.config.plan_options import PlanOptions
 from agentsched.core.policy import Policy
 from agentsched.metrics.run_data import RunData
 from agentsched.planning.result import Plan
+
+if TYPE_CHECKING:
+    from agentsched.planning.question import Question
 
 
 def plan(
@@ -23,29 +28,28 @@ def plan(
     *,
     p90: float | Mapping[str, float],
     policy: Policy | str | Sequence[Policy | str] | None = None,
-    cores: int | None = None,
-    gpus: int | None = None,
-    max_cores: int | None = None,
-    max_gpus: int | None = None,
-    core_price: float | None = None,
-    gpu_price: float | None = None,
-    jobs: int | None = None,
-    address: str | None = None,
     progress: bool = False,
-    **settings: Any,
+    **options: Any,
 ) -> Plan:
     """Find the cheapest cores, GPUs, policy and caps at which the P90 latency is at most `p90` seconds.
 
     `source` is what `simulate` takes. `p90` may map classes to targets, with "*" for all requests together.
     `policy`, `gpus` and caps such as `b_cap` fix those choices; a policy object is taken as it is. With
     `cores` and neither `rate` nor `concurrency`, it finds the highest rate for that hardware instead.
-    Other `settings` are those of `simulate`. With `nodes`, a count of cores is that of each node.
+    docs/options.md lists the `options`. With `nodes`, a count of cores is that of each node.
     Simulations run in `jobs` processes, or on the Ray cluster at `address`, or on the one that this process
     already uses. The answer is the same wherever they run.
     """
-    from agentsched.planning import answer, question, workers
+    from agentsched.planning import question
 
-    limits = question.Limits(cores, gpus, max_cores, max_gpus, core_price, gpu_price)
-    asked = question.ask(source, p90, policy, limits, settings)
-    with workers.runner(asked, jobs, address, progress) as run:
+    settings = PlanOptions.of(options)
+    asked = question.ask(source, p90, policy, settings)
+    warn(asked.unused)
+    return find_plan(asked, settings, progress)
+
+
+def find_plan(asked: "Question", options: PlanOptions, progress: bool) -> Plan:
+    from agentsched.planning import answer, workers
+
+    with workers.runner(asked, options.jobs, options.address, progress) as run:
         return Plan(answer.answer(asked, run))

@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Literal
 
+from agentsched.config.shared_options import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.planning.estimate import Estimate, estimate, groups
 from agentsched.planning.question import ALL, Question, SystemChoice
 from agentsched.planning.trial import Runner, Trial, blended, programs
 from agentsched.policies.fcfs import Fcfs
-from agentsched.scenario.arrivals import MAX_REQUESTS
 from agentsched.scenario.definition import Scenario
 from agentsched.scenario.demand import Pause, ToolDemand
 from agentsched.sim.cpu import Cpu
@@ -117,7 +117,7 @@ class Traffic:
             return 0.0
         if not self.cpu_s:
             return math.inf
-        system = dataclasses.replace(self._scenario.system, cores=cores)
+        system = self._scenario.system.model_copy(update={"cores": cores})
         if system.members:
             replicas = gpus // question.profile.gpus if question.profile else 0
             return NodeCpus(system, replicas, held / (replicas or 1)).peak_rate() / self.cpu_s

@@ -83,7 +83,7 @@ def run_trial(subject: Subject, trial: Trial) -> TrialResult:
         if subject.profile_text is not None:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "gpu.toml")
             path.write_text(subject.profile_text, encoding="utf-8")
-            system = dataclasses.replace(scenario.system, gpu=str(path))
+            system = scenario.system.model_copy(update={"gpu": str(path)})
             scenario = dataclasses.replace(scenario, system=system)
         summary = runs.simulate(scenario, trial.policy, 1, [endings]).summary
 

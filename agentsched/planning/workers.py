@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
-from agentsched.core.errors import check_count
 from agentsched.gpu.profile import dump_profile, load_profile, preset_names
 from agentsched.host.cores import usable_cores
 from agentsched.planning.question import Question
@@ -29,7 +28,6 @@ _WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve
 def runner(question: Question, jobs: int | None, address: str | None, progress: bool) -> Iterator[Runner]:
     from tqdm import tqdm
 
-    check_count("jobs", jobs)
     gpu = question.scenario.system.gpu if question.profile else None
     text = None if gpu is None or gpu.lower() in preset_names() else dump_profile(load_profile(gpu))
     subject = Subject(question.scenario, text)

@@ -1,4 +1,7 @@
-"""One file or folder a policy. A frozen dataclass here with a `name` and a `build` is found by that name."""
+"""One file or folder a policy. A frozen dataclass here with a `name` and a `build` is found by that name.
+
+Each of its fields that is marked with `Option` becomes a flag and a key of a scenario's [policy].
+"""
 
 import dataclasses
 import functools
@@ -6,6 +9,7 @@ import importlib
 import pkgutil
 from typing import Any
 
+from agentsched.core.declarations import Option, annotations_of
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import Policy
 
@@ -18,6 +22,20 @@ def known() -> dict[str, Any]:
     modules = [importlib.import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
     classes = (value for module in modules for value in vars(module).values() if isinstance(value, type))
     return {cls.name: cls for cls in classes if hasattr(cls, "name") and hasattr(cls, "build")}
+
+
+def options_of(cls: type) -> dict[str, Any]:
+    """The type hint of each field that is marked with `Option`."""
+    return {
+        name: hint
+        for name, hint in annotations_of(cls).items()
+        if any(isinstance(mark, Option) for mark in getattr(hint, "__metadata__", ()))
+    }
+
+
+def taking(option: str) -> list[str]:
+    """The names of the policies that have this option."""
+    return [name for name, cls in known().items() if option in options_of(cls)]
 
 
 def resolve(policy: Policy | str, /, **options: object) -> Policy:

@@ -1,12 +1,14 @@
 """COMB (Raj et al., arXiv 2511.00739): one micro-batch's CPU stage meets the last one's GPU stage."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from agentsched.core.errors import check_amount, check_count, unknown
+from agentsched.core.declarations import Number, Option, check_fields
+from agentsched.core.errors import unknown
 from agentsched.core.lines import AtOnce, Capped
 from agentsched.core.policy import Rules, Setting, default_b_cap
 from agentsched.policies.batch_admission import Batches
+from agentsched.policies.common_caps import BCap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +21,14 @@ class Comb:
     """
 
     name: ClassVar[str] = "comb"
-    b_cap: int | None = None
-    overlap_s: float | None = None
+    b_cap: BCap = None
+    overlap_s: Annotated[
+        float | None, Number(), Option("time between batches", unset="until the last has left its CPU stage")
+    ] = None
     mode: Literal["batch", "open"] | None = None
 
     def __post_init__(self) -> None:
-        check_count("b_cap", self.b_cap)
-        check_amount("overlap_s", self.overlap_s, zero=True)
+        check_fields(self)
         if self.mode not in (None, "batch", "open"):
             raise unknown("COMB mode", str(self.mode), ("batch", "open"))
 

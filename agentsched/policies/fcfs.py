@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agentsched.core.errors import check_count
+from agentsched.core.declarations import check_fields
 from agentsched.core.lines import AtOnce, Capped
 from agentsched.core.policy import N_MAX, Rules, Setting
+from agentsched.policies.common_caps import NMax
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,10 +14,10 @@ class Fcfs:
     """First come, first served, with at most `n_max` requests in service."""
 
     name: ClassVar[str] = "fcfs"
-    n_max: int | None = None
+    n_max: NMax = None
 
     def __post_init__(self) -> None:
-        check_count("n_max", self.n_max)
+        check_fields(self)
 
     def build(self, setting: Setting) -> Rules:
         n_max = self.n_max or N_MAX

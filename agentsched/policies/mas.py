@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
-from agentsched.core.errors import check_count
+from agentsched.core.declarations import AppliesWhen, Option, Whole, check_fields
 from agentsched.core.lines import AtOnce, RequestLine
 from agentsched.core.policy import N_MAX, Admission, Rules, Setting, default_b_cap
 from agentsched.core.work import Kind, Request
+from agentsched.policies.common_caps import BCap, NMax
 
 _OTHER: dict[Kind, Kind] = {"cpu": "gpu", "gpu": "cpu"}
 
@@ -21,16 +22,16 @@ class Mas:
     """
 
     name: ClassVar[str] = "mas"
-    e_cap_cpu: int | None = None
-    e_cap_gpu: int | None = None
-    e_cap_shared: int | None = None
-    b_cap: int | None = None
-    n_max: int | None = None
+    e_cap_cpu: Annotated[int | None, Whole(), Option("slots for CPU-heavy requests", unset="B_cap")] = None
+    e_cap_gpu: Annotated[int | None, Whole(), Option("slots for GPU-heavy requests", unset="the rest")] = None
+    e_cap_shared: Annotated[int | None, Whole(0), Option("slots for either kind", unset="B_cap / 2")] = None
+    b_cap: Annotated[
+        BCap, AppliesWhen("a pool of mas to size: e_cap_cpu takes its place", lambda mas: not mas.e_cap_cpu)
+    ] = None
+    n_max: NMax = None
 
     def __post_init__(self) -> None:
-        for option in ("e_cap_cpu", "e_cap_gpu", "b_cap", "n_max"):
-            check_count(option, getattr(self, option))
-        check_count("e_cap_shared", self.e_cap_shared, minimum=0)
+        check_fields(self)
 
     def build(self, setting: Setting) -> Rules:
         caps = self._caps(setting.cores)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agentsched.core.errors import check_count
+from agentsched.core.declarations import check_fields
 from agentsched.core.lines import AtOnce
 from agentsched.core.policy import Rules, Setting, default_b_cap
 from agentsched.policies.batch_admission import Batches
+from agentsched.policies.common_caps import BCap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,10 +15,10 @@ class Microbatch:
     """Batches of `b_cap` requests (by default twice the cores) that never overlap."""
 
     name: ClassVar[str] = "microbatch"
-    b_cap: int | None = None
+    b_cap: BCap = None
 
     def __post_init__(self) -> None:
-        check_count("b_cap", self.b_cap)
+        check_fields(self)
 
     def build(self, setting: Setting) -> Rules:
         b_cap = self.b_cap or setting.b_cap

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agentsched.core.errors import check_count
+from agentsched.core.declarations import check_fields
 from agentsched.core.lines import CallLine, Capped
 from agentsched.core.policy import N_MAX, Dispatch, Rules, Setting, Usage
 from agentsched.core.work import Call
+from agentsched.policies.common_caps import NMax
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,10 +15,10 @@ class PerCore:
     """At most `n_max` requests in service, and as many tool threads as there are cores."""
 
     name: ClassVar[str] = "per-core"
-    n_max: int | None = None
+    n_max: NMax = None
 
     def __post_init__(self) -> None:
-        check_count("n_max", self.n_max)
+        check_fields(self)
 
     def build(self, setting: Setting) -> Rules:
         n_max = self.n_max or N_MAX

@@ -128,7 +128,7 @@ def fit_contention(
         return float(sum(stage["running_s"] for stage in result.summary["stages"] if stage["kind"] == "tool"))
 
     def excess(contention: float, size: int) -> float:
-        system = dataclasses.replace(scenario.system, contention=contention)
+        system = scenario.system.model_copy(update={"contention": contention})
         trial = dataclasses.replace(scenario, system=system, requests=len(batches[size].requests))
         return tool_s(simulate(trial, Microbatch(b_cap=size))) - tool_s(batches[size])
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from agentsched.config.options import Options
 from agentsched.core.errors import InputError
+from agentsched.gpu.server import Server
 from agentsched.llm.backend import Backend
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.hub import DEFAULT_MODEL
-from agentsched.llm.remote import client, endpoint, fallback
+from agentsched.llm.remote import client, endpoint, fallback, keys
 
 if TYPE_CHECKING:
     from agentsched.runtime.ray.actors import Surroundings
@@ -21,8 +22,8 @@ def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
     if options.backend == "http":
         first: Backend = _server(options)
     else:
-        server = options.server()
-        first = EmulatedLlm(server.profile, server.replicas, options.kv, options.kv_core_wait is not False)
+        server = emulated_server(options)
+        first = EmulatedLlm(server.profile, server.replicas, options.kv, options.kv_core_wait)
     if options.fallback == "local":
         return _join(options, first, _local(options, options.fallback_model, surroundings))
     return first if options.fallback is None else _join(options, first, _fallback_server(options))
@@ -41,21 +42,33 @@ async def check_servers(options: Options, needs_model: bool = False) -> None:
         await backend.close()
 
 
+def emulated_server(options: Options) -> Server:
+    limits = {name: getattr(options, name) for name in ("max_seqs", "kv_tokens", "prefix_cache")}
+    return Server.of(options.profile, options.gpus, **limits)
+
+
+def server_key(options: Options, server: endpoint.Endpoint) -> keys.Key | None:
+    return keys.key_for(server, "api_key_env", options.api_key_env)
+
+
+def fallback_key(options: Options, server: endpoint.Endpoint) -> keys.Key | None:
+    """Never the first server's by default: the fallback may belong to someone else."""
+    return keys.key_for(server, "fallback_api_key_env", options.fallback_api_key_env, keys.FALLBACK_VARIABLE)
+
+
 def _local(options: Options, model: str | None, surroundings: "Surroundings") -> Backend:
     from agentsched.runtime.embedded_backend import LocalLlm
 
     names = ("attention", "kv_tokens", "max_seqs", "prefix_cache", "kv")
     engine = {name: value for name in names if (value := getattr(options, name)) is not None}
-    return LocalLlm(
-        model or DEFAULT_MODEL, engine, options.budget, surroundings, options.kv_core_wait is not False
-    )
+    return LocalLlm(model or DEFAULT_MODEL, engine, options.budget, surroundings, options.kv_core_wait)
 
 
 def _server(options: Options) -> client.HttpLlm:
     return _client(options)(
         endpoint.parse_endpoints("llm", str(options.llm)),
         options.model,
-        options.key,
+        partial(server_key, options),
     )
 
 
@@ -63,16 +76,14 @@ def _fallback_server(options: Options) -> Backend:
     return _client(options)(
         endpoint.parse_endpoints("fallback_llm", str(options.fallback_llm)),
         options.fallback_model,
-        options.fallback_key,
+        partial(fallback_key, options),
         is_fallback=True,
     )
 
 
 def _client(options: Options) -> partial[client.HttpLlm]:
-    retries = client.RETRIES if options.llm_retries is None else options.llm_retries
-    return partial(client.HttpLlm, stall_s=options.llm_timeout_s or client.STALL_S, retries=retries)
+    return partial(client.HttpLlm, stall_s=options.llm_timeout_s, retries=options.llm_retries)
 
 
 def _join(options: Options, first: Backend, second: Backend) -> Backend:
-    after_s, cap = options.fallback_after_s or fallback.AFTER_S, options.fallback_cap or fallback.CAP
-    return fallback.FallbackLlm(first, second, after_s=after_s, cap=cap)
+    return fallback.FallbackLlm(first, second, after_s=options.fallback_after_s, cap=options.fallback_cap)

@@ -29,7 +29,6 @@ async def open_session(options: Options) -> AsyncIterator["Session"]:
 
         membership = None
         if options.address is not None or (not cluster.private and several_nodes()):
-            options.check_for_cluster()
             membership = Membership(options.cores, options.reserve_cores)
             stack.push_async_callback(membership.close)
             await membership.open()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from agentsched.config.option_group import declarations
 from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
@@ -18,8 +19,6 @@ from agentsched.runtime.orders import RunPlan
 
 if TYPE_CHECKING:
     from agentsched.runtime.session import Session
-
-_FIXED = ("model", "gpu", "gpus")
 
 
 class _Continuing:
@@ -88,18 +87,19 @@ def job(
     workload: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """What a resumed run is held against. It may change how the work is done, but not the answers."""
-    given = {
-        field.name: value
-        for field in dataclasses.fields(options)
-        if field.repr and (value := getattr(options, field.name)) != field.default
-    }
+    chosen = [
+        each
+        for each in declarations(Options)
+        if not each.option.secret and getattr(options, each.name) != each.default
+    ]
+    free = {each.name: getattr(options, each.name) for each in chosen}
     fixed = {
         "llm": options.llm if options.backend == "emulated" else options.backend,  # A URL may hold a secret.
         "store_text": store_text,
-        **{name: given.pop(name) for name in _FIXED if name in given},
+        **{each.name: free.pop(each.name) for each in chosen if each.option.fixed},
         **(workload or {}),
     }
-    settings = plain({"fixed": fixed, "free": given})
+    settings = plain({"fixed": fixed, "free": free})
     return {"requests": len(plan.orders), **dataclasses.asdict(plan.load), SETTINGS: settings}
 
 

@@ -16,6 +16,7 @@ from agentsched.core.policy import Policy, Rules, Setting
 from agentsched.features.power.runtime import power_hook
 from agentsched.features.prefill.routing import CPU_PREFILL
 from agentsched.features.prefill.runtime.prefill_hook import Prefills
+from agentsched.features.speculation.runtime.pattern_file import first_patterns
 from agentsched.formats.results import Log
 from agentsched.host import cores
 from agentsched.llm.backend import Isolating
@@ -39,7 +40,7 @@ class Session:
         self, options: Options, environment: dict[str, str | None], cluster: Membership | None
     ) -> None:
         self.options = options
-        self.patterns = options.patterns()
+        self.patterns = first_patterns(options)
         cpus = None if options.cores is None else options.cpus()
         surroundings = Surroundings(
             environment, [os.path.abspath(entry) for entry in sys.path], cpus, os.getcwd()
@@ -68,13 +69,10 @@ class Session:
             "agentsched": importlib.metadata.version("agentsched"),
             "python": platform.python_version(),
             "platform": platform.platform(),
+            **self.options.recorded(),
             "cores": self._cores,
-            "address": self.options.address,
-            "reserve_cores": self.options.reserve_cores,
             "affinity": self.machine.surroundings.cpus or cores.allowed_cpus(),
             "cpu_quota": cores.cpu_quota(),
-            "max_workers": self.options.max_workers,
-            **{name: getattr(self.options, name) for name in ("prefill", "prefill_cap", "prefill_threads")},
             **(self.machine.prefills.settings() if self.machine.prefills else {}),
             "speculate": self.patterns is not None,
             "speculate_from": self.options.speculate_from and os.path.abspath(self.options.speculate_from),
@@ -158,6 +156,7 @@ class Session:
         cores = roster.mean_cores(origin_s) if roster else self.machine.cores
         summary = tally.summary(policy.name, backend.basis, cores, backend.gpu_busy_s())
         notes = [*backend.notes(), *(prefills.notes() if prefills else ()), *rules.notes]
+        notes += self.options.notes([policy])
         notes += roster.notes(origin_s) if roster else []
         if waits:
             calls = ", ".join(f"{count} of {name}" for name, count in waits.items())

@@ -6,10 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from agentsched.core.errors import InputError, check_amount, check_count
-
-MAX_REQUESTS = 10_000_000
-
 
 @dataclass(frozen=True)
 class Load:
@@ -18,13 +14,6 @@ class Load:
     rate: float | None = None
     concurrency: int | None = None
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_amount("rate", self.rate)
-        check_count("concurrency", self.concurrency)
-        check_count("seed", self.seed, minimum=0)
-        if self.rate is not None and self.concurrency is not None:
-            raise InputError("give a rate (open loop) or a concurrency (closed loop), not both")
 
     @property
     def batch(self) -> bool:

@@ -2,70 +2,21 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
+from agentsched.config.node_lists import NodeSpec
+from agentsched.config.sim_options import SystemOptions
 from agentsched.core.work import Kind
-from agentsched.features.kv import KvRule
 from agentsched.features.power.governors import Governor
 from agentsched.features.power.power_model import PowerModel
-from agentsched.features.prefill.routing import Mode
 from agentsched.scenario.arrivals import Load
 from agentsched.scenario.demand import Program
 
 
-class NodeSpec(NamedTuple):
-    """One stay of a machine in a cluster. With 0 `cores` it has the system's."""
-
-    name: str
-    cores: int = 0
-    speed: float = 1.0
-    joined_s: float = 0.0
-    left_s: float | None = None
-
-    @staticmethod
-    def name_for(number: int) -> str:
-        return f"node-{number}"
-
-    @property
-    def lasts(self) -> bool:
-        return not self.joined_s and self.left_s is None
-
-    def is_there(self, at_s: float) -> bool:
-        return self.joined_s <= at_s and (self.left_s is None or at_s < self.left_s)
-
-
-@dataclass(frozen=True, kw_only=True)
-class System:
-    """The modelled machine. docs/simulator.md explains each field. None leaves it to the GPU profile.
-
-    With `nodes`, the fields of the CPU describe each of them.
-    """
+class System(SystemOptions):
+    """The modelled machine. With `nodes`, the options of the CPU describe each of them."""
 
     cores: int
-    nodes: int | tuple[NodeSpec, ...] | None = None
-    cpu_speed: float = 1.0
-    smt: float | None = None
-    contention: float = 0.0
-    memory_bandwidth: float = 1.0
-    background_cores: float = 0.0
-    idle_worker_cores: float = 0.0
-
-    gpu: str | None = None
-    gpus: int | None = None
-    gpu_speed: float = 1.0
-    remote_llm: bool = False
-    max_seqs: int | None = None
-    max_batch_tokens: int | None = None
-    kv_tokens: int | None = None
-    prefix_cache: bool | None = None
-    kv: KvRule = "lru"
-    kv_core_wait: bool = True
-
-    prefill: Mode = "gpu"
-    prefill_cap: int | None = None
-    prefill_threads: int | None = None
-    prefill_gflops: float | None = None
-    transfer_gbs: float | None = None
 
     @property
     def members(self) -> list[NodeSpec]:
@@ -125,6 +76,7 @@ class Scenario:
     The class of each request comes from `order`, else from its phase, else from `mixes`, which take turns
     every `mix_every` requests, else from the classes' own shares. `order` repeats if it is too short.
     A call that is lost with its node runs again if its tool is among the `idempotent`, or those are None.
+    `given` has the options that the user wrote, in a scenario file or in its place.
     """
 
     source: str
@@ -140,9 +92,10 @@ class Scenario:
     warmup_s: float = 0.0
     warmup_requests: int = 0
     policies: Sequence[str] = ()
-    caps: Mapping[str, float] = field(default_factory=dict)
+    caps: Mapping[str, Any] = field(default_factory=dict)
     power: PowerModel = field(default_factory=PowerModel)
     dvfs: str | Governor = "off"
     dvfs_target_s: float | None = None
     idempotent: Collection[str] | None = None
     notes: Sequence[str] = ()
+    given: Mapping[str, Any] = field(default_factory=dict)

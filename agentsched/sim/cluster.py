@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from agentsched.config.node_lists import NodeSpec
 from agentsched.core.policy import Rules
 from agentsched.core.work import Status
 from agentsched.features.power import sim as power
 from agentsched.gpu.server import Server
 from agentsched.metrics.records import RequestRecord, Sink, Span
-from agentsched.scenario.definition import NodeSpec, Scenario
+from agentsched.scenario.definition import Scenario
 from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.driver import Simulation
 from agentsched.sim.nodes import NodeCpus

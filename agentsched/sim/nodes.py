@@ -1,11 +1,11 @@
 """The CPUs of a cluster: one model for each node, and the nodes on which the LLM servers run."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from heapq import heapify
 
-from agentsched.scenario.definition import NodeSpec, System
+from agentsched.config.node_lists import NodeSpec
+from agentsched.scenario.definition import System
 from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.cpu import Cpu
 from agentsched.sim.progress import Work
@@ -80,12 +80,13 @@ class NodeCpus:
 
     def _cpu(self, node: NodeSpec) -> _NodeCpu:
         system = self._system
-        own = dataclasses.replace(
-            system,
-            nodes=None,
-            cores=node.cores,
-            cpu_speed=system.cpu_speed * node.speed,
-            memory_bandwidth=system.memory_bandwidth * max(1.0, node.cores / system.cores),
+        own = system.model_copy(
+            update={
+                "nodes": None,
+                "cores": node.cores,
+                "cpu_speed": system.cpu_speed * node.speed,
+                "memory_bandwidth": system.memory_bandwidth * max(1.0, node.cores / system.cores),
+            }
         )
         return _NodeCpu(own, self.held.get(node, 0.0), round(self._workers_a_core * node.cores))
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from agentsched.config.node_lists import NodeSpec, listed_nodes
 from agentsched.core.errors import InputError
-from agentsched.formats.scenario_nodes import listed_nodes
 from agentsched.metrics.records import Span
-from agentsched.scenario.definition import NodeSpec
 from agentsched.scenario.unbatched_costs import without_first_tries
 
 _KEYS = ("name", "cores", "joined_s", "left_s")

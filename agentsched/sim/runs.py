@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
+from agentsched.config.sim_options import SourceOptions
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy, Rules, Setting
 from agentsched.features.power import sim as power
@@ -191,7 +192,8 @@ def _overload(
 def _environment(scenario: Scenario, server: Server | None) -> dict[str, Any]:
     environment = {
         "source": scenario.source,
-        **dataclasses.asdict(scenario.system),
+        **{name: value for name, value in scenario.given.items() if name in SourceOptions.model_fields},
+        **dict(scenario.system),
         "cores": scenario.system.total_cores,
         "requests": scenario.requests,
         **dataclasses.asdict(scenario.load),

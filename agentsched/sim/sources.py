@@ -3,24 +3,30 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from agentsched import policies
-from agentsched.core.errors import InputError, check_amount, check_count, unknown
+from agentsched.config.option_group import no_effect_notes, unmet_needs
+from agentsched.config.policy_options import PolicyOptions
+from agentsched.config.shared_options import LoadOptions
+from agentsched.config.sim_options import LoadTable, SourceOptions, SystemOptions
+from agentsched.config.validation import checked
+from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import Policy, Setting
-from agentsched.features.power.governors import Governor, governor_for
+from agentsched.features.power.governors import governor_for
 from agentsched.features.power.power_model import PowerModel
 from agentsched.features.trimming.sim import Trim, TrimmedClass
 from agentsched.formats.limits import MAX_ROWS
-from agentsched.formats.scenario_file import CAPS, check_caps, check_system, parse_scenario, read_scenario
+from agentsched.formats.scenario_file import parse_scenario, read_scenario
 from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.text import read_text
 from agentsched.metrics.records import RequestRecord, Span
 from agentsched.metrics.run_data import RunData
 from agentsched.scenario import replay
-from agentsched.scenario.arrivals import MAX_REQUESTS, Load
+from agentsched.scenario.arrivals import Load
 from agentsched.scenario.definition import Scenario, System
 from agentsched.scenario.demand import Program
 from agentsched.scenario.mixes import parse_mix
@@ -48,7 +54,11 @@ def read_source(
         assert isinstance(source, str | os.PathLike)
         trace = read_trace(source, max_gap_s=max_gap_s, cpu_share=cpu_share)
         return _recorded(
-            str(source), System(cores=TRACE_CORES), trace.programs, trace.arrivals_s, trace.notes
+            str(source),
+            System.model_construct(cores=TRACE_CORES),
+            trace.programs,
+            trace.arrivals_s,
+            trace.notes,
         )
     if max_gap_s is not None or cpu_share is not None:
         raise InputError(f"--max-gap and --cpu-share apply to traces, and {scenario.source} is not one")
@@ -107,14 +117,19 @@ def _stored(folder: Path, policy: str | None) -> Scenario:
     scenario = _replay(str(folder), stored.environment, stored.runs.get(policy, {}), *records, notes)
     names = [name for name in stored.policies if name in policies.known()]
     # Only the caps that were chosen: a default has to follow the cores of the simulated machine.
-    caps: dict[str, float] = {}
+    caps: dict[str, Any] = {}
     for name in names:
         limits = stored.runs.get(name, {}).get("limits") or {}
         if not isinstance(limits, Mapping):
             raise InputError(f"{folder}: the limits of {name} must be a table, not {limits!r:.40}")
         defaults = policies.resolve(name).build(Setting(_first_cores(stored, name, scenario))).limits
-        caps |= {cap: limits[cap] for cap in CAPS if limits.get(cap) not in (None, defaults.get(cap))}
-    return dataclasses.replace(scenario, policies=names, caps=check_caps(caps, str(folder)))
+        chosen = (
+            cap for cap in PolicyOptions.model_fields if limits.get(cap) not in (None, defaults.get(cap))
+        )
+        caps |= {cap: limits[cap] for cap in chosen}
+    return dataclasses.replace(
+        scenario, policies=names, caps=checked(PolicyOptions, caps, str(folder)).given()
+    )
 
 
 def _first_cores(stored: Stored, policy: str, scenario: Scenario) -> int:
@@ -144,14 +159,15 @@ def _replay(
     first_s, nodes = completed[0].arrival_s, recorded_nodes(summary.get("nodes"), source)
     programs = replay.programs(completed, without_lost_calls(spans, nodes), system.cores)
     if nodes := from_time(nodes, first_s):
-        system = dataclasses.replace(system, cores=nodes[0].cores, nodes=nodes)
+        system = system.model_copy(update={"cores": nodes[0].cores, "nodes": nodes})
     elif not summary and len({str(span.node) for span in spans if span.kind == "tool" and span.node}) > 1:
         notes.append("The run did not end, so its nodes are not known, and their cores are one machine here.")
     if "source" in environment:
         # The CPU times of a simulated run include every slowdown of its machine, which must not count twice.
-        system = dataclasses.replace(system, cpu_speed=1.0, smt=None, contention=0.0)
+        system = system.model_copy(update={"cpu_speed": 1.0, "smt": None, "contention": 0.0})
+    clients = checked(LoadOptions, {name: environment.get(name) for name in ("concurrency", "seed")}, source)
+    load = Load(None, clients.concurrency, clients.seed)
     try:
-        load = Load(None, environment.get("concurrency"), environment.get("seed") or 0)
         power = PowerModel().changed(environment.get("power"))
     except (InputError, OverflowError) as error:
         raise InputError(f"{source}: {error}") from None
@@ -164,14 +180,14 @@ def _replay(
 def recorded_system(environment: Mapping[str, Any], source: str) -> System:
     """A run's machine, with any nodes as one. An LLM that was not modelled says nothing about a GPU."""
     names = (
-        [field.name for field in dataclasses.fields(System) if field.name != "nodes"]
+        [name for name in SystemOptions.model_fields if name != "nodes"]
         if environment.get("gpu") or "source" in environment
         else ["cores"]
     )
-    values = {name: environment[name] for name in names if environment.get(name) is not None}
+    values = {name: environment.get(name) for name in names}
     if environment.get("llm", "local") != "local":
         values["remote_llm"] = True
-    return System(**{"cores": TRACE_CORES, **check_system(values, source)})
+    return System.model_construct(**{"cores": TRACE_CORES, **checked(SystemOptions, values, source).given()})
 
 
 def _recorded(
@@ -196,70 +212,49 @@ def _recorded(
     )
 
 
-def adjust(
-    scenario: Scenario,
-    *,
-    requests: int | None = None,
-    rate: float | None = None,
-    concurrency: int | None = None,
-    seed: int | None = None,
-    warmup_s: float | None = None,
-    dvfs: str | Governor | None = None,
-    dvfs_target_s: float | None = None,
-    power: Mapping[str, float] | None = None,
-    trim_share: float | None = None,
-    trim_every: int | None = None,
-    trim_cost: int | None = None,
-    **system: Any,
-) -> Scenario:
-    """The scenario with these settings in place of its own. None changes nothing."""
-    if system.pop("speculate", None) or system.pop("speculate_from", None):
-        raise InputError(
-            "speculation needs real calls, and a simulated one has no arguments to predict: use run"
-        )
-    check_count("requests", requests)
-    check_amount("warmup_s", warmup_s, zero=True)
-    if requests is not None and requests > MAX_REQUESTS:
-        raise InputError(f"requests must be at most {MAX_REQUESTS:,}")
-    dvfs = scenario.dvfs if dvfs is None else dvfs
+def scenario_for(source: Source, options: SourceOptions, sought: Collection[str] = ()) -> Scenario:
+    """The source with the options in place of its settings, except for those that a plan has `sought`."""
+    scenario = read_source(source, max_gap_s=options.max_gap_s, cpu_share=options.cpu_share)
+    return _adjusted(scenario, options, sought)
+
+
+def adjust(scenario: Scenario, **options: Any) -> Scenario:
+    """The scenario with these options in place of its own. None changes nothing."""
+    return _adjusted(scenario, SourceOptions.of(options))
+
+
+def _adjusted(scenario: Scenario, options: SourceOptions, sought: Collection[str] = ()) -> Scenario:
+    given, notes = options.given(), list(scenario.notes)
+    dvfs, dvfs_target_s = given.get("dvfs", scenario.dvfs), options.dvfs_target_s
     if dvfs == "slack" and dvfs_target_s is None:
         dvfs_target_s = scenario.dvfs_target_s
     governor_for(dvfs, dvfs_target_s)
-    notes = list(scenario.notes)
-    changes = check_system({name: value for name, value in system.items() if value is not None}, "settings")
+
+    changes = {name: value for name, value in options.given(SystemOptions).items() if name not in sought}
     growth = changes.get("cores", 0) / scenario.system.cores
     if growth > 1 and "memory_bandwidth" not in changes:
         changes["memory_bandwidth"] = scenario.system.memory_bandwidth * growth
     if "cores" in changes and isinstance(nodes := scenario.system.nodes, tuple):
         changes.setdefault("nodes", tuple(node._replace(cores=0) for node in nodes))
-    machine = dataclasses.replace(scenario.system, **changes)
-    for option, used in {"dvfs": dvfs != "off", "prefill": machine.prefill != "gpu"}.items():
-        if used and machine.members:
-            raise InputError(
-                f"{option} works on one machine, and not on nodes: leave it out, or set nodes to 1"
-            )
     if "gpu" in changes:
         changes.setdefault("gpus", None)
     if "gpu" in changes and scenario.order is not None:
         # A recorded run lists the limits of its own GPU, which another does not have.
         changes = dict.fromkeys(("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")) | changes
 
-    trimming = {"every": trim_every, "cost_tokens": trim_cost}
-    if trim_share:
-        trim = Trim(trim_share, **{name: value for name, value in trimming.items() if value is not None})
+    if options.trim_share:
+        trim = Trim(options.trim_share, options.trim_every, options.trim_cost)
         classes = [TrimmedClass(entry, trim, number) for number, entry in enumerate(scenario.classes)]
         scenario = dataclasses.replace(scenario, classes=classes)
         notes.append(trim.note())
-    elif trim_share is None and any(value is not None for value in trimming.values()):
-        raise InputError("--trim-every and --trim-cost need --trim-share, the share of tool output to drop")
 
-    load = scenario.load if seed is None else dataclasses.replace(scenario.load, seed=seed)
-    if rate is not None or concurrency is not None:
-        load = Load(rate, concurrency, load.seed)
+    load = dataclasses.replace(scenario.load, seed=given.get("seed", scenario.load.seed))
+    if options.rate or options.concurrency:
+        load = Load(options.rate, options.concurrency, load.seed)
         if scenario.phases:
             notes.append("The scenario's phases are replaced by a steady load.")
         scenario = dataclasses.replace(scenario, arrivals_s=None, phases=())
-    requests = requests or scenario.requests
+    requests = options.requests or scenario.requests
     if scenario.order is not None and requests < scenario.requests:
         notes.append(f"Only the first {requests:,} of the {scenario.requests:,} recorded requests are used.")
     elif scenario.order is not None and requests > scenario.requests:
@@ -268,14 +263,26 @@ def adjust(
             scenario = dataclasses.replace(scenario, arrivals_s=_repeated(scenario.arrivals_s, requests))
     return dataclasses.replace(
         scenario,
-        system=dataclasses.replace(scenario.system, **changes),
+        system=scenario.system.model_copy(update=changes),
         requests=requests,
         load=load,
-        warmup_s=scenario.warmup_s if warmup_s is None else warmup_s,
-        power=scenario.power.changed(power),
+        warmup_s=given.get("warmup_s", scenario.warmup_s),
+        power=scenario.power.changed(options.power),
         dvfs=dvfs,
         dvfs_target_s=dvfs_target_s,
         notes=notes,
+        given={**scenario.given, **given},
+    )
+
+
+def unused_notes(scenario: Scenario, model: type[SourceOptions]) -> list[str]:
+    """One for each option of `model`, or key of [load], that the user gave and that has no effect."""
+    values = {name: field.default for name, field in model.model_fields.items()} | dict(scenario.given)
+    values |= {**dict(scenario.system), "dvfs": scenario.dvfs, "mixes": scenario.mixes}
+    uses_llm = any(entry.uses_llm for entry in scenario.classes)
+    run = SimpleNamespace(**values, backend="emulated" if uses_llm else None, fallback=None)
+    return no_effect_notes(
+        unmet_needs(model, scenario.given, run) | unmet_needs(LoadTable, scenario.given, run)
     )
 
 

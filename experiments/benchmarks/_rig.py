@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from agentsched.cli import flags, real, workloads
+from agentsched.config.shared_options import LoadOptions
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.formats.results import ResultFolder
@@ -83,7 +84,7 @@ class Rig:
 
     def _open(self) -> tuple["Session", RunPlan]:
         parser = flags.Parser("run", __doc__)
-        flags.add_load(parser)
+        flags.add_options(parser, LoadOptions)
         parts, args = real.parse(parser, self._words)
         options = real.options(args, parts)
         plan = workloads.prepare(parts, args, Load(), args.requests).plan

@@ -14,6 +14,7 @@ from agentsched.analysis.colors import policy_color
 from agentsched.cli import flags, real, workloads
 from agentsched.cli.progress import RequestBar
 from agentsched.config.options import Options
+from agentsched.config.shared_options import LoadOptions
 from agentsched.core.errors import InputError
 from agentsched.formats.results import plain
 from agentsched.metrics.run_data import RunData
@@ -78,7 +79,7 @@ class _Bench:
 
 def _parse(spec: str, words: Sequence[str]) -> tuple[list[workloads.Part], Any]:
     parser = flags.Parser("figures", None)
-    flags.add_load(parser)
+    flags.add_options(parser, LoadOptions)
     return real.parse(parser, [spec, *words])
 
 

@@ -244,9 +244,6 @@ def test_a_missing_file_is_named_on_one_machine_too(cluster, tmp_path):
     [
         ({"address": "auto"}, "HOST:PORT"),
         ({"address": "ray://127.0.0.1:10001"}, "HOST:PORT"),
-        ({"address": "127.0.0.1:1", "speculate": True}, "speculate works on one machine"),
-        ({"address": "127.0.0.1:1", "prefill": "cpu"}, "prefill works on one machine"),
-        ({"address": "127.0.0.1:1", "dvfs": "phase"}, "dvfs works on one machine"),
     ],
 )
 def test_bad_options_are_refused_before_anything_starts(options, cause):

@@ -3,7 +3,6 @@
 A new version of a format gets a new sample beside the old.
 """
 
-import dataclasses
 import json
 import shutil
 import subprocess
@@ -80,7 +79,7 @@ def test_the_scenario_from_profile():
         tomllib.loads((SAMPLES / "scenario.toml").read_text()),
         read_scenario(SAMPLES / "scenario.toml"),
     )
-    assert holds(dataclasses.asdict(scenario.system), table["system"])
+    assert holds(dict(scenario.system), table["system"])
     assert scenario.requests == table["load"]["requests"]
     (entry,) = scenario.classes
     programs = entry.programs(0)

@@ -8,7 +8,7 @@ import pytest
 import agentsched as ags
 from agentsched.api.discovery import discover
 from agentsched.cli.main import main
-from agentsched.config.options import Options
+from agentsched.gpu.profile import load_profile
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.engine.params import parse_params
 from agentsched.llm.engine.template import encode
@@ -83,7 +83,7 @@ def example(request, monkeypatch):
 
 
 def test_the_model_calls_the_tool_and_gets_its_result(example, monkeypatch):
-    backend = ToolUser(Options(llm="emulated").server().profile)
+    backend = ToolUser(load_profile())
     monkeypatch.setattr("agentsched.runtime.session.make_backend", lambda *_: backend)
     names = runpy.run_path(example)
     needs = discover(names["agent"])

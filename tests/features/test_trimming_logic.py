@@ -33,7 +33,7 @@ def test_what_a_person_wrote_and_other_conversations_stay_whole():
     typed = [turn(1000), Pause(1), turn(2000), Pause(1), turn(3000)]
     unrelated = [turn(1000), TOOL, turn(2000, 500), TOOL, turn(3000, 900)]
     for steps in (typed, unrelated):
-        assert trimmed(steps, Trim(1.0, every=1)) == steps[::2]
+        assert trimmed(steps, Trim(1.0, every=1, cost_tokens=100)) == steps[::2]
 
 
 def test_a_trimmed_run_reads_fewer_tokens_and_is_called_an_estimate():

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agentsched as ags
+from agentsched.config.plan_options import PlanOptions
 from agentsched.core.lines import AtOnce, Capped
 from agentsched.core.policy import Rules
 from agentsched.planning import diagnosis, question, traffic, workers
@@ -208,7 +209,7 @@ def day_and_night(day, night):
 
 
 def surveyed(source, p90, **settings):
-    asked = question.ask(source, p90, "fcfs", question.Limits(*[None] * 6), settings)
+    asked = question.ask(source, p90, "fcfs", PlanOptions.of(settings))
     with workers.runner(asked, 1, None, False) as run:
         return traffic.Traffic(asked, run), run
 

@@ -4,6 +4,7 @@ import statistics
 import pytest
 
 from agentsched import InputError
+from agentsched.config.shared_options import LoadOptions
 from agentsched.scenario.arrivals import Load, mix
 
 
@@ -26,7 +27,7 @@ def test_a_batch_arrives_whole_and_a_closed_loop_starts_with_its_clients():
 )
 def test_bad_loads_are_refused(bad):
     with pytest.raises(InputError):
-        Load(**bad)
+        LoadOptions.of(bad)
 
 
 def test_a_mix_has_its_shares_exactly_in_a_shuffled_order():

@@ -289,8 +289,6 @@ def test_a_damaged_list_of_nodes_is_refused(folder, capsys, nodes):
         ({"nodes": [{"speed": float("nan")}]}, "speed must be a number"),
         ({"nodes": [{"core": 2}]}, "cores"),
         ({"nodes": [{"name": "a", "left_s": 2}, {"name": "a", "joined_s": 1}]}, "at the same time"),
-        ({"dvfs": "phase"}, "dvfs works on one machine"),
-        ({"prefill": "cpu"}, "prefill works on one machine"),
     ],
 )
 def test_bad_settings_are_refused(settings, cause):

@@ -11,7 +11,7 @@ import pytest
 import agentsched as ags
 from agentsched import transport
 from agentsched.api.discovery import discover
-from agentsched.config.options import Options
+from agentsched.gpu.profile import load_profile
 from agentsched.llm.emulated import EmulatedLlm
 from agentsched.llm.engine.params import parse_params
 
@@ -28,7 +28,7 @@ class Scripted(EmulatedLlm):
     """Does what the last message says, after the embedded engine's check of the parameters."""
 
     def __init__(self):
-        super().__init__(Options(llm="emulated").server().profile)
+        super().__init__(load_profile())
         self.prompts, self.began, self.stopped = [], threading.Event(), threading.Event()
 
     async def complete(self, prompt, on_text, meter):

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.analysis.report.recording import Recording
+from agentsched.config.validation import LARGEST
 from agentsched.core.errors import InputError, unknown
-from agentsched.formats.fields import LARGEST, is_number
 from agentsched.formats.stored import Stored, locate, read_folder
-from agentsched.formats.summary_shape import checked_run
+from agentsched.formats.summary_shape import checked_run, is_figure
 from agentsched.metrics.summary import Tally
 
 
@@ -47,7 +47,7 @@ def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -
         if name not in names:
             raise unknown(f"policy in {path}:", name, names)
     cores: Any = stored.environment.get("cores")
-    if cores is not None and not (is_number(cores) and 0 < cores <= LARGEST):
+    if cores is not None and not (is_figure(cores) and 0 < cores <= LARGEST):
         raise InputError(f"{path / 'summary.json'}: cores must be a number above 0, not {cores!r:.40}")
     cases = [_case(stored, name, cores, Recording(keep, text)) for name in dict.fromkeys(policies or names)]
     return ReportedFolder(path, stored.environment, cores, cases)
@@ -77,7 +77,7 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
     # A stored summary may lack the run-queue times that its spans have.
     runqueue_s = {(stage["kind"], stage["name"]): stage.get("runqueue_s") for stage in counted["stages"]}
     for stage in summary["stages"]:
-        if not is_number(stage.get("runqueue_s")):
+        if not is_figure(stage.get("runqueue_s")):
             stage["runqueue_s"] = runqueue_s.get((stage["kind"], stage["name"]))
     found, offered = counted["counts"]["offered"], summary["counts"]["offered"]
     if name not in stored.runs:

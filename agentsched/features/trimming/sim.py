@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from agentsched.core.errors import InputError, check_amount, check_count
 from agentsched.core.work import Kind
 from agentsched.scenario.definition import RequestClass
 from agentsched.scenario.demand import Demand, LlmDemand, Program, ToolDemand
@@ -18,15 +17,8 @@ class Trim:
     """Every `every` turns, `share` of the stale tool output goes, for `cost_tokens` of extra output."""
 
     share: float
-    every: int = 4
-    cost_tokens: int = 100
-
-    def __post_init__(self) -> None:
-        check_amount("trim_share", self.share)
-        check_count("trim_every", self.every)
-        check_count("trim_cost", self.cost_tokens, minimum=0)
-        if self.share > 1:
-            raise InputError(f"trim_share must be at most 1, not {self.share}")
+    every: int
+    cost_tokens: int
 
     def note(self) -> str:
         return (

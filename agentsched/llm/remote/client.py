@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from agentsched.config.options import LLM_RETRIES, LLM_TIMEOUT_S
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.events import LlmLoad
 from agentsched.llm.backend import CallMeter, CoreBudget, OnText, TryAgain
@@ -32,9 +33,6 @@ from agentsched.llm.remote.replicas import REST_S, STRIKES, ServerReplica, choos
 from agentsched.llm.remote.stream import ReplyAssembler
 from agentsched.metrics.records import Basis
 
-STALL_S = 300.0
-RETRIES = 7
-
 _MAX_RETRY_AFTER_S = 120.0
 _DISPENSABLE = ("ignore_eos", "stream_options")
 """Fields that strict servers refuse, and that a call can do without."""
@@ -54,8 +52,8 @@ class HttpLlm:
         model: str | None = None,
         key_for: Callable[[Endpoint], keys.Key | None] = lambda endpoint: None,
         *,
-        stall_s: float = STALL_S,
-        retries: int = RETRIES,
+        stall_s: float = LLM_TIMEOUT_S,
+        retries: int = LLM_RETRIES,
         poll_s: float = 1.0,
         is_fallback: bool = False,
     ) -> None:

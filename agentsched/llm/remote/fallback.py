@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from agentsched.config.options import FALLBACK_AFTER_S, FALLBACK_CAP
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.events import LlmLoad
 from agentsched.llm.backend import Backend, CallMeter, CoreBudget, Isolating, OnText, TryAgain
@@ -14,9 +15,6 @@ from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.remote.faults import CallFailed, GaveUp, NoReplica
 from agentsched.llm.remote.switch import FailoverSwitch, Route
 from agentsched.llm.remote.timing import UnblockedClock
-
-AFTER_S = 2.0
-CAP = 4
 
 _PROBE_S = 2.0
 _MAX_ATTEMPTS = 32
@@ -32,8 +30,8 @@ class FallbackLlm:
         first: Backend,
         second: Backend,
         *,
-        after_s: float = AFTER_S,
-        cap: int = CAP,
+        after_s: float = FALLBACK_AFTER_S,
+        cap: int = FALLBACK_CAP,
         probe_s: float = _PROBE_S,
     ) -> None:
         self.basis = first.basis

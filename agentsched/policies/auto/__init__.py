@@ -12,8 +12,9 @@ account      what it chose, for the result
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from agentsched.core.declarations import Option
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import N_MAX, Rules, Setting
 from agentsched.policies.auto.core_limits import spare_threads
@@ -29,7 +30,14 @@ class Auto:
     """`without` switches mechanisms off, to measure what each is worth. It is not for tuning."""
 
     name: ClassVar[str] = "auto"
-    without: Sequence[str] = ()
+    without: Annotated[
+        Sequence[str],
+        Option(
+            f"mechanisms to switch off, of {', '.join(MECHANISMS)}",
+            "A,B",
+            parse=lambda text: [name.strip() for name in text.split(",")],
+        ),
+    ] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.without, list | tuple | set | frozenset):

@@ -3,6 +3,8 @@ import pytest
 from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.llm.remote.endpoint import parse_endpoints
+from agentsched.runtime.backends import fallback_key, server_key
+from agentsched.runtime.preflight import checked_options
 
 URL = "http://gpu.test:8000"
 
@@ -52,7 +54,7 @@ def test_only_other_hosts_go_through_the_proxy(monkeypatch):
 )
 def test_bad_options_name_the_cause_and_no_secret(options, cause):
     with pytest.raises(InputError, match=cause) as caught:
-        Options(**options)
+        checked_options(Options, options)
     assert "hunter2" not in str(caught.value)
 
 
@@ -72,4 +74,4 @@ def test_only_openai_itself_gets_its_key_unasked(monkeypatch, url, sent):
     """The choice is made without a connection, which is why this asks the options and runs nothing."""
     monkeypatch.setenv("OPENAI_API_KEY", "one")
     options, (server,) = Options(llm=url, fallback_llm=url), parse_endpoints("llm", url)
-    assert bool(options.key(server)) == bool(options.fallback_key(server)) == sent
+    assert bool(server_key(options, server)) == bool(fallback_key(options, server)) == sent

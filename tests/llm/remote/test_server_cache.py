@@ -69,4 +69,4 @@ async def test_a_sticky_program_returns_unless_its_replica_is_overloaded(bench, 
 )
 def test_refusals(options, cause):
     with pytest.raises(InputError, match=cause):
-        Options(**options)
+        Options.of(options)

@@ -4,8 +4,13 @@ import json
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, Field
+
+from agentsched.config.options import Options
+from agentsched.config.validation import KEEPS_NONE, LARGEST, CheckedTable, checked
+from agentsched.core.declarations import Expected, Number, Whole
 from agentsched.core.errors import InputError
 from agentsched.features.speculation import patterns as limits
 from agentsched.features.speculation.patterns import (
@@ -22,14 +27,12 @@ from agentsched.features.speculation.patterns import (
 )
 from agentsched.features.speculation.values import CONVERSIONS, DEEPEST, Place, is_small
 from agentsched.formats import private
-from agentsched.formats.fields import Fields
 from agentsched.formats.json_values import read_object
 from agentsched.formats.secrets import Secrets, in_environment
 
 FORMAT = 1
 NAME = "patterns.json"
 _HEAVIEST = 1000
-_SOURCE_KEYS = ("weight", "constant", "from", "tool", "back", "path", "convert")
 
 
 def write_patterns(
@@ -125,6 +128,13 @@ def _dump_source(source: Source) -> dict[str, Any]:
     return {"from": source.origin, **call, "path": source.place.path, **conversion}
 
 
+def first_patterns(options: Options) -> Patterns | None:
+    """What speculation starts from, or None if it is off."""
+    if not options.speculates:
+        return None
+    return Patterns() if options.speculate_from is None else read_patterns(options.speculate_from)
+
+
 def read_patterns(source: str | os.PathLike[str]) -> Patterns:
     """From the file, or from a result folder. Of several policies, it takes the one that ran last."""
     path = Path(source)
@@ -140,55 +150,76 @@ def read_patterns(source: str | os.PathLike[str]) -> Patterns:
         raise InputError(f"{path} has format {version!r:.40}, and this version of agentsched reads {FORMAT}")
     if "contexts" not in document:
         raise InputError(f"{path} is not a file of patterns: it has no contexts")
-    top = Fields(document, str(path), ("format", "contexts"))
-    contexts = _tables(top, "contexts", ("class", "after", "turn", "weight", "calls"), limits.MOST_CONTEXTS)
-    return Patterns(dict(map(_context, contexts)))
+    contexts = enumerate(checked(_PatternsTable, document, str(path)).contexts)
+    return Patterns(dict(_context(table, f"{path}, contexts[{index}]") for index, table in contexts))
 
 
-def _list(table: Fields, key: str, most: int, *types: type) -> list[Any]:
-    value = table.raw(key)
-    if not isinstance(value, list) or len(value) > most:
-        raise table.error(key, f"a list of at most {most} entries")
-    if types and any(type(item) not in types or not is_small(item) for item in value):
-        raise table.error(
-            key, f"a list of short values of type {' or '.join(each.__name__ for each in types)}"
-        )
-    return value
+def _short(*types: type) -> AfterValidator:
+    def check(value: object) -> object:
+        if type(value) not in types or not is_small(value):
+            raise Expected(f"a short value of type {' or '.join(each.__name__ for each in types)}")
+        return value
+
+    return AfterValidator(check)
 
 
-def _tables(table: Fields, key: str, known: tuple[str, ...], most: int) -> list[Fields]:
-    items = enumerate(_list(table, key, most))
-    return [Fields(item, f"{table.where}, {key}[{index}]", known) for index, item in items]
+_Weight = Annotated[float, Number(most=_HEAVIEST)]
+_Count = Annotated[int, Whole(0, LARGEST)]
 
 
-def _name(table: Fields, key: str) -> str:
-    if type(name := table.raw(key)) is not str:
-        raise table.error(key, "a name in quotes")
-    return name
+class _SourceTable(CheckedTable):
+    weight: _Weight
+    constant: Annotated[object, KEEPS_NONE, _short(str, int, float, bool, type(None))] = None
+    origin: Literal["input", "arguments", "result"] = Field("input", alias="from")
+    tool: str | None = None
+    back: _Count | None = None
+    path: list[Annotated[Any, _short(str, int)]] = Field([], max_length=DEEPEST)
+    convert: str | None = None
 
 
-def _context(table: Fields) -> tuple[Context, Future]:
-    context = Context(
-        _name(table, "class"), tuple(_list(table, "after", 8, str)), table.whole("turn", least=0)
-    )
-    known = ("tool", "nth", "turns", "weight", "args", "kwargs", "slots")
-    followers = dict(map(_call, _tables(table, "calls", known, limits.MOST_FOLLOWERS)))
-    return context, Future(table.number("weight", most=_HEAVIEST), followers)
+class _SlotTable(CheckedTable):
+    weight: _Weight
+    sources: list[_SourceTable] = Field(max_length=2 * limits.MOST_SOURCES)
 
 
-def _call(table: Fields) -> tuple[Form, Follower]:
-    halves = ({"tuple": table.raw("args")}, {"dict": table.raw("kwargs")})
+class _CallTable(CheckedTable):
+    tool: str
+    nth: _Count
+    turns: _Count
+    weight: _Weight
+    args: object
+    kwargs: object
+    slots: list[_SlotTable] = Field(max_length=limits.MOST_SLOTS)
+
+
+class _ContextTable(CheckedTable):
+    name: str = Field(alias="class")
+    after: list[Annotated[str, _short(str)]] = Field(max_length=8)
+    turn: _Count
+    weight: _Weight
+    calls: list[_CallTable] = Field(max_length=limits.MOST_FOLLOWERS)
+
+
+class _PatternsTable(CheckedTable):
+    format: object
+    contexts: list[object] = Field(max_length=limits.MOST_CONTEXTS)
+
+
+def _context(entry: object, where: str) -> tuple[Context, Future]:
+    table = checked(_ContextTable, entry, where)
+    followers = dict(_call(call, f"{where}, calls[{index}]") for index, call in enumerate(table.calls))
+    return Context(table.name, tuple(table.after), table.turn), Future(table.weight, followers)
+
+
+def _call(table: _CallTable, where: str) -> tuple[Form, Follower]:
     try:
-        shape = Shape("tuple", tuple(_shape(half, 0) for half in halves))
+        shape = Shape("tuple", (_shape({"tuple": table.args}, 0), _shape({"dict": table.kwargs}, 0)))
     except (ValueError, TypeError, AttributeError):
-        raise InputError(f"{table.where}: args and kwargs do not describe a call's arguments") from None
-    slots = [_slot(slot) for slot in _tables(table, "slots", ("weight", "sources"), limits.MOST_SLOTS)]
+        raise InputError(f"{where}: args and kwargs do not describe a call's arguments") from None
+    slots = [_slot(slot, f"{where}, slots[{index}]") for index, slot in enumerate(table.slots)]
     if len(slots) != shape.slots:
-        raise InputError(
-            f"{table.where}: args and kwargs have {shape.slots} slots, and slots has {len(slots)}"
-        )
-    follower = Follower(slots, table.number("weight", most=_HEAVIEST), table.whole("turns", least=0))
-    return Form(_name(table, "tool"), table.whole("nth", least=0), shape), follower
+        raise InputError(f"{where}: args and kwargs have {shape.slots} slots, and slots has {len(slots)}")
+    return Form(table.tool, table.nth, shape), Follower(slots, table.weight, table.turns)
 
 
 def _shape(value: Any, depth: int) -> Shape | None:
@@ -203,23 +234,22 @@ def _shape(value: Any, depth: int) -> Shape | None:
     return Shape(kind, tuple(_shape(part[1] if keys else part, depth + 1) for part in parts), keys)
 
 
-def _slot(table: Fields) -> Slot:
-    sources = _tables(table, "sources", _SOURCE_KEYS, 2 * limits.MOST_SOURCES)
-    weight = table.number("weight", above=0 if sources else None, most=_HEAVIEST)
-    return Slot(weight, {_source(each): each.number("weight", most=_HEAVIEST) for each in sources})
+def _slot(table: _SlotTable, where: str) -> Slot:
+    if table.sources and not table.weight:
+        raise InputError(f"{where}: weight must be above 0, since the slot has sources")
+    return Slot(table.weight, {_source(each, where): each.weight for each in table.sources})
 
 
-def _source(table: Fields) -> Source:
-    if "constant" in table:
-        if not is_small(value := table.raw("constant")):
-            raise table.error("constant", "a short text, a number, true, false or null")
-        return Constant(type(value).__name__, value)
-    conversion = _name(table, "convert") if "convert" in table else None
-    if conversion not in (None, *CONVERSIONS):
-        raise table.error("convert", f"one of {', '.join(CONVERSIONS)}")
-    place = Place(tuple(_list(table, "path", DEEPEST, str, int)), conversion)
-    if (origin := table.raw("from")) == "input":
+def _source(table: _SourceTable, where: str) -> Source:
+    if "constant" in table.model_fields_set:
+        return Constant(type(table.constant).__name__, table.constant)
+    if not {"origin", "path"} <= table.model_fields_set:
+        raise InputError(f"{where}: a source needs constant, or from and path")
+    if table.convert not in (None, *CONVERSIONS):
+        raise InputError(f"{where}: convert must be one of {', '.join(CONVERSIONS)}")
+    place = Place(tuple(table.path), table.convert)
+    if table.origin == "input":
         return Derived("input", None, 0, place)
-    if origin not in ("arguments", "result"):
-        raise table.error("from", "input, arguments or result")
-    return Derived(origin, _name(table, "tool"), table.whole("back", least=0), place)
+    if table.tool is None or table.back is None:
+        raise InputError(f"{where}: a source from {table.origin} needs tool and back")
+    return Derived(table.origin, table.tool, table.back, place)

@@ -1,0 +1,206 @@
+"""The options that real and simulated runs share.
+
+An `AppliesWhen` test reads the run's options, and also its `backend` and `fallback`. A simulation's backend
+is "emulated", or None if no request calls an LLM.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import PlainValidator, StrictBool, model_validator
+
+from agentsched.config.option_group import OptionGroup
+from agentsched.config.validation import NOT_BLANK, OR_PATH
+from agentsched.core.declarations import AppliesWhen, Expected, Number, Option, Whole
+from agentsched.core.errors import InputError
+from agentsched.features.kv import KvRule
+from agentsched.features.power.governors import Governor, SlackGovernor, governor_for
+from agentsched.features.power.power_model import PowerModel
+from agentsched.features.prefill.routing import Mode
+
+MAX_REQUESTS = 10_000_000
+MAX_CORES = 1_000_000
+MAX_GPUS = 10_000
+
+LLM_CALLS = AppliesWhen("a request that calls the LLM", lambda run: run.backend)
+CPU_PREFILL = AppliesWhen("--prefill cpu or auto", lambda run: run.prefill != "gpu")
+_MODELLED_GPU = AppliesWhen("a modelled GPU: add --llm emulated", lambda run: run.backend == "emulated")
+_OWN_ENGINE = AppliesWhen(
+    "the embedded engine or a modelled GPU: a server has its own setting",
+    lambda run: run.backend != "http" or run.fallback == "local",
+)
+
+
+class LoadOptions(OptionGroup):
+    """Load.
+
+    With neither a rate nor a concurrency, the requests arrive as one batch at time 0.
+    """
+
+    requests: Annotated[
+        int | None, Whole(most=MAX_REQUESTS), Option("how many requests; `ags.run` makes one for each input")
+    ] = None
+    rate: Annotated[float | None, Number(above=0), Option("Poisson arrivals a second", "R")] = None
+    concurrency: Annotated[int | None, Whole(), Option("clients in a closed loop")] = None
+    seed: Annotated[int, Whole(0), Option("seed of all that is random")] = 0
+
+    @model_validator(mode="after")
+    def _check_loop(self) -> Self:
+        if self.rate is not None and self.concurrency is not None:
+            raise InputError(
+                "rate (open loop) is not allowed with concurrency (closed loop): give one, not both"
+            )
+        return self
+
+
+class CoreOptions(OptionGroup):
+    """Machine."""
+
+    cores: Annotated[
+        int | None,
+        Whole(most=MAX_CORES),
+        Option("cores of the machine, or of each node", unset="all, or the source's"),
+    ] = None
+
+
+class GpuOptions(OptionGroup):
+    """GPU and engine."""
+
+    gpu: Annotated[
+        str | None,
+        NOT_BLANK,
+        OR_PATH,
+        Option(
+            "the modelled GPU: a preset or a profile's file", "PROFILE", "rtxpro6000-llama-3.1-8b", fixed=True
+        ),
+        LLM_CALLS,
+        _MODELLED_GPU,
+    ] = None
+    gpus: Annotated[
+        int | None,
+        Whole(most=MAX_GPUS),
+        Option("how many modelled GPUs, in whole replicas", unset="one replica's", fixed=True),
+        LLM_CALLS,
+        _MODELLED_GPU,
+    ] = None
+    kv_tokens: Annotated[
+        int | None,
+        Whole(),
+        Option("size of a replica's KV cache", unset="the profile's or the engine's"),
+        LLM_CALLS,
+        _OWN_ENGINE,
+    ] = None
+    max_seqs: Annotated[
+        int | None,
+        Whole(),
+        Option("cap on the sequences in a batch", unset="the profile's or the engine's"),
+        LLM_CALLS,
+        _OWN_ENGINE,
+    ] = None
+
+
+class KvOptions(OptionGroup):
+    """KV cache between turns."""
+
+    prefix_cache: Annotated[
+        StrictBool | None,
+        Option("reuse what earlier calls computed", unset="on, or the profile's"),
+        LLM_CALLS,
+        _OWN_ENGINE,
+    ] = None
+    kv: Annotated[
+        KvRule,
+        Option("what to evict. ttl pins a cache during a tool call; workflow evicts by predicted reuse"),
+        LLM_CALLS,
+        _OWN_ENGINE,
+    ] = "lru"
+    kv_core_wait: Annotated[
+        StrictBool,
+        Option("a pin also covers the tool's wait for a core"),
+        LLM_CALLS,
+        AppliesWhen("--kv ttl", lambda run: run.kv == "ttl"),
+    ] = True
+
+
+class PrefillOptions(OptionGroup):
+    """Prefill."""
+
+    prefill: Annotated[
+        Mode, Option("gpu: in the engine; cpu: as a job on the CPU; auto: where it ends sooner"), LLM_CALLS
+    ] = "gpu"
+    prefill_cap: Annotated[
+        int | None,
+        Whole(),
+        Option("cap on CPU prefills at once", unset="what fills the cores, or half of them under auto"),
+        LLM_CALLS,
+        CPU_PREFILL,
+    ] = None
+    prefill_threads: Annotated[
+        int | None,
+        Whole(),
+        Option("cores for each CPU prefill", unset="half of the cores, at most 16"),
+        LLM_CALLS,
+        CPU_PREFILL,
+    ] = None
+
+
+def _mode_or_governor(dvfs: object) -> object:
+    governor_for(dvfs, None)
+    return dvfs
+
+
+class DvfsOptions(OptionGroup):
+    """Energy and DVFS."""
+
+    dvfs: Annotated[
+        str | Governor,
+        PlainValidator(_mode_or_governor),
+        Option(
+            "off; phase: a low clock while the CPU has no work; slack: the lowest clock that keeps a latency "
+            "target; or your own governor, as an object or as FILE.py:GOVERNOR",
+            "MODE",
+        ),
+    ] = "off"
+    dvfs_target_s: Annotated[
+        float | None,
+        Number(above=0),
+        Option(
+            "the P90 latency that slack keeps", unset=f"{SlackGovernor.ALLOWANCE:g} x that at the full clock"
+        ),
+        AppliesWhen("--dvfs slack", lambda run: run.dvfs == "slack"),
+    ] = None
+
+
+def _power_settings(values: Any) -> object:
+    PowerModel().changed(values)
+    return values
+
+
+def _parse_power(text: str) -> dict[str, float]:
+    try:
+        pairs = [(key.strip(), float(value)) for key, value in (part.split("=") for part in text.split(","))]
+    except ValueError:
+        raise Expected("like gpu_idle_w=60,min_clock=0.5") from None
+    if len(dict(pairs)) < len(pairs):
+        raise Expected("settings of which none is named twice")
+    return dict(pairs)
+
+
+class PowerOptions(OptionGroup):
+    """Energy and DVFS."""
+
+    power: Annotated[
+        Mapping[str, float] | None,
+        PlainValidator(_power_settings),
+        Option(
+            f"settings of the power model: {', '.join(vars(PowerModel()))}", "KEY=X,...", parse=_parse_power
+        ),
+    ] = None
+
+
+class ClusterOptions(OptionGroup):
+    """Cluster."""
+
+    address: Annotated[
+        str | None, Option("a Ray cluster, whose nodes run the tools or a plan's simulations", "HOST:PORT")
+    ] = None
