@@ -1,4 +1,4 @@
-"""The file that `--inputs` names: text, JSON or a table. docs/files.md describes each."""
+"""The file that `--inputs` names: text, JSON or a table. docs/agents.md describes each."""
 
 import csv
 import io

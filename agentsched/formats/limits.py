@@ -1,4 +1,4 @@
-"""How large and how deep a user's file may be. docs/files.md states these."""
+"""How large and how deep a user's file may be. docs/simulate.md states these."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Run the search and build the planner's report. docs/plan.md describes its keys."""
+"""Run the search and build the planner's report. docs/plan-and-calibrate.md describes its keys."""
 
 import dataclasses
 import math

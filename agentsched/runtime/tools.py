@@ -160,12 +160,12 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     idempotent: a call may run again if its worker dies. Default False.
     effects: "none" or "reads" declares it free of side effects, so that `speculate` may run it unasked.
         With "none" its result follows from its arguments. With "reads" it also depends on state that
-        only other tool calls change. Default "any". See docs/speculation.md.
+        only other tool calls change. Default "any". See docs/policies.md.
     releases_gil: calls run as threads of one worker and share its state. Needs `idempotent`.
     batch: a function with the same parameters, which takes a list for each and returns a list of results.
         Calls that are waiting together may then run as one. Needs `idempotent`.
     max_batch: the most calls in one batch. Default 32.
-    files: the files and folders that it reads, which a cluster's nodes are sent. See docs/cluster.md.
+    files: the files and folders that it reads, sent to a cluster's nodes. See docs/clusters-and-faults.md.
     on_driver: on a cluster, it runs only on the machine that started the run. Default False.
     """
     check_keywords(options, ("setup", *_Options.__annotations__))

@@ -1,4 +1,4 @@
-"""The power model that stands in for energy counters, and a run's energy figures. See docs/energy.md."""
+"""The power model that stands in for energy counters, and a run's energy figures. See docs/simulate.md."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""What speculation gained and wasted. docs/speculation.md describes the figures."""
+"""What speculation gained and wasted. docs/results.md describes the figures."""
 
 import dataclasses
 from dataclasses import dataclass
