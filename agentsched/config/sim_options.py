@@ -140,7 +140,7 @@ class SourceOptions(
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
-        keywords = dict(keywords)
+        keywords = {name: value for name, value in keywords.items() if value is not None}
         if any([keywords.pop("speculate", None), keywords.pop("speculate_from", None)]):
             raise InputError(
                 "speculation needs real calls, and a simulated one has no arguments to predict: use run"

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from agentsched.core.errors import InputError
@@ -102,7 +102,8 @@ class Whole(Number):
         return f"a whole number of at least {self.least}"
 
     def _built_in(self, value: Any) -> int:
-        if not isinstance(value, str) and value != int(value):
+        """A float counts if it is whole, and small enough to be exact."""
+        if not isinstance(value, str | Integral) and (value != int(value) or abs(value) > 2**53):
             raise ValueError
         return int(value)
 
