@@ -40,9 +40,8 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     recorded = recorded_system(first.environment, "the run")
     programs = _averaged(programs_of(first), programs_of(measured.alone[-1]))
     system = {"cores": recorded.cores, **_idle(measured.idle_cores)}
-    system |= {
-        key: value for key, value in vars(recorded).items() if key in ("gpu", "gpus", "remote_llm") and value
-    }
+    if any(span.kind != "tool" for span in first.spans):  # Otherwise they would have no effect.
+        system |= {key: value for key, value in recorded if key in ("gpu", "gpus", "remote_llm") and value}
     seen = Slowdowns(measured, programs, recorded.cores)
     tools, slowest = seen.limits(smt)
     if slowest > 1:
