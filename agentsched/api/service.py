@@ -9,12 +9,13 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from contextlib import AsyncExitStack, ExitStack
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
 from agentsched import policies
 from agentsched.api.discovery import Needs, discover
-from agentsched.config.options import OptionNames, Options
-from agentsched.core.errors import InputError, check_amount, check_count
+from agentsched.config.option_group import warn
+from agentsched.config.options import ServiceOptions
+from agentsched.core.errors import check_amount
 from agentsched.core.policy import Policy, Setting
 from agentsched.core.scheduler import Scheduler
 from agentsched.core.work import STATUSES, Kind
@@ -30,6 +31,7 @@ from agentsched.runtime.leases import Lease, LeaseDriver
 from agentsched.runtime.nodes.node import NodeSet
 from agentsched.runtime.orders import Agent, Order
 from agentsched.runtime.policy_run import PolicyRun
+from agentsched.runtime.preflight import checked_options
 from agentsched.runtime.tools import Tool
 
 T = TypeVar("T")
@@ -45,7 +47,7 @@ class Runtime:
     other agent wait for theirs. With more than `max_queue` requests waiting, new ones are rejected.
     Leaving the block cancels what is still running. Nothing is stored unless `out` names a folder.
     Runtimes on one host divide its cores by their demand, unless `share_cores` is false.
-    The other options are those of `run`.
+    docs/options.md lists the `options`.
     """
 
     def __init__(
@@ -54,19 +56,13 @@ class Runtime:
         *,
         agents: Sequence[Agent] = (),
         tools: Sequence[Tool[..., Any]] = (),
-        max_queue: int | None = 1024,
-        share_cores: bool = True,
         out: str | os.PathLike[str] | None = None,
         store_text: bool = True,
-        **options: Unpack[OptionNames],
+        **options: Any,
     ) -> None:
-        check_count("max_queue", max_queue, minimum=0)
-        if not isinstance(share_cores, bool):
-            raise InputError(f"share_cores must be True or False, not {share_cores!r:.40}")
         self._policy = policies.resolve(policy)
-        self._options = Options.of(options)
-        self._max_queue = max_queue
-        self._share_cores = share_cores
+        self._options = checked_options(ServiceOptions, options)
+        warn(self._options.notes([self._policy]))
         self._nodes = NodeSet()
         self._needs: dict[Hashable, Needs] = {}
         needs = [discover(agent) for agent in agents]
@@ -88,15 +84,15 @@ class Runtime:
                 None if self._out is None else stack.enter_context(ResultFolder(self._out, self._store_text))
             )
             sinks: list[Sink] = [self._live, tally, folder.log(self._policy.name)] if folder else [self._live]
-            session = await stack.enter_async_context(open_session(self._options, self._share_cores))
+            session = await stack.enter_async_context(open_session(self._options, self._options.share_cores))
             machine = session.machine
-            setting = Setting(machine.cores, max_queue=self._max_queue)
+            setting = Setting(machine.cores, max_queue=self._options.max_queue)
             rules = self._policy.build(setting)
             # Entered before the run, so that it ends after it and counts the requests that it cancels.
             last_words = stack.enter_context(ExitStack())
-            run = await stack.enter_async_context(session.policy_run(rules, sinks, self._max_queue))
+            run = await stack.enter_async_context(session.policy_run(rules, sinks, self._options.max_queue))
             sharing = CoreSharing(machine, run.parts)
-            if self._share_cores:
+            if self._options.share_cores:
                 stack.callback(sharing.close)  # Before the run closes, too.
                 await sharing.begin()
                 if machine.cores < setting.cores:  # Warm only as many workers as its share can use.
@@ -106,11 +102,11 @@ class Runtime:
             if folder:
                 await run.start()
                 last_words.callback(
-                    lambda: folder.add(run.summary(self._policy.name, tally), session.environment())
+                    lambda: folder.add(session.summary(run, self._policy, tally), session.environment())
                 )
             self._stack = stack.pop_all()
         run.driver.clock.restart()
-        if self._share_cores:
+        if self._options.share_cores:
             sharing.follow()
         self._scheduler, self._nodes = run.driver.scheduler, machine.nodes
         self._run, self._loop = run, asyncio.get_running_loop()

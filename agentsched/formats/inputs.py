@@ -1,8 +1,8 @@
-"""The file that `--inputs` names: text, JSON or a table. docs/files.md describes each."""
+"""The file that `--inputs` names: text, JSON or a table. docs/agents.md describes each."""
 
 import csv
 import io
-import math
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+from agentsched.config.shared_options import MAX_REQUESTS
 from agentsched.core.errors import InputError
 from agentsched.formats import cells
 from agentsched.formats.json_values import Entry, parse_values
 from agentsched.formats.tables import HEADER_LINES, find_table, simplify
 from agentsched.formats.text import read_text
-from agentsched.scenario.arrivals import MAX_REQUESTS
 
 NAMES = ("input", "prompt", "question", "query", "problem", "task", "smiles", "text")
 """What the column or the field that holds an input may be called."""
@@ -51,7 +51,7 @@ class Inputs:
 
 
 def read_inputs(path: str, column: str | None = None) -> Inputs:
-    """The name decides the format, since any line of text is a fair input.
+    """Read the inputs. The file's extension decides the format, since any line of text is a valid input.
 
     `column` names the column of a table, or the field of each JSON object, that holds the input.
     """
@@ -85,15 +85,11 @@ def _json_values(path: str, text: str, open_list: bool) -> _Numbered:
         # One list over several lines is not JSON lines, whatever the file is called.
         open_list = len(list(islice(parse_values(path, text, open_list=False), 2))) == 1
     for line, value in parse_values(path, text, open_list=open_list):
-        if not _finite(value):
-            raise InputError(f"{path}, line {line}: NaN and infinite numbers are not JSON")
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            raise InputError(f"{path}, line {line}: NaN and infinite numbers are not JSON") from None
         yield line, value
-
-
-def _finite(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_finite, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _fields(path: str, values: _Numbered, name: str) -> _Numbered:
@@ -121,7 +117,7 @@ def _cells(path: str, text: str) -> _Numbered:
         return _filled(_only_column(path, text))
     lines = text.split("\n", table.header_line + 1)[: table.header_line + 1]
     *above, heading, below = ("" if _NO_INPUT.match(line) else line.strip(",;\t| ") for line in lines)
-    # Nothing but a blank row tells a title from the inputs of a list in which one says "question".
+    # A title must end with a blank row. Otherwise "question" could be one input among others.
     titled = sum(map(bool, above)) <= _TITLE_ROWS and "" in above[-1:] and below
     if any(above) and not titled and simplify(heading) in _HEADINGS:
         fix = f"pass --input-column {simplify(heading)} if it is the header, or else save the file as .txt"
@@ -155,7 +151,7 @@ def _rows(path: str, text: str) -> _Numbered:
 
 
 def _parts_cells(mark: str, rows: list[str]) -> bool:
-    """Whether every row has the mark, or every one of several under a title."""
+    """Whether `mark` is the delimiter: it is in every row, or in each of several rows below a title."""
     body = list(dropwhile(lambda row: mark not in row, rows))
     enough = len(body) == len(rows) or len(rows) - len(body) <= _TITLE_ROWS <= len(body)
     return enough and all(mark in row for row in body)

@@ -39,8 +39,11 @@ class SequenceProgress:
 
 
 @dataclass(frozen=True)
-class Begun:
-    """A sequence has its memory, and `cached_tokens` of its prompt were there. `blocks` identify it."""
+class SequenceStarted:
+    """A sequence has started, and `cached_tokens` of its prompt were cache hits.
+
+    `blocks` identify the prompt.
+    """
 
     id: int
     input_tokens: int
@@ -58,4 +61,4 @@ class EngineStep:
     kind: Literal["prefill", "decode"]
     progress: tuple[SequenceProgress, ...]
     chunks: tuple[tuple[int, int], ...] = ()
-    begun: tuple[Begun, ...] = ()
+    begun: tuple[SequenceStarted, ...] = ()

@@ -1,4 +1,4 @@
-"""From measurements to a scenario, and to the caps that they suggest."""
+"""Fit a scenario to measurements, and recommend caps."""
 
 import itertools
 import statistics
@@ -11,9 +11,9 @@ from agentsched.core.policy import Setting
 from agentsched.formats.scenario_file import FORMAT
 from agentsched.metrics.run_data import RunData
 from agentsched.policies.mas import Mas
+from agentsched.profiling.class_steps import steps_of
 from agentsched.profiling.measure import Measurements
 from agentsched.profiling.slowdowns import NOISE, Slowdowns, fit_contention, programs_of, tools_of
-from agentsched.profiling.steps import steps_of
 from agentsched.scenario import replay
 from agentsched.scenario.demand import Program, ToolDemand
 from agentsched.scenario.unbatched_costs import batch_costs
@@ -25,7 +25,7 @@ _GAIN_RATIO = 1.1
 
 @dataclass(frozen=True)
 class Profile:
-    """`document` is the scenario, as its TOML file parses. The rest is for the reader."""
+    """`document` is the scenario as parsed TOML. The other fields are for display."""
 
     document: dict[str, Any]
     stages: list[dict[str, Any]]
@@ -40,9 +40,8 @@ def fit(measured: Measurements, shares: Mapping[str, float], smt: bool) -> Profi
     recorded = recorded_system(first.environment, "the run")
     programs = _averaged(programs_of(first), programs_of(measured.alone[-1]))
     system = {"cores": recorded.cores, **_idle(measured.idle_cores)}
-    system |= {
-        key: value for key, value in vars(recorded).items() if key in ("gpu", "gpus", "remote_llm") and value
-    }
+    if any(span.kind != "tool" for span in first.spans):  # Otherwise they would have no effect.
+        system |= {key: value for key, value in recorded if key in ("gpu", "gpus", "remote_llm") and value}
     seen = Slowdowns(measured, programs, recorded.cores)
     tools, slowest = seen.limits(smt)
     if slowest > 1:
@@ -136,7 +135,7 @@ def _batch_forms(
     forms = {}
     for stage in stages:
         if cost := costs.get(name := stage["tool"]):
-            # A batch saves none of the driver's time.
+            # Batching does not reduce the driver's CPU time.
             own_s = stage["cpu_s"] + stage["wait_s"]
             further = (cost.further * own_s + driver_s) / (own_s + driver_s) if driver_s else cost.further
             max_batch = measured.max_batches.get(name, cost.max_size)

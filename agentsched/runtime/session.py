@@ -16,6 +16,7 @@ from agentsched.features.power.runtime import power_hook
 from agentsched.features.power.runtime.power_hook import PowerHook
 from agentsched.features.prefill.runtime.prefill_hook import PrefillHook
 from agentsched.features.prefill.runtime.prefill_workers import PrefillWorkers
+from agentsched.features.speculation.runtime.pattern_file import first_patterns
 from agentsched.features.speculation.runtime.speculator import Speculator
 from agentsched.host import cores
 from agentsched.llm.backend import Isolating
@@ -35,7 +36,7 @@ from agentsched.runtime.ray import daemons
 class Session:
     def __init__(self, options: Options, nodes: NodeSet, local: LocalNode) -> None:
         self.options = options
-        self.patterns = options.patterns()
+        self.patterns = first_patterns(options)
         backend = make_backend(options, local.surroundings)
         self.machine = Machine(nodes, local, backend, options.max_workers)
         self.prefill_workers: PrefillWorkers | None = None
@@ -60,13 +61,10 @@ class Session:
             "agentsched": importlib.metadata.version("agentsched"),
             "python": platform.python_version(),
             "platform": platform.platform(),
+            **self.options.recorded(),
             "cores": self._cores,
-            "address": self.options.address,
-            "reserve_cores": self.options.reserve_cores,
             "affinity": list(self.machine.local.cpus),
             "cpu_quota": cores.cpu_quota(),
-            "max_workers": self.options.max_workers,
-            **{name: getattr(self.options, name) for name in ("prefill", "prefill_cap", "prefill_threads")},
             **(self.prefill_workers.settings() if self.prefill_workers else {}),
             "speculate": self.patterns is not None,
             "speculate_from": self.options.speculate_from and os.path.abspath(self.options.speculate_from),
@@ -121,7 +119,7 @@ class Session:
                     warmed()
                 first_cores = self.machine.cores
                 await run.offer(plan.orders, plan.load)
-            summary = run.summary(policy.name, tally)
+            summary = self.summary(run, policy, tally)
         if first_cores != self._cores:
             summary["notes"].append(
                 f"Nodes came or went before {policy.name} began, "
@@ -130,6 +128,11 @@ class Session:
         requests = sorted(memory.requests, key=lambda record: record.id)
         environment = self.environment() | {"requests": len(requests), **dataclasses.asdict(plan.load)}
         return RunData(summary, environment, requests, memory.spans)
+
+    def summary(self, run: PolicyRun, policy: Policy, tally: Tally) -> dict[str, Any]:
+        summary = run.summary(policy.name, tally)
+        summary["notes"] += self.options.notes([policy])
+        return summary
 
 
 async def _close(hook: RunHook) -> None:

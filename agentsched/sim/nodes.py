@@ -1,12 +1,12 @@
 """The CPUs of a simulated run: one model for each node, and the nodes on which the LLM servers run."""
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from agentsched.config.node_lists import NodeSpec
 from agentsched.core.work import HOME
-from agentsched.scenario.definition import NodeSpec, System
+from agentsched.scenario.definition import System
 from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.cpu import Cpu, Processors
 from agentsched.sim.progress import Work
@@ -94,12 +94,13 @@ class NodeCpus:
 
     def _cpu(self, node: NodeSpec) -> Cpu[Work]:
         system = self._system
-        own = dataclasses.replace(
-            system,
-            nodes=None,
-            cores=node.cores,
-            cpu_speed=system.cpu_speed * node.speed,
-            memory_bandwidth=system.memory_bandwidth * max(1.0, node.cores / system.cores),
+        own = system.model_copy(
+            update={
+                "nodes": None,
+                "cores": node.cores,
+                "cpu_speed": system.cpu_speed * node.speed,
+                "memory_bandwidth": system.memory_bandwidth * max(1.0, node.cores / system.cores),
+            }
         )
         return Cpu(own, self.held.get(node, 0.0), round(self._workers_a_core * node.cores))
 

@@ -35,7 +35,7 @@ def simulate(steps, policy, nodes, load, dvfs="off", deadline_s=None, **system):
     entry = {"name": "job", "steps": steps} | ({"deadline_s": deadline_s} if deadline_s else {})
     table = {"format": 1, "system": {"cores": 8, "nodes": nodes}, "load": load, "class": [entry]}
     scenario = sources.read_source(table)
-    system = dataclasses.replace(scenario.system, prefill_gflops=4000.0, **system)
+    system = scenario.system.model_copy(update={"prefill_gflops": 4000.0, **system})
     scenario = dataclasses.replace(scenario, system=system, dvfs=dvfs)
     return runs.simulate(scenario, sources.policy_for(scenario, policy))
 

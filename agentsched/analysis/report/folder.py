@@ -1,4 +1,4 @@
-"""What a result folder holds, however its run ended."""
+"""Load a result folder for a report, whether its run finished or was interrupted."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.analysis.report.recording import Recording
+from agentsched.config.validation import LARGEST
 from agentsched.core.errors import InputError, unknown
-from agentsched.formats.fields import LARGEST, is_number
 from agentsched.formats.stored import Stored, locate, read_folder
-from agentsched.formats.summary_shape import checked_run
+from agentsched.formats.summary_shape import checked_run, is_figure
 from agentsched.metrics.summary import Tally
 
 
 @dataclass(frozen=True)
-class Case:
-    """One policy's run. One that was `interrupted` has a summary made from the records that it left."""
+class ReportedRun:
+    """One policy's run. If it was `interrupted`, the summary is computed from its records."""
 
     name: str
     summary: Mapping[str, Any]
@@ -25,14 +25,14 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Folder:
+class ReportedFolder:
     path: Path
     environment: Mapping[str, Any]
     cores: float | None
-    cases: Sequence[Case]
+    cases: Sequence[ReportedRun]
 
 
-def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -> Folder:
+def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -> ReportedFolder:
     """`path` is a result folder, its summary.json, or one policy's folder in it."""
     if (found := locate(path)) is None:
         cause = "it holds no summary.json" if path.is_dir() else "there is no such folder"
@@ -47,13 +47,13 @@ def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -
         if name not in names:
             raise unknown(f"policy in {path}:", name, names)
     cores: Any = stored.environment.get("cores")
-    if cores is not None and not (is_number(cores) and 0 < cores <= LARGEST):
+    if cores is not None and not (is_figure(cores) and 0 < cores <= LARGEST):
         raise InputError(f"{path / 'summary.json'}: cores must be a number above 0, not {cores!r:.40}")
     cases = [_case(stored, name, cores, Recording(keep, text)) for name in dict.fromkeys(policies or names)]
-    return Folder(path, stored.environment, cores, cases)
+    return ReportedFolder(path, stored.environment, cores, cases)
 
 
-def _case(stored: Stored, name: str, cores: float | None, recording: Recording) -> Case:
+def _case(stored: Stored, name: str, cores: float | None, recording: Recording) -> ReportedRun:
     tally, warnings = Tally(), []
     if name in stored.policies:
         for record in stored.each_request(name):
@@ -74,10 +74,10 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
     summary = checked_run(
         {"notes": [], **counted, **stored.runs.get(name, {})}, f"{stored.path / 'summary.json'}: {name}"
     )
-    # A summary need not hold the run queue times that its spans do.
+    # A stored summary may lack the run-queue times that its spans have.
     runqueue_s = {(stage["kind"], stage["name"]): stage.get("runqueue_s") for stage in counted["stages"]}
     for stage in summary["stages"]:
-        if not is_number(stage.get("runqueue_s")):
+        if not is_figure(stage.get("runqueue_s")):
             stage["runqueue_s"] = runqueue_s.get((stage["kind"], stage["name"]))
     found, offered = counted["counts"]["offered"], summary["counts"]["offered"]
     if name not in stored.runs:
@@ -93,4 +93,4 @@ def _case(stored: Stored, name: str, cores: float | None, recording: Recording) 
             f"{name} has records of {found:,} requests, and its summary counts {offered:,}. "
             "The tables show the summary, and the charts the records."
         )
-    return Case(name, summary, recording, name not in stored.runs, warnings)
+    return ReportedRun(name, summary, recording, name not in stored.runs, warnings)

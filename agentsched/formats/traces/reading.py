@@ -13,7 +13,7 @@ from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.tables import Table, header_fault
 from agentsched.formats.text import read_text
 from agentsched.formats.traces import azure, logged, mooncake, otel, spans, weka
-from agentsched.formats.traces.steps import DEFAULT_CPU_SHARE, Assumptions
+from agentsched.formats.traces.step_builder import DEFAULT_CPU_SHARE, Assumptions
 from agentsched.scenario.demand import Trace
 
 FORMATS = {
@@ -132,7 +132,7 @@ def _text_if_any(path: Path) -> str:
     try:
         return read_text(path, most_rows=MAX_ROWS)
     except InputError:
-        # A picture beside the traces is no fault, but a damaged trace is.
+        # Skip a binary file, such as a picture, beside the traces. A damaged trace is an error.
         if path.suffix.lower() in (".json", ".jsonl", ".gz", ".csv"):
             raise
         return ""

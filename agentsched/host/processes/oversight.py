@@ -1,4 +1,4 @@
-"""The watch over a run's processes on one machine: their marks, their deaths and their memory."""
+"""Monitor a run's processes on one machine: assign marks, clean up after dead workers and guard memory."""
 
 import functools
 import itertools
@@ -22,32 +22,32 @@ from agentsched.host.processes import warden
 _RESERVE_SHARE = 0.05
 _RESERVE_BYTES = (64 << 20, 1 << 30)
 _FASTEST_BYTES_S = 4e9
-"""How fast calls are taken to fill memory, at most. The kernel stops what is faster."""
+"""The assumed top rate of memory growth. Faster growth is left to the kernel's OOM killer."""
 _PAUSE_S = (0.02, 0.5)
 
 _serials = itertools.count()
 
 
 def new_mark() -> int:
-    """For one worker and what it starts."""
+    """A new process mark, for one worker and its descendants."""
     return _marks(os.getpid())[next(_serials)]
 
 
 def fresh_marks() -> range:
-    """They are far above any real limit."""
+    """A random range of process marks, far above any real value of the resource limit that holds them."""
     first = 1 << 62 | secrets.randbits(34) << 28
     return range(first, first + (1 << 28))
 
 
 @functools.cache
 def _marks(pid: int) -> range:
-    """One driver's. A fork of the driver gets others."""
+    """The range of marks of the driver `pid`. A fork of the driver gets its own range."""
     return fresh_marks()
 
 
 @contextmanager
 def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
-    """No marked process outlives the block. If this process dies in it, nor do the folders.
+    """Kill all marked processes when the block ends. If this process dies in it, also remove `folders`.
 
     The marks are those of `new_mark`, or the ones that an actor gives as `in_actor`.
     """
@@ -56,7 +56,8 @@ def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
         [sys.executable, "-I", "-S", warden.__file__],
         [str(marks.start), str(marks.stop), *folders],
     )
-    # Ray kills an actor's children when it ends. A shell takes that blow, and the warden outlives it.
+    # Ray kills an actor's children when the actor ends. It kills this shell, and the warden under it
+    # survives.
     shielded = ["/bin/sh", "-c", f'{shlex.join(program)} $$ "$@"; :', "sh"]
     with subprocess.Popen(
         [*shielded, *rest] if in_actor else [*program, str(os.getpid()), *rest],
@@ -75,82 +76,88 @@ def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
 
 @dataclass(eq=False)
 class WatchedProcess:
-    """A worker. Only one with `idle_bytes`, which is what it held after its set-up, is killed for memory."""
+    """A monitored worker.
+
+    It can be killed for memory only if `idle_bytes`, its size after set-up, is known.
+    """
 
     pid: int
     mark: int
     idle_bytes: int | None = None
     outgrew_bytes: int | None = None
-    """By how much it had grown, if it was killed for that."""
+    """How much the worker had grown, if it was killed for using too much memory."""
 
 
-class _Watch:
-    """A thread, so that it acts even while an agent blocks the event loop.
+class _ProcessMonitor:
+    """The monitor. It runs in a thread, so that it works even while an agent blocks the event loop.
 
-    It kills what a dead worker has left: a fork holds the worker's sockets open, so Ray would see no death.
-    It also stands in for Ray's memory monitor, which kills the newest calls and not the one that has grown.
+    It kills a dead worker's descendants, because a fork keeps the worker's sockets open and Ray would not
+    notice the death. It also replaces Ray's memory monitor, which kills the newest calls instead of the one
+    that has grown.
     """
 
     def __init__(self) -> None:
-        self._wards: set[WatchedProcess] = set()
+        self._workers: set[WatchedProcess] = set()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
-    def add(self, ward: WatchedProcess) -> None:
+    def add(self, worker: WatchedProcess) -> None:
         with self._lock:
-            self._wards.add(ward)
+            self._workers.add(worker)
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name="agentsched-watch", daemon=True)
                 self._thread.start()
 
-    def discard(self, ward: WatchedProcess) -> None:
+    def discard(self, worker: WatchedProcess) -> None:
         with self._lock:
-            self._wards.discard(ward)
+            self._workers.discard(worker)
 
     def _run(self) -> None:
         reserve_bytes = _within(_RESERVE_BYTES, _RESERVE_SHARE * memory.available_bytes())
-        while wards := self._current():
-            for ward in wards:
-                if not psutil.pid_exists(ward.pid):
-                    self._end(ward)
+        while workers := self._current():
+            for worker in workers:
+                if not psutil.pid_exists(worker.pid):
+                    self._end(worker)
             spare_bytes = memory.available_bytes() - reserve_bytes
-            # A worker that would not even restore the reserve is not why memory is short.
-            if spare_bytes < 0 and (growths := _growths(wards)):
-                ward, growth_bytes = max(growths.items(), key=lambda item: item[1])
+            # Spare a worker whose growth is too small to restore the reserve: it is not the cause.
+            if spare_bytes < 0 and (growths := _growths(workers)):
+                worker, growth_bytes = max(growths.items(), key=lambda item: item[1])
                 if growth_bytes >= reserve_bytes:
-                    ward.outgrew_bytes = growth_bytes
-                    self._end(ward)
+                    worker.outgrew_bytes = growth_bytes
+                    self._end(worker)
                     continue
                 time.sleep(0.1)
             time.sleep(_within(_PAUSE_S, spare_bytes / _FASTEST_BYTES_S))
 
     def _current(self) -> list[WatchedProcess]:
         with self._lock:
-            if not self._wards:
+            if not self._workers:
                 self._thread = None
-            return list(self._wards)
+            return list(self._workers)
 
-    def _end(self, ward: WatchedProcess) -> None:
-        self.discard(ward)
-        warden.sweep({ward.mark})
+    def _end(self, worker: WatchedProcess) -> None:
+        self.discard(worker)
+        warden.sweep({worker.mark})
 
 
-watch = _Watch()
+watch = _ProcessMonitor()
 
 
 def private_bytes(pid: int) -> int:
-    """The memory that it shares with nobody: a mapped index, for one, is left out."""
+    """A process's unshared memory. Shared pages, such as a memory-mapped index, are left out."""
     held = psutil.Process(pid).memory_info()
     return int(held.rss - getattr(held, "shared", 0))
 
 
-def _growths(wards: list[WatchedProcess]) -> dict[WatchedProcess, int]:
-    """With what they have started."""
+def _growths(workers: list[WatchedProcess]) -> dict[WatchedProcess, int]:
+    """The memory growth of the workers, including their descendants."""
     held: Counter[int] = Counter()
-    for pid, mark in warden.wearers({ward.mark for ward in wards}):
+    for pid, mark in warden.marked_processes({worker.mark for worker in workers}):
         with suppress(psutil.Error):
             held[mark] += private_bytes(pid)
-    return {ward: held[ward.mark] - ward.idle_bytes for ward in wards if ward.idle_bytes is not None}
+    return {
+        worker: held[worker.mark] - worker.idle_bytes for worker in workers if worker.idle_bytes is not None
+    }
 
 
 def _within(bounds: tuple[float, float], value: float) -> float:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from agentsched.llm.engine.sampling import Sampler
-from agentsched.llm.engine.text import TextStream
+from agentsched.llm.engine.detokenizer import TextStream
+from agentsched.llm.engine.next_token import Sampler
 from agentsched.llm.engine_steps import SequenceProgress
 from agentsched.llm.messages import Reply
 
@@ -33,7 +33,7 @@ class Completion:
 
     @property
     def decodes(self) -> bool:
-        """Whether all of `tokens` but the last are in the cache, once it runs."""
+        """Whether its next step is a decode: all of `tokens` but the last are in the cache."""
         return self.prefilled or self.output_tokens > self.preempted_at
 
     @property
@@ -42,7 +42,7 @@ class Completion:
 
     @property
     def kv_tokens(self) -> int:
-        """The slots that it needs while it runs."""
+        """The KV slots that the completion needs while it runs."""
         return self.input_tokens + self.reserved_tokens
 
     def accept(self, token: int) -> SequenceProgress:

@@ -8,7 +8,7 @@ import torch
 from agentsched.core.errors import InputError, LlmError, unknown
 from agentsched.gpu.shape import shape_of
 from agentsched.gpu.size import ModelSize
-from agentsched.llm.engine import loading, sampling, template
+from agentsched.llm.engine import loading, next_token, template
 from agentsched.llm.engine.kv import Extent, KvPool
 from agentsched.llm.engine.packed import Chunk
 from agentsched.llm.engine.params import Params, is_whole, parse_params
@@ -25,7 +25,7 @@ class Model:
         try:
             with loading.silenced():
                 model, self.tokenizer = loading.load(Path(folder), target, dtype)
-                sampling.check_generation_config(model.generation_config)
+                next_token.check_generation_config(model.generation_config)
                 with torch.inference_mode():
                     self.runner = Runner(model, own_kernel=attention == "agentsched")
         except Exception as error:  # transformers has no error type for a folder that it cannot use.
@@ -48,7 +48,7 @@ class Model:
     def read(
         self, prompt: Prompt, kv_tokens: int | None, tokens: Sequence[int] | None = None
     ) -> tuple[list[int], Params, bool]:
-        """Its tokens, unless given, its parameters, and whether it offers tools. Raises `LlmError`."""
+        """Return a prompt's tokens, its parameters and whether it offers tools. Raises `LlmError`."""
         if prompt.max_tokens is not None and (not is_whole(prompt.max_tokens) or prompt.max_tokens < 1):
             raise LlmError(f"max_tokens must be a whole number of at least 1, not {prompt.max_tokens!r}")
         params = parse_params(prompt.params)
@@ -78,7 +78,8 @@ class Model:
         pool = KvPool(self.runner.shapes, tokens, self.runner.device)
         chunk = Chunk([token % self.runner.vocabulary for token in range(tokens)], Extent(0, tokens))
         with torch.inference_mode():
-            self.runner.forward(pool, [chunk], decode=False).cpu()  # A GPU has not finished until then.
+            # A GPU runs asynchronously, so wait for the result.
+            self.runner.forward(pool, [chunk], decode=False).cpu()
         return tokens
 
 

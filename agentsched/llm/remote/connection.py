@@ -1,4 +1,4 @@
-"""The HTTP exchanges with one server. Whatever goes wrong in them is raised as a `Fault`."""
+"""The HTTP exchanges with one server. Whatever goes wrong in them is raised as a `ServerFault`."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from agentsched.llm.remote.endpoint import Endpoint
 from agentsched.llm.remote.faults import (
     OUTAGES,
     TRANSIENT,
-    Fault,
+    ServerFault,
     Stalled,
     details_in,
     explain,
@@ -21,7 +21,7 @@ from agentsched.llm.remote.faults import (
 )
 from agentsched.llm.remote.gauges import ServerLoad, read_load
 from agentsched.llm.remote.keys import Key
-from agentsched.llm.remote.stream import Assembly
+from agentsched.llm.remote.stream import ReplyAssembler
 from agentsched.llm.remote.timing import time_limit
 
 if TYPE_CHECKING:
@@ -32,14 +32,14 @@ _LOOK_UP_S = 15.0
 _KEEP_ALIVE_S = 3.0
 """Under uvicorn's 5 s, so that a call is not sent on a connection that the server is just closing."""
 _AFTER_FINISH_S = 2.0
-"""How long a whole reply waits for its token counts and the end of the body."""
+"""How long a complete reply waits for its token counts and the end of the body."""
 _MAX_BODY_BYTES = 8 << 20
 _POSTING = {"content-type": "application/json", "accept-encoding": "identity"}
 """A compressing proxy would hold tokens back."""
 _FRAMING = ("connection", "content-length", "host", "transfer-encoding")
 
 
-class BadStatus(Fault):
+class BadStatus(ServerFault):
     def __init__(self, response: "aiohttp.ClientResponse", body: bytes) -> None:
         headers, self.status, self.details = response.headers, response.status, details_in(body)
         detail = "a redirect, which is not followed" if 300 <= self.status < 400 else explain(body).strip()
@@ -52,8 +52,8 @@ class BadStatus(Fault):
         )
 
 
-class NoList(Fault):
-    """/models has answered with something else."""
+class NoList(ServerFault):
+    """The response of /models is not a list of models."""
 
 
 class Connection:
@@ -95,7 +95,7 @@ class Connection:
         self,
         body: bytes,
         headers: Mapping[str, str],
-        assembly: Assembly,
+        assembly: ReplyAssembler,
         on_piece: Callable[[str], None],
         stall_s: float,
     ) -> None:
@@ -116,7 +116,7 @@ class Connection:
                     if assembly.pieces > pieces:
                         pieces = assembly.pieces
                         on_piece(text)
-        except Fault as fault:
+        except ServerFault as fault:
             if not (isinstance(fault, Stalled | _Broken) and (assembly.done or assembly.finish_reason)):
                 raise
         text = assembly.end()
@@ -130,7 +130,7 @@ class Connection:
 
     async def _get(self, url: str, headers: Mapping[str, str]) -> bytes:
         async with (
-            time_limit(_LOOK_UP_S, lambda: Fault(f"did not answer in {_LOOK_UP_S:g} s", outage=True)),
+            time_limit(_LOOK_UP_S, lambda: ServerFault(f"did not answer in {_LOOK_UP_S:g} s", outage=True)),
             self._request("GET", url, headers) as response,
         ):
             return await _read_all(response)
@@ -148,7 +148,7 @@ class Connection:
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
             outage = not isinstance(error, aiohttp.ClientSSLError | ValueError)
-            raise Fault(f"cannot be reached: {_cause(error)}", outage=outage) from None
+            raise ServerFault(f"cannot be reached: {_cause(error)}", outage=outage) from None
         try:
             if response.status != 200:
                 raise BadStatus(response, await _read_all(response))
@@ -158,7 +158,7 @@ class Connection:
             response.close()
 
 
-class _Broken(Fault):
+class _Broken(ServerFault):
     """The connection was lost in the middle of a body."""
 
 
@@ -166,7 +166,7 @@ def _new_session() -> "aiohttp.ClientSession":
     import aiohttp
 
     class Connector(aiohttp.TCPConnector):
-        """aiohttp's own limit on connecting would count the time in which the event loop was blocked."""
+        """Has its own connect timeout: aiohttp's would count time in which the event loop was blocked."""
 
         async def connect(self, *args: Any, **kwargs: Any) -> Any:
             async with time_limit(_CONNECT_S, TimeoutError):
@@ -195,7 +195,7 @@ async def _read_all(response: "aiohttp.ClientResponse") -> bytes:
 
 
 def _cause(error: BaseException) -> str:
-    """The library's own text often repeats the URL, so it is the last resort."""
+    """The cause of an error. The library's own message often includes the URL, so it is the last resort."""
     error = getattr(error, "os_error", error)
     if isinstance(error, TimeoutError):
         return f"no connection in {_CONNECT_S:g} s"

@@ -7,16 +7,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from agentsched.config.options import FALLBACK_AFTER_S, FALLBACK_CAP
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.events import LlmLoad
 from agentsched.llm.backend import Backend, CallMeter, CoreBudget, Isolating, OnText, TryAgain
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.llm.remote.faults import CallFailed, GaveUp, NoReplica
-from agentsched.llm.remote.switch import Route, Switch
+from agentsched.llm.remote.switch import FailoverSwitch, Route
 from agentsched.llm.remote.timing import UnblockedClock
-
-AFTER_S = 2.0
-CAP = 4
 
 _PROBE_S = 2.0
 _MAX_ATTEMPTS = 32
@@ -32,14 +30,14 @@ class FallbackLlm:
         first: Backend,
         second: Backend,
         *,
-        after_s: float = AFTER_S,
-        cap: int = CAP,
+        after_s: float = FALLBACK_AFTER_S,
+        cap: int = FALLBACK_CAP,
         probe_s: float = _PROBE_S,
     ) -> None:
         self.basis = first.basis
         self._first = first
         self._second = second
-        self._switch = Switch(after_s, cap, probe_s)
+        self._switch = FailoverSwitch(after_s, cap, probe_s)
         self._ids = itertools.count()
         self._unanswered: dict[int, CallMeter] = {}
         self._waiting: dict[int, asyncio.Future[Route]] = {}
@@ -68,7 +66,7 @@ class FallbackLlm:
     def begin(self, cores: CoreBudget) -> None:
         self._first.begin(cores)
         self._second.begin(cores)
-        self._switch = Switch(self._switch.after_s, self._switch.cap, self._switch.probe_s)
+        self._switch = FailoverSwitch(self._switch.after_s, self._switch.cap, self._switch.probe_s)
         self._calls = self._taken = 0
 
     async def complete(self, prompt: Prompt, on_text: OnText, meter: CallMeter) -> Reply:
@@ -91,7 +89,7 @@ class FallbackLlm:
             self._route_waiting()
 
     def pressure(self) -> LlmLoad:
-        """The first back end's. While that is down, its last figures must not hold calls back."""
+        """The first back end's load. While it is down, its stale figures must not hold calls back."""
         return LlmLoad() if self._switch.down else self._first.pressure()
 
     def gpu_busy_s(self) -> float | None:
@@ -154,7 +152,7 @@ class FallbackLlm:
             self._taken += bool(meter.marks)
 
     def _for_second(self, prompt: Prompt) -> Prompt:
-        """Without the first server's model and credentials: the fallback may belong to someone else."""
+        """The prompt without the first server's model and credentials, which the fallback must not see."""
         second = self._second.settings()
         replaced = second["llm"] == "local" or (
             second["model"] and prompt.model == self._first.settings().get("model")
@@ -183,7 +181,7 @@ class FallbackLlm:
             if not routed.done():
                 route = self._switch.route(self._clock.now_s(), id)
                 if route == "wait":
-                    # A probe falls due even if nothing else happens.
+                    # Wake up when the next probe is due, even if nothing else happens.
                     self._timer = routed.get_loop().call_later(self._switch.probe_s, self._route_waiting)
                     return
                 routed.set_result(route)

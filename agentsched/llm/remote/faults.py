@@ -12,13 +12,13 @@ from agentsched.llm.backend import TryAgain
 TRANSIENT = (408, 409, 429, *range(500, 600))
 """The statuses that OpenAI's own client retries."""
 OUTAGES = (408, 429, 502, 503, 504)
-"""Those that say nothing against the call itself. Gateways send 502 and 504 while a server restarts."""
+"""Statuses that blame the server, not the call. Gateways send 502 and 504 while a server restarts."""
 
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
 
 
-class Fault(Exception):
+class ServerFault(Exception):
     """What went wrong with one try. Its text comes from outside, and has not been redacted yet.
 
     A `transient` fault is worth another try. An `outage` is one that any other call would have met too.
@@ -38,7 +38,7 @@ class Fault(Exception):
         self.retry_after_s = retry_after_s
 
 
-class Stalled(Fault):
+class Stalled(ServerFault):
     def __init__(self, silent_s: float) -> None:
         super().__init__(f"sent no token for {silent_s:g} s (see --llm-timeout)", outage=True)
 
@@ -56,11 +56,11 @@ class CallFailed(LlmError):
 
 
 class CallFailedForNow(CallFailed, TryAgain):
-    """The same, while the call has tries left."""
+    """Like `CallFailed`, but the call has retries left."""
 
 
 def backoff_s(attempt: int, draw: float) -> float:
-    """`draw`, from 0 to 1, spreads out the calls that failed together."""
+    """The wait before a retry. `draw`, from 0 to 1, is jitter that spreads out calls that failed together."""
     return min(_FIRST_BACKOFF_S * 2.0 ** min(attempt, 16), _MAX_BACKOFF_S) * (1 + draw) / 2
 
 
