@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
-from agentsched.scenario.definition import NodeSpec
+from agentsched.config.node_lists import NodeSpec
 from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.driver import Simulation
 from agentsched.sim.progress import Work
