@@ -17,8 +17,7 @@ from agentsched.config.option_group import warn
 from agentsched.config.options import ServiceOptions
 from agentsched.core.errors import check_amount
 from agentsched.core.policy import Policy, Setting
-from agentsched.core.scheduler import Scheduler
-from agentsched.core.work import STATUSES, Kind
+from agentsched.core.work import Kind
 from agentsched.formats.results import ResultFolder
 from agentsched.metrics.live import Live
 from agentsched.metrics.records import RequestRecord, Sink
@@ -32,6 +31,7 @@ from agentsched.runtime.nodes.node import NodeSet
 from agentsched.runtime.orders import Agent, Order
 from agentsched.runtime.policy_run import PolicyRun
 from agentsched.runtime.preflight import checked_options
+from agentsched.runtime.statistics import snapshot
 from agentsched.runtime.tools import Tool
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Runtime:
         self._uses_llm = any(need.uses_llm for need in needs)
         self._ids = itertools.count()
         self._run: PolicyRun | None = None
-        self._scheduler: Scheduler | None = None
+        self._driver: LeaseDriver | None = None
         self._live = Live()
         self._out = out
         self._store_text = store_text
@@ -108,7 +108,7 @@ class Runtime:
         run.driver.clock.restart()
         if self._options.share_cores:
             sharing.follow()
-        self._scheduler, self._nodes = run.driver.scheduler, machine.nodes
+        self._driver, self._nodes = run.driver, machine.nodes
         self._run, self._loop = run, asyncio.get_running_loop()
         return self
 
@@ -179,20 +179,15 @@ class Runtime:
 
         It is plain JSON, and any thread may ask for it.
         """
-        run, scheduler = self._run, self._scheduler
+        run = self._run
         return {
-            "policy": self._policy.name,
-            "waiting": scheduler.waiting if scheduler else 0,
-            "in_service": scheduler.in_service if scheduler else 0,
-            "cores": scheduler.usage.cores if scheduler else self._options.budget,
+            **snapshot(self._policy.name, self._driver, self._live),
+            **({} if self._driver else {"cores": self._options.budget}),
             "tenants": max((node.tenants for node in list(self._nodes.live)), default=1),
-            "tool_threads": scheduler.usage.threads if scheduler else 0,
             "workers": run.parts.pools.workers if run else 0,
             "cpu_clock": 1.0,
-            "counts": dict(scheduler.counts) if scheduler else dict.fromkeys(("offered", *STATUSES), 0),
             "speculation": None,
             **(run.feature_stats() if run else {}),
-            **self._live.snapshot(),
         }
 
     def _open_lease(

@@ -121,6 +121,10 @@ class CallRunner:
                     pending.answer.set_result(Outcome((), error=make_error()))
         self._act()
 
+    def unfinished(self) -> list[Call]:
+        """The calls that are queued or running. Any thread may ask."""
+        return [pending.call for pending in self._pending.copy().values() if pending.call.state != "gone"]
+
     def threads_on(self, node: str) -> int:
         calls = (pending.call for pending in self._pending.values())
         return sum(c.threads for c in calls if c.state == "running" and c.node == node and not c.batched)

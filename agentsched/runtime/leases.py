@@ -69,6 +69,9 @@ class LeaseDriver:
         self.lag = Lag(lambda: self._leases)
         self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
+        self.last_load: LlmLoad | None = None
+        """The back end's latest sample, for statistics. Its `taken_s` is on the monotonic clock."""
+        self._llm_load = gauges.llm_load
         self._gauges = gauges if rules.learner else None
         self._kinds = KindLearner()
         self._sinks = [self._kinds, *sinks]
@@ -211,8 +214,9 @@ class LeaseDriver:
                     _log.warning("agentsched: records are being lost: %s", error)
 
     def _report_load(self, now_s: float) -> None:
-        if self._gauges is not None:
-            self.scheduler.report_load(now_s, self._gauges.llm_load(), self.clock.origin_s)
+        load, origin_s = self._llm_load(), self.clock.origin_s
+        self.last_load = load._replace(taken_s=origin_s + now_s) if load.taken_s is None else load
+        self.scheduler.report_load(now_s, load, origin_s)
 
     def _wake_at(self, at_s: float) -> None:
         if self._timer is not None:
