@@ -2,21 +2,18 @@
 
 import errno
 import importlib
-import importlib.metadata
 import io
 import os
 import sys
-import traceback
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
-from agentsched.analysis.text_table import printable
-from agentsched.core.errors import InputError, unknown
-from agentsched.formats.secrets import hide
+# `agentsched exec` runs for every command of an agent, so anything slow to load is imported where it is used.
 
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
+    "exec": "run one command under a lease from `agentsched serve`",
     "simulate": "compare policies on a modelled machine",
     "plan": "find the cheapest system that meets a latency target",
     "report": "write a result as an HTML page and a Perfetto trace",
@@ -33,10 +30,12 @@ class _WithoutSecrets:
     """A stream that hides secrets in what we, the agent and the workers print."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        from agentsched.formats.secrets import hide
+
+        self._stream, self._hide = stream, hide
 
     def write(self, text: str) -> int:
-        self._stream.write(hide(text) if isinstance(text, str) else text)
+        self._stream.write(self._hide(text) if isinstance(text, str) else text)
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -47,16 +46,23 @@ class _WithoutSecrets:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if words[0] == "exec":
+        return _dispatch(*words)
     if argv is None:
         sys.excepthook = _print_crash
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text may not fit the locale.
     out, err = (stream and cast(TextIO, _WithoutSecrets(stream)) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
-        return _dispatch(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+        return _dispatch(*words)
 
 
 def _print_crash(kind: type[BaseException], error: BaseException, trace: object) -> None:
+    import traceback
+
+    from agentsched.formats.secrets import hide
+
     sys.stderr.write(hide("".join(traceback.format_exception(error))))
 
 
@@ -67,16 +73,17 @@ def _dispatch(command: str, *rest: str) -> int:
             print("usage: agentsched COMMAND [--help]\n", *lines, sep="\n")
             return 0
         if command == "--version":
-            print("agentsched", importlib.metadata.version("agentsched"))
+            from importlib.metadata import version
+
+            print("agentsched", version("agentsched"))
             return 0
         if command not in COMMANDS:
+            from agentsched.core.errors import unknown
+
             raise unknown("command", command, COMMANDS)
         status: int = importlib.import_module(f"agentsched.cli.{command}").main(list(rest))
         sys.stdout.flush()
         return status
-    except InputError as error:
-        print(f"agentsched: error: {printable(error)}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         print("agentsched: interrupted", file=sys.stderr)
         return 130
@@ -84,9 +91,15 @@ def _dispatch(command: str, *rest: str) -> int:
         # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except Exception as error:
+        from agentsched.analysis.text_table import printable
+        from agentsched.core.errors import InputError
+
+        if isinstance(error, InputError):
+            problem = printable(error)
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            problem = f"cannot write {printable(error.filename or 'a file')}: {error.strerror}"
+        else:
             raise
-        name = printable(error.filename or "a file")
-        print(f"agentsched: error: cannot write {name}: {error.strerror}", file=sys.stderr)
+        print(f"agentsched: error: {problem}", file=sys.stderr)
         return 2

@@ -19,6 +19,9 @@ def child_environment(url: str, environ: Mapping[str, str], command: Sequence[st
         "PYTHONPATH": os.pathsep.join([ours, *(entry for entry in theirs if entry != ours)]),
     }
 
+    if not os.access("/bin/bash", os.X_OK):  # The hooks are bash scripts.
+        return variables
+
     def set_hook(name: str, file: str) -> None:
         """The hook hands on to the value that it replaces."""
         variables[name] = os.path.join(folder, "hooks", file)
