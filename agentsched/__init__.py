@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from agentsched.llm.messages import Reply as Reply
     from agentsched.llm.messages import ToolCall as ToolCall
     from agentsched.planning import plan as plan
-    from agentsched.planning.result import Plan as Plan
+    from agentsched.planning.plan_result import Plan as Plan
     from agentsched.policies.auto import Auto as Auto
     from agentsched.policies.comb import Comb as Comb
     from agentsched.policies.fcfs import Fcfs as Fcfs
@@ -49,7 +49,7 @@ else:
         "Mas": "policies.mas",
         "Microbatch": "policies.microbatch",
         "PerCore": "policies.per_core",
-        "Plan": "planning.result",
+        "Plan": "planning.plan_result",
         "Rejected": "core.errors",
         "Reply": "llm.messages",
         "Result": "api.result",

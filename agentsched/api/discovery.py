@@ -24,7 +24,7 @@ _TRANSPORT = "agentsched.transport"
 
 
 @dataclass(frozen=True)
-class Needs:
+class AgentNeeds:
     """What an agent uses. A tool that is missed still runs, but its first calls wait for a worker."""
 
     name: str
@@ -38,7 +38,7 @@ class Needs:
         return declared or ("gpu" if self.uses_llm and not self.tools else "cpu")
 
 
-def discover(agent: Any) -> Needs:
+def discover(agent: Any) -> AgentNeeds:
     """Search breadth-first from the agent. `type()` is used because `isinstance` would load a lazy proxy."""
     if not callable(agent):
         raise InputError(f"an agent must be an async function of one input, not {agent!r}")
@@ -52,7 +52,7 @@ def discover(agent: Any) -> Needs:
     function = getattr(agent, "func", agent)
     tools = [value for value in seen.values() if type(value) is Tool]
     uses_llm = any(map(_is_llm_call, seen.values()))
-    return Needs(getattr(function, "__name__", type(function).__name__), tools, uses_llm)
+    return AgentNeeds(getattr(function, "__name__", type(function).__name__), tools, uses_llm)
 
 
 def _is_llm_call(value: Any) -> bool:

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, ExitStack
 from typing import Any, Self, TypeVar
 
 from agentsched import policies
-from agentsched.api.discovery import Needs, discover
+from agentsched.api.discovery import AgentNeeds, discover
 from agentsched.config.option_group import warn
 from agentsched.config.options import ServiceOptions
 from agentsched.core.errors import check_amount
@@ -64,7 +64,7 @@ class Runtime:
         self._options = checked_options(ServiceOptions, options)
         warn(self._options.notes([self._policy]))
         self._nodes = NodeSet()
-        self._needs: dict[Hashable, Needs] = {}
+        self._needs: dict[Hashable, AgentNeeds] = {}
         needs = [discover(agent) for agent in agents]
         self._tools = [*tools, *(tool for need in needs for tool in need.tools)]
         self._uses_llm = any(need.uses_llm for need in needs)
@@ -215,7 +215,7 @@ class Runtime:
         run.driver.act()
         return run.driver, lease
 
-    def _needs_of(self, agent: Agent) -> Needs:
+    def _needs_of(self, agent: Agent) -> AgentNeeds:
         if isinstance(agent, Tool):
             return discover(agent)
         # By its code, since a service may make a new closure or partial for every request.

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentsched.analysis.calibration import report, selection
+from agentsched.analysis.calibration import calibration_text, selection
 from agentsched.analysis.calibration.fitting import calibrate
 from agentsched.analysis.text_table import printable
 from agentsched.cli import flags
@@ -40,11 +40,19 @@ def main(argv: Sequence[str]) -> int:
         _write(out, dump_profile(result.profile), args.force)
 
     if args.json:
-        print(json.dumps({"format": 1, **report.as_json(result), "out": args.out}, indent=2))
+        print(json.dumps({"format": 1, **calibration_text.as_json(result), "out": args.out}, indent=2))
     elif out is None:
-        print(report.as_text(result), "Nothing was written: give --out FILE to keep the profile.", sep="\n\n")
+        print(
+            calibration_text.as_text(result),
+            "Nothing was written: give --out FILE to keep the profile.",
+            sep="\n\n",
+        )
     else:
-        print(report.as_text(result), printable(f"Wrote {out}, fitted with nothing held out."), sep="\n\n")
+        print(
+            calibration_text.as_text(result),
+            printable(f"Wrote {out}, fitted with nothing held out."),
+            sep="\n\n",
+        )
     return 0
 
 

@@ -76,11 +76,11 @@ def _cpufreq(root: Path, cpus: Sequence[int]) -> dict[str, Any] | None:
     }
 
 
-def _counter(open_counter: Callable[[], energy_counters.Counter]) -> dict[str, Any]:
+def _counter(open_counter: Callable[[], energy_counters.EnergyCounter]) -> dict[str, Any]:
     try:
         with closing(open_counter()) as counter:
             return {"readable": True, "counters": list(counter.names), "reason": None}
-    except energy_counters.Unavailable as error:
+    except energy_counters.CounterUnavailable as error:
         return {"readable": False, "counters": [], "reason": str(error)}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from agentsched.analysis.comparison import figure
 from agentsched.analysis.text_table import printable, table
 from agentsched.cli import flags, real, workloads
-from agentsched.cli.progress import RequestBar
+from agentsched.cli.progress_bar import RequestBar
 from agentsched.core.errors import InputError
 from agentsched.formats.scenario_writer import dump_scenario
 from agentsched.host import cores

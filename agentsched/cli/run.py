@@ -13,14 +13,14 @@ from agentsched import policies
 from agentsched.analysis import answers, comparison
 from agentsched.analysis.timeline import draw_timeline
 from agentsched.cli import flags, real, workloads
-from agentsched.cli.progress import RequestBar
+from agentsched.cli.progress_bar import RequestBar
 from agentsched.config.options import Options
 from agentsched.config.policy_options import PolicyOptions, policy_notes
 from agentsched.config.shared_options import LoadOptions
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
-from agentsched.formats.interrupted import Mismatch, open_folder
-from agentsched.formats.results import ResultFolder, Taken, summary_json
+from agentsched.formats.interrupted import ResumeMismatch, open_folder
+from agentsched.formats.results import FolderInUse, ResultFolder, summary_json
 from agentsched.metrics.run_data import RunData
 from agentsched.runtime import resuming
 from agentsched.runtime.interruption import wait_for
@@ -109,7 +109,7 @@ def _telling_how_to_resume(folder: ResultFolder) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, InputError) as error:
-        if not (folder.empty or isinstance(error, Mismatch)):
+        if not (folder.empty or isinstance(error, ResumeMismatch)):
             words = f"--out {shlex.quote(str(folder.path))} --resume"
             print(f"Finished requests are kept. To run the rest, repeat the command with {words}")
         raise
@@ -133,6 +133,6 @@ def _folder(out: str | None, parts: Sequence[workloads.Part], store_text: bool, 
         path = Path("results", stem if number == 1 else f"{stem}-{number}")
         try:
             return ResultFolder(path, store_text)
-        except Taken:
+        except FolderInUse:
             continue
     raise AssertionError("unreachable")

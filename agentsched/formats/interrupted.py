@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from agentsched.core.errors import InputError
-from agentsched.formats.results import Log, ResultFolder, Taken, plain, replace
+from agentsched.formats.results import FolderInUse, RecordLog, ResultFolder, plain, replace
 from agentsched.formats.secrets import could_be
 from agentsched.formats.stored import read_folder
 from agentsched.metrics.records import Memory
@@ -23,7 +23,7 @@ _FILES = ("spans.jsonl", "requests.jsonl")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-class Mismatch(InputError):
+class ResumeMismatch(InputError):
     """The run to resume differs from the one that the folder holds."""
 
     def __init__(self, path: Path, cause: str) -> None:
@@ -51,13 +51,13 @@ class ReopenedFolder(ResultFolder):
         stored, load = self.stored.environment, plain(job)
         before, now = stored.get(SETTINGS), load.pop(SETTINGS)
         if not isinstance(before, dict) or not all(isinstance(before.get(key), dict) for key in now):
-            raise Mismatch(self.path, "its result is not from `run`")
+            raise ResumeMismatch(self.path, "its result is not from `run`")
         fixed = {key: stored.get(key) for key in load} | before["fixed"]
         # `check_models` compares the server's model with the one that it served before.
         if fixed.get("llm") == "http":
             fixed["model"] = now["fixed"].get("model")
         if changes := _changes(fixed, load | now["fixed"]):
-            raise Mismatch(self.path, f"it was run with {'; '.join(changes)}")
+            raise ResumeMismatch(self.path, f"it was run with {'; '.join(changes)}")
         self.changes = _changes(before["free"], now["free"])
         self.job = {**job, SETTINGS: before}
         if models := stored.get(MODELS) or _models_in_settings(stored):
@@ -69,7 +69,7 @@ class ReopenedFolder(ResultFolder):
             if before.get(key) not in (None, now):
                 flag = "--" + key.replace("_", "-")
                 unknown = f"and its server is down or lists no single model: pass {flag}"
-                raise Mismatch(
+                raise ResumeMismatch(
                     self.path, f"it was run with {key} {before[key]}, {f'not {now}' if now else unknown}"
                 )
 
@@ -88,22 +88,22 @@ class ReopenedFolder(ResultFolder):
         for record in kept.requests:
             name, input = requests[record.id] if record.id < len(requests) else (None, None)
             if name is None or not could_be(record.name, name):
-                raise Mismatch(self.path, f"its request {record.id} was for {record.name}")
+                raise ResumeMismatch(self.path, f"its request {record.id} was for {record.name}")
             if self.store_text and not _same(record.input, plain(input)):
-                raise Mismatch(self.path, f"its request {record.id} had another input")
+                raise ResumeMismatch(self.path, f"its request {record.id} had another input")
         ids = {record.id for record in kept.requests}
         if self.stored.has_spans(policy):
             kept.spans = [span for span in self.stored.each_span(policy) if span.request in ids]
         return kept
 
-    def go_on(self, policy: str, kept: Memory) -> Log:
+    def go_on(self, policy: str, kept: Memory) -> RecordLog:
         """A new log that starts with `kept`. It replaces the old one only once it is completely written."""
         folder = self.path / policy
         draft = folder / ".resumed"
         try:
             folder.mkdir(exist_ok=True)
             _remove(draft)
-            log = Log(draft, store_text=True)
+            log = RecordLog(draft, store_text=True)
             try:
                 for record in kept.requests:
                     log.add_request(record)
@@ -113,7 +113,7 @@ class ReopenedFolder(ResultFolder):
                 log.close()
             for name in _FILES:
                 replace(draft / name, folder / name)
-            self._logs.append(Log(folder, self.store_text, append=True))
+            self._logs.append(RecordLog(folder, self.store_text, append=True))
         except OSError as error:
             raise InputError(f"cannot write the result to {folder}: {error.strerror}") from None
         finally:
@@ -131,8 +131,8 @@ def open_folder(path: str | os.PathLike[str], store_text: bool, resume: bool) ->
         return ReopenedFolder(path, store_text)
     try:
         return ResultFolder(path, store_text)
-    except Taken as error:
-        raise Taken(f"{error}. Name another folder, or resume a run that was cut short") from None
+    except FolderInUse as error:
+        raise FolderInUse(f"{error}. Name another folder, or resume a run that was cut short") from None
 
 
 def record_models(folder: ResultFolder, served: Mapping[str, str | None]) -> None:

@@ -44,7 +44,7 @@ def span_without_secrets(span: Span, known: secrets.Secrets) -> Span:
     return span if (name, node) == (span.name, span.node) else span._replace(name=name, node=node)
 
 
-class Taken(InputError):
+class FolderInUse(InputError):
     """A result folder holds a result already, or another run is writing to it."""
 
 
@@ -79,7 +79,7 @@ class _Lines:
             self._file.truncate(self._file.seek(self._size))
 
 
-class Log:
+class RecordLog:
     """A sink that appends each record to its file at once, so that a crash loses no finished request."""
 
     def __init__(self, folder: Path, store_text: bool, append: bool = False) -> None:
@@ -137,7 +137,7 @@ class ResultFolder:
         self.job: Mapping[str, Any] = {}
         self._summary = self.path / "summary.json"
         self._runs: list[Mapping[str, Any]] = []
-        self._logs: list[Log] = []
+        self._logs: list[RecordLog] = []
         self._made = not self.path.exists()
         refusal = f"cannot write the result to {self.path}"
         with ExitStack() as stack:
@@ -147,10 +147,10 @@ class ResultFolder:
                 _lock(lock)
                 self._claim()
             except BlockingIOError:
-                raise Taken(f"{refusal}: another run is writing to it") from None
+                raise FolderInUse(f"{refusal}: another run is writing to it") from None
             except OSError as error:
                 if os.path.lexists(self._summary):
-                    raise Taken(f"{refusal}: it already holds a result") from None
+                    raise FolderInUse(f"{refusal}: it already holds a result") from None
                 if self._made:
                     with suppress(OSError):
                         self.path.rmdir()
@@ -166,9 +166,9 @@ class ResultFolder:
         self.job = job
         self._write(job)
 
-    def log(self, policy: str) -> Log:
+    def log(self, policy: str) -> RecordLog:
         try:
-            self._logs.append(Log(self.path / policy, self.store_text))
+            self._logs.append(RecordLog(self.path / policy, self.store_text))
         except OSError as error:
             raise InputError(f"cannot write the result to {self.path / policy}: {error.strerror}") from None
         return self._logs[-1]

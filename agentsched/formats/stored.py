@@ -32,7 +32,7 @@ _SPAN_COUNTS = tuple(key for key in _SPAN_FIGURES if not key.endswith("_s"))
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResult:
     """`policies` lists all that have records. An interrupted policy is among them but not in `runs`."""
 
     path: Path
@@ -74,7 +74,7 @@ def locate(path: Path) -> tuple[Path, str | None] | None:
     return None
 
 
-def read_folder(path: Path, *, text: bool = True) -> Stored:
+def read_folder(path: Path, *, text: bool = True) -> StoredResult:
     """Without `text`, or if the run stored none, the notes do not quote a server."""
     summary = plain(read_object(file := plain_or_packed(path / "summary.json")))
     try:
@@ -93,7 +93,7 @@ def read_folder(path: Path, *, text: bool = True) -> Stored:
         if isinstance(run.get("notes"), list):
             run["notes"] = [without_server_text(str(note)) for note in run["notes"]]
     found = sorted({log.parent.name for end in ("", ".gz") for log in path.glob(f"*/requests.jsonl{end}")})
-    return Stored(
+    return StoredResult(
         path,
         environment,
         runs,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from agentsched.core.errors import InputError
 from agentsched.core.kv_history import KvHistory, shared
-from agentsched.features.prefill.routing import Outlook
+from agentsched.features.prefill.routing import PrefillEstimate
 from agentsched.gpu.fleet import Fleet
 from agentsched.gpu.profile import GpuProfile
 from agentsched.gpu.size import KNOWN_SIZES, TRANSFER_GBS, ModelSize
@@ -35,7 +35,9 @@ class PrefillForecast:
     def transfer_s(self, tokens: int) -> float:
         return tokens * self.size.kv_bytes / (self._transfer_gbs * 1e9)
 
-    def outlook(self, now_s: float, demand: LlmDemand, kv_history: KvHistory | None = None) -> Outlook:
+    def outlook(
+        self, now_s: float, demand: LlmDemand, kv_history: KvHistory | None = None
+    ) -> PrefillEstimate:
         """This brings every call's `first_token_s` up to date, so ask the fleet for `next_s` again."""
         replica, profile = self._fleet.next_replica(now_s, demand, kv_history), self._fleet.profile
         tokens = demand.input_tokens or 1
@@ -52,7 +54,7 @@ class PrefillForecast:
         # The step under way has to end, and the next one computes the last token.
         handover_s = self.transfer_s(tokens) + profile.first_token_extra_s + 2 * max(step_s, replica.step_s)
         room, replicas = replica.has_room(tokens), self._fleet.replicas
-        return Outlook(tokens, step_s * new / chunk, handover_s, room, replicas, resident=resident)
+        return PrefillEstimate(tokens, step_s * new / chunk, handover_s, room, replicas, resident=resident)
 
     def _shared_with_latest(self, blocks: Sequence[int]) -> int:
         """The last prompt that began alike may still be queueing, and will be cached by this one's turn."""

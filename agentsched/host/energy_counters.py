@@ -10,17 +10,17 @@ from typing import Any, Protocol
 from agentsched.host import cgroups
 
 
-class Unavailable(Exception):
+class CounterUnavailable(Exception):
     """A counter cannot be read. The message says why."""
 
 
-class Counter(Protocol):
+class EnergyCounter(Protocol):
     @property
     def names(self) -> Sequence[str]:
         """The CPU packages or GPUs that this counter sums."""
 
     def joules(self) -> float:
-        """The energy used since the counter was opened. Raises `Unavailable`."""
+        """The energy used since the counter was opened. Raises `CounterUnavailable`."""
 
     def close(self) -> None: ...
 
@@ -34,7 +34,7 @@ class Rapl:
         named = {zone: cgroups.read(zone / "name") or "" for zone in zones if zone.name.count(":") == 1}
         self._zones = [zone for zone, name in named.items() if name.startswith("package")]
         if not self._zones:
-            raise Unavailable("this machine has no RAPL")
+            raise CounterUnavailable("this machine has no RAPL")
         self.names = [named[zone] for zone in self._zones]
         self._ranges_uj = [_microjoules(zone / "max_energy_range_uj") for zone in self._zones]
         self._last_uj = self._read()
@@ -58,9 +58,11 @@ def _microjoules(path: Path) -> int:
     try:
         return int(path.read_text())
     except PermissionError:
-        raise Unavailable(f"no permission to read {path}, which most kernels keep for root") from None
+        raise CounterUnavailable(f"no permission to read {path}, which most kernels keep for root") from None
     except (OSError, ValueError) as error:
-        raise Unavailable(f"cannot read {path}: {getattr(error, 'strerror', 'it holds no number')}") from None
+        raise CounterUnavailable(
+            f"cannot read {path}: {getattr(error, 'strerror', 'it holds no number')}"
+        ) from None
 
 
 class Nvml:
@@ -70,25 +72,25 @@ class Nvml:
         try:
             self._nvml: Any = importlib.import_module("pynvml")
         except ImportError:
-            raise Unavailable("nvidia-ml-py is not installed") from None
+            raise CounterUnavailable("nvidia-ml-py is not installed") from None
         self._call("Init")
         try:
             self._handles = self._visible()
             if not self._handles:
-                raise Unavailable("NVML sees no GPU")
+                raise CounterUnavailable("NVML sees no GPU")
             self.names = [str(self._call("DeviceGetName", handle)) for handle in self._handles]
             self._first_mj = self._millijoules()
-        except Unavailable:
+        except CounterUnavailable:
             self.close()
             raise
 
     def joules(self) -> float:
         if (used_mj := self._millijoules() - self._first_mj) < 0:
-            raise Unavailable("NVML's counter went back, as it does when the driver is reloaded")
+            raise CounterUnavailable("NVML's counter went back, as it does when the driver is reloaded")
         return used_mj / 1e3
 
     def close(self) -> None:
-        with suppress(Unavailable):
+        with suppress(CounterUnavailable):
             self._call("Shutdown")
 
     def _visible(self) -> list[Any]:
@@ -111,4 +113,4 @@ class Nvml:
         try:
             return getattr(self._nvml, f"nvml{name}")(*args)
         except self._nvml.NVMLError as error:
-            raise Unavailable(f"nvml{name} says: {error}") from None
+            raise CounterUnavailable(f"nvml{name} says: {error}") from None

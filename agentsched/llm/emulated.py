@@ -14,7 +14,7 @@ from agentsched.core.kv_history import KvHistory
 from agentsched.features.kv import KvRule
 from agentsched.features.kv.eviction import Advice
 from agentsched.features.kv.observers import observer_for
-from agentsched.features.prefill.routing import Outlook
+from agentsched.features.prefill.routing import PrefillEstimate
 from agentsched.gpu.fleet import Fleet, Generation
 from agentsched.gpu.generation import Prefilled
 from agentsched.gpu.prefill_forecast import PrefillForecast, size_of
@@ -75,7 +75,7 @@ class EmulatedLlm:
     async def recipe(self) -> Recipe:
         return Recipe(size_of(self._profile))
 
-    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> Outlook:
+    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> PrefillEstimate:
         self._forecast = self._forecast or PrefillForecast(self._fleet)
         outlook = self._forecast.outlook(time.monotonic(), demand_of(prompt), kv_history)
         for generation, call in self._calls.items():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from agentsched.core.kv_history import KvHistory, shared
-from agentsched.features.prefill.routing import Outlook
+from agentsched.features.prefill.routing import PrefillEstimate
 from agentsched.gpu.size import TRANSFER_GBS
 from agentsched.llm.emulated import BYTES_PER_TOKEN, demand_of, render
 from agentsched.llm.engine_steps import RESERVE_TOKENS, EngineStep
@@ -26,7 +26,7 @@ class EngineForecast:
         """For each sequence in the engine's cache, the blocks of its prompt's text and its tokens."""
         self._resident: Mapping[int, int] = {}
 
-    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> Outlook:
+    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> PrefillEstimate:
         tokens = max(1, round(self._tokens_by_bytes.of(_bytes(prompt))))
         cached = self._cached(prompt)
         # The step under way has to end, and the decode after it computes the last token.
@@ -34,7 +34,7 @@ class EngineForecast:
         handover_s += tokens * self._size.kv_bytes / (TRANSFER_GBS * 1e9)
         room = tokens + (prompt.max_tokens or RESERVE_TOKENS) <= self._room
         prefill_s = self._pace.of(self._size.flops(max(1, tokens - cached), cached))
-        return Outlook(
+        return PrefillEstimate(
             tokens,
             prefill_s,
             handover_s,

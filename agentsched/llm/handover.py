@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from agentsched.core.kv_history import KvHistory
-from agentsched.features.prefill.routing import Outlook
+from agentsched.features.prefill.routing import PrefillEstimate
 from agentsched.gpu.size import ModelSize
 from agentsched.llm.messages import Prompt
 
@@ -52,5 +52,5 @@ class Decoder(Protocol):
     async def recipe(self) -> Recipe:
         """Opens the back end if need be. Raises `InputError`."""
 
-    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> Outlook:
+    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> PrefillEstimate:
         """Never waits. It also brings `first_token_s` up to date on the meters of the calls under way."""

@@ -17,7 +17,7 @@ from agentsched.config.option_group import warn
 from agentsched.config.plan_options import PlanOptions
 from agentsched.core.policy import Policy
 from agentsched.metrics.run_data import RunData
-from agentsched.planning.result import Plan
+from agentsched.planning.plan_result import Plan
 
 if TYPE_CHECKING:
     from agentsched.planning.question import Question

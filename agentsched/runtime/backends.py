@@ -13,19 +13,19 @@ from agentsched.llm.hub import DEFAULT_MODEL
 from agentsched.llm.remote import client, endpoint, fallback, keys
 
 if TYPE_CHECKING:
-    from agentsched.runtime.ray.actors import Surroundings
+    from agentsched.runtime.ray.actors import ProcessEnvironment
 
 
-def make_backend(options: Options, surroundings: "Surroundings") -> Backend:
+def make_backend(options: Options, process_env: "ProcessEnvironment") -> Backend:
     if options.backend == "local":
-        return _local(options, options.model, surroundings)
+        return _local(options, options.model, process_env)
     if options.backend == "http":
         first: Backend = _server(options)
     else:
         server = emulated_server(options)
         first = EmulatedLlm(server.profile, server.replicas, options.kv, options.kv_core_wait)
     if options.fallback == "local":
-        return _join(options, first, _local(options, options.fallback_model, surroundings))
+        return _join(options, first, _local(options, options.fallback_model, process_env))
     return first if options.fallback is None else _join(options, first, _fallback_server(options))
 
 
@@ -56,12 +56,12 @@ def fallback_key(options: Options, server: endpoint.Endpoint) -> keys.Key | None
     return keys.key_for(server, "fallback_api_key_env", options.fallback_api_key_env, keys.FALLBACK_VARIABLE)
 
 
-def _local(options: Options, model: str | None, surroundings: "Surroundings") -> Backend:
+def _local(options: Options, model: str | None, process_env: "ProcessEnvironment") -> Backend:
     from agentsched.runtime.embedded_backend import LocalLlm
 
     names = ("attention", "kv_tokens", "max_seqs", "prefix_cache", "kv")
     engine = {name: value for name in names if (value := getattr(options, name)) is not None}
-    return LocalLlm(model or DEFAULT_MODEL, engine, options.budget, surroundings, options.kv_core_wait)
+    return LocalLlm(model or DEFAULT_MODEL, engine, options.budget, process_env, options.kv_core_wait)
 
 
 def _server(options: Options) -> client.HttpLlm:

@@ -12,7 +12,7 @@ from agentsched.core.errors import InputError, LlmError, describe
 from agentsched.core.events import LlmLoad, Observer
 from agentsched.core.kv_history import KvHistory
 from agentsched.features.kv.runtime.adviser import Adviser
-from agentsched.features.prefill.routing import Outlook
+from agentsched.features.prefill.routing import PrefillEstimate
 from agentsched.llm.backend import CallMeter, CoreBudget, OnText
 from agentsched.llm.engine_forecast import EngineForecast
 from agentsched.llm.engine_steps import EngineInfo, EngineStep
@@ -22,7 +22,7 @@ from agentsched.llm.messages import Prompt, Reply
 from agentsched.metrics.records import Basis
 from agentsched.runtime.embedded_host import EngineProcess
 from agentsched.runtime.ray import state
-from agentsched.runtime.ray.actors import Actor, ActorDied, ActorFailed, Surroundings
+from agentsched.runtime.ray.actors import Actor, ActorDied, ActorFailed, ProcessEnvironment
 
 _MAX_THREADS = 16
 """Beyond this, threads of a small model mostly wait for each other."""
@@ -48,14 +48,14 @@ class LocalLlm:
         model: str,
         options: Mapping[str, Any],
         cores: int,
-        surroundings: Surroundings,
+        process_env: ProcessEnvironment,
         core_wait: bool = True,
     ) -> None:
         self._adviser = Adviser(options.get("kv", "lru"), core_wait)
         self._model = model
         self._options = options
         self._threads = min(cores, _MAX_THREADS)
-        self._surroundings = surroundings
+        self._process_env = process_env
         self._actor: Actor | None = None
         self._info: EngineInfo | None = None
         self._load = LlmLoad()
@@ -74,7 +74,7 @@ class LocalLlm:
             self._folder = folder = await asyncio.to_thread(fetch_model, self._model)
             actor = Actor(EngineProcess, num_gpus=int(state.has_free_gpu()))
             try:
-                await actor.settle(self._surroundings, self._threads)
+                await actor.settle(self._process_env, self._threads)
                 info = await actor.ask("load", folder, self._options)
                 if isinstance(info, str):
                     raise InputError(info)
@@ -97,7 +97,7 @@ class LocalLlm:
         self._forecast = EngineForecast(*probed)
         return probed[0]
 
-    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> Outlook:
+    def outlook(self, prompt: Prompt, kv_history: KvHistory | None = None) -> PrefillEstimate:
         assert self._forecast is not None
         return self._forecast.outlook(prompt, kv_history)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.events import LlmLoad
-from agentsched.features.kv.runtime.adviser import Briefing
+from agentsched.features.kv.runtime.adviser import AdviceUpdate
 from agentsched.llm.engine_steps import EngineInfo, EngineStep
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt
@@ -63,7 +63,7 @@ class EngineProcess(ActorProcess):
         caches: Mapping[int, Any],
         aborted: Sequence[int],
         threads: int,
-        briefing: Briefing,
+        briefing: AdviceUpdate,
         tell_resident: bool,
     ) -> _Report:
         import torch

@@ -12,7 +12,7 @@ _LONG_S = 2.0
 """One stall this long spoils the tail latencies of a run, however long that run is."""
 
 
-class Lag:
+class LoopLagMonitor:
     """It looks only while `busy`, so an idle service is not woken."""
 
     def __init__(self, busy: Callable[[], object]) -> None:

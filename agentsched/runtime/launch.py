@@ -12,7 +12,7 @@ from agentsched.features.power.runtime import power_hook
 from agentsched.runtime.nodes.membership import Membership
 from agentsched.runtime.nodes.node import LocalNode, NodeSet
 from agentsched.runtime.ray import state
-from agentsched.runtime.ray.actors import ActorProcess, Surroundings
+from agentsched.runtime.ray.actors import ActorProcess, ProcessEnvironment
 from agentsched.runtime.ray.ray_instance import connect
 from agentsched.runtime.session import Session
 
@@ -26,13 +26,13 @@ async def open_session(options: Options, share_cores: bool = False) -> AsyncIter
     power_hook.prepare(options)
     import_path = [os.path.abspath(entry) for entry in sys.path]
     cpus = None if options.cores is None else options.cpus()
-    local = LocalNode(options.budget, Surroundings({}, import_path, cpus, os.getcwd()))
+    local = LocalNode(options.budget, ProcessEnvironment({}, import_path, cpus, os.getcwd()))
     async with AsyncExitStack() as stack:
         stack.callback(local.stop_sharing)
         if share_cores:  # Before Ray, so that processes which start together know of each other as they warm.
             await local.share(local.capacity)
         ray = await stack.enter_async_context(connect(options.address))
-        local.surroundings = dataclasses.replace(local.surroundings, environment=ray.restore)
+        local.process_env = dataclasses.replace(local.process_env, environment=ray.restore)
         nodes = NodeSet(local)
         if options.address is not None or (not ray.private and len(state.live_nodes()) > 1):
             local.stop_sharing()

@@ -19,7 +19,7 @@ from agentsched.core.work import Request, Status
 from agentsched.metrics.kinds import KindLearner
 from agentsched.metrics.records import RequestRecord, Sink, Span
 from agentsched.runtime.calls import CallRunner, RunClock
-from agentsched.runtime.lag import Lag
+from agentsched.runtime.lag import LoopLagMonitor
 
 _CANCELLATIONS = 10
 """How often, a second apart, closing cancels an owner that catches that and carries on."""
@@ -66,7 +66,7 @@ class LeaseDriver:
         self.scheduler = Scheduler(rules, nodes, max_queue, observers)
         self.calls = CallRunner(self.scheduler, self.clock, self.act, self._record_span, self._report_load)
         self.after_decisions: list[Callable[[], None]] = []
-        self.lag = Lag(lambda: self._leases)
+        self.lag = LoopLagMonitor(lambda: self._leases)
         self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
         self._gauges = gauges if rules.learner else None

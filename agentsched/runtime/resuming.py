@@ -11,7 +11,7 @@ from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.formats.interrupted import SETTINGS, ReopenedFolder, record_models
-from agentsched.formats.results import Log, ResultFolder, plain
+from agentsched.formats.results import RecordLog, ResultFolder, plain
 from agentsched.metrics.records import Memory, RequestRecord, Sink, Span
 from agentsched.metrics.run_data import RunData
 from agentsched.metrics.summary import Tally
@@ -133,7 +133,7 @@ async def run_into(
 
 
 @contextmanager
-def _stopping_when_full(log: Log) -> Iterator[None]:
+def _stopping_when_full(log: RecordLog) -> Iterator[None]:
     """Work that cannot be recorded would have to be done again, so the first failed write ends the run."""
     task = asyncio.current_task()
     assert task is not None
@@ -158,7 +158,7 @@ def _stopping_when_full(log: Log) -> Iterator[None]:
 
 async def _go_on(
     whole: Memory,
-    log: Log,
+    log: RecordLog,
     session: "Session",
     policy: Policy,
     plan: RunPlan,

@@ -37,11 +37,11 @@ class Session:
     def __init__(self, options: Options, nodes: NodeSet, local: LocalNode) -> None:
         self.options = options
         self.patterns = first_patterns(options)
-        backend = make_backend(options, local.surroundings)
+        backend = make_backend(options, local.process_env)
         self.machine = Machine(nodes, local, backend, options.max_workers)
         self.prefill_workers: PrefillWorkers | None = None
         if options.prefill != "gpu":
-            self.prefill_workers = PrefillWorkers(options.placement(), backend, local.surroundings)
+            self.prefill_workers = PrefillWorkers(options.placement(), backend, local.process_env)
         self._cores = self.machine.cores
 
     async def close(self) -> None:

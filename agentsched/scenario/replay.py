@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from agentsched.metrics.records import RequestRecord, Span
 from agentsched.scenario.demand import Demand, LlmDemand, Pause, Program, ToolDemand
 from agentsched.scenario.sampling import BLOCK_TOKENS
-from agentsched.scenario.unbatched_costs import Spent, batch_costs, without_failed_batches
+from agentsched.scenario.unbatched_costs import BatchSample, batch_costs, without_failed_batches
 
 _SHORTEST_PAUSE_S = 0.005
 """A shorter gap between two calls is the driver's overhead, not a pause of the agent."""
@@ -43,7 +43,7 @@ class ToolCosts:
                 by_name[span.name].append(_off_core_s(span))
         self._usual_s = {name: statistics.median(waits_s) for name, waits_s in by_name.items()}
         self.spent = [
-            Spent(span.name, span.together, _job_cpu_s(span) + self._wait_s(span))
+            BatchSample(span.name, span.together, _job_cpu_s(span) + self._wait_s(span))
             for span in tools
             if span.status == "completed"
         ]

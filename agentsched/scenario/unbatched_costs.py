@@ -9,7 +9,7 @@ from agentsched.metrics.records import Span
 from agentsched.scenario.demand import DEAREST_FURTHER, BatchCost
 
 
-class Spent(NamedTuple):
+class BatchSample(NamedTuple):
     """A completed call, and the CPU time and waiting of the whole batch that it ran in, even of one."""
 
     tool: str
@@ -17,7 +17,7 @@ class Spent(NamedTuple):
     seconds: float
 
 
-def batch_costs(calls: Iterable[Spent]) -> dict[str, BatchCost]:
+def batch_costs(calls: Iterable[BatchSample]) -> dict[str, BatchCost]:
     """For each tool that ran in batches, the straight line from its smallest ones through the rest.
 
     With only one size to go by, the line is flat: a lone call is taken to cost as much as the batch, which
@@ -29,7 +29,7 @@ def batch_costs(calls: Iterable[Spent]) -> dict[str, BatchCost]:
     return {tool: _line(own) for tool, own in by_tool.items() if any(call.together > 1 for call in own)}
 
 
-def _line(calls: Sequence[Spent]) -> BatchCost:
+def _line(calls: Sequence[BatchSample]) -> BatchCost:
     least, most = min(call.together for call in calls), max(call.together for call in calls)
     base_s = statistics.fmean(call.seconds for call in calls if call.together == least)
     if least == most or base_s <= 0:

@@ -22,8 +22,8 @@ from agentsched.sim.coalescing import batchable_call
 from agentsched.sim.execution import Executor
 from agentsched.sim.nodes import BusyCores, NodeCpus
 from agentsched.sim.offering import Offering, Supply
-from agentsched.sim.progress import SimRequest, Work
-from agentsched.sim.recording import Recorder
+from agentsched.sim.recorder import Recorder
+from agentsched.sim.sim_request import SimRequest, Work
 
 Wrapper = Callable[[Work], bool]
 """Is given each step that becomes ready. It returns True to take the step over, and may `submit` calls."""

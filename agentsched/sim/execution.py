@@ -11,8 +11,8 @@ from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.clock import Alarm, SimClock
 from agentsched.sim.coalescing import as_one
 from agentsched.sim.cpu import Processors
-from agentsched.sim.progress import Work
-from agentsched.sim.recording import Recorder
+from agentsched.sim.recorder import Recorder
+from agentsched.sim.sim_request import Work
 
 _SHORTEST_JOB_S = 0.001
 """Less detokenising than this is done with the tokenising, to save an event."""

@@ -7,7 +7,7 @@ from typing import Any
 from agentsched.config.node_lists import NodeSpec
 from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.driver import Simulation
-from agentsched.sim.progress import Work
+from agentsched.sim.sim_request import Work
 
 _NOTED = 10
 """So many joins and deaths get a note each."""

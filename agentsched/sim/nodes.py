@@ -9,7 +9,7 @@ from agentsched.core.work import HOME
 from agentsched.scenario.definition import System
 from agentsched.scenario.demand import ToolDemand
 from agentsched.sim.cpu import Cpu, Processors
-from agentsched.sim.progress import Work
+from agentsched.sim.sim_request import Work
 
 _SHORTEST_SAMPLE_S = 0.1
 """As in `host.load`: a real driver cannot measure busy cores over less."""

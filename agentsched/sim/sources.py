@@ -21,7 +21,7 @@ from agentsched.features.power.power_model import PowerModel
 from agentsched.features.trimming.sim import Trim, TrimmedClass
 from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.scenario_file import parse_scenario, read_scenario
-from agentsched.formats.stored import Stored, locate, read_folder
+from agentsched.formats.stored import StoredResult, locate, read_folder
 from agentsched.formats.text import read_text
 from agentsched.metrics.records import RequestRecord, Span
 from agentsched.metrics.run_data import RunData
@@ -132,7 +132,7 @@ def _stored(folder: Path, policy: str | None) -> Scenario:
     )
 
 
-def _first_cores(stored: Stored, policy: str, scenario: Scenario) -> int:
+def _first_cores(stored: StoredResult, policy: str, scenario: Scenario) -> int:
     """Those that a policy took its defaults from. Each may have found other nodes at its start."""
     nodes = recorded_nodes(stored.runs.get(policy, {}).get("nodes"), str(stored.path))
     return sum(node.cores for node in nodes if node.is_there(0.0)) or scenario.system.total_cores

@@ -18,7 +18,7 @@ Event = dict[str, str] | Reply | BaseException
 _CHECK_S = 1.0
 
 
-class LoopCall:
+class AsyncCall:
     """An LLM call that is started and read on the request's event loop."""
 
     def __init__(self, completion: CompletionResponse) -> None:

@@ -11,7 +11,7 @@ import httpx2
 from agentsched.core.errors import check_count
 from agentsched.llm.messages import Reply
 from agentsched.transport import _wire
-from agentsched.transport._call import Event, LoopCall, ThreadCall
+from agentsched.transport._call import AsyncCall, Event, ThreadCall
 
 
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
@@ -38,7 +38,7 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         try:
             _wire.check_route(request.method, request.url.path)
             completion = _wire.parse(await request.aread(), request.headers, self.max_tokens)
-            call = LoopCall(completion)
+            call = AsyncCall(completion)
         except Exception as error:
             return _failure(request, error)
         return _response(request, completion, call, await call.next())
@@ -93,7 +93,7 @@ class _Events:
 
 
 def _response(
-    request: Any, completion: _wire.CompletionResponse, call: LoopCall | ThreadCall, first: Event
+    request: Any, completion: _wire.CompletionResponse, call: AsyncCall | ThreadCall, first: Event
 ) -> Any:
     """Build the response after the first event, so that a call that fails at once gets an error status."""
     library = _library(request)

@@ -17,7 +17,7 @@ from agentsched.scenario.demand import LlmDemand, Pause
 from agentsched.sim import sources
 from agentsched.sim.driver import Simulation
 from agentsched.sim.offering import offer
-from agentsched.sim.progress import SimRequest, Work
+from agentsched.sim.sim_request import SimRequest, Work
 
 _A_TURN_S = 1e9
 """A cache that is needed only after another call of its program is needed after all that are not."""

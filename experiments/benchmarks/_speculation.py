@@ -21,7 +21,7 @@ from agentsched.policies.auto import Auto
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.orders import Agent, Order, RunPlan
 from agentsched.scenario.arrivals import Load
-from agentsched.workloads.chemcrow import tools, workload  # type: ignore[import-untyped]
+from agentsched.workloads.chemcrow import molecule_tools, workload
 from agentsched.workloads.chemcrow.molecules import LIBRARY, SETS  # type: ignore[import-untyped]
 from agentsched.workloads.tool_loop import LoopCall, ToolLoop  # type: ignore[import-untyped]
 
@@ -116,7 +116,7 @@ async def _on_one_gpu(options: Options, cases: dict[str, Case], rounds: int) -> 
 
 def _backwards() -> Agent:
     """The same calls in the opposite order, so that three LLM calls come before the heavy one."""
-    loop = ToolLoop(system=workload._SYSTEM, actions=workload._actions(tools.CONFORMERS))
+    loop = ToolLoop(system=workload._SYSTEM, actions=workload._actions(molecule_tools.CONFORMERS))
 
     async def agent(smiles: str) -> dict[str, Any]:
         script = [[LoopCall(action.name, {"smiles": smiles})] for action in reversed(loop.actions)]

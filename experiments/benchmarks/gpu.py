@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from agentsched.analysis.calibration import engine_limits, report, sweep_fit
+from agentsched.analysis.calibration import calibration_text, engine_limits, sweep_fit
 from agentsched.analysis.calibration.fitting import calibrate
 from agentsched.analysis.text_table import table
 from agentsched.core.errors import InputError
@@ -31,7 +31,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"{folder} has no *.csv and no *.requests.jsonl")
     runs = {}
     for log in logs:
-        result = report.as_json(calibrate(read_measurements([log])[0], log.name))
+        result = calibration_text.as_json(calibrate(read_measurements([log])[0], log.name))
         runs[log.name.removesuffix(".requests.jsonl")] = {
             key: result[key] for key in ("held_out", "whole_run")
         }
@@ -98,14 +98,17 @@ def render(figures: dict[str, Any]) -> str:
             [
                 name,
                 part.replace("_", " "),
-                *(f"{errors[key]['error']:+.1%}" if key in errors else "-" for key in report.FIGURES),
+                *(
+                    f"{errors[key]['error']:+.1%}" if key in errors else "-"
+                    for key in calibration_text.FIGURES
+                ),
             ]
             for name, parts in figures["runs"].items()
             for part, errors in parts.items()
         )
         lines += [
             "Per-request runs: error of a fit to the first half of the requests (simulated against measured)",
-            table(("", "requests", *report.FIGURES.values()), rows, labels=2),
+            table(("", "requests", *calibration_text.FIGURES.values()), rows, labels=2),
             "Targets: P90 latency and mean TPOT within 5%, mean TTFT within 15%.",
         ]
     return "\n".join(lines)

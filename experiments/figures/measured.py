@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentsched.analysis.colors import policy_color
 from agentsched.cli import flags, real, workloads
-from agentsched.cli.progress import RequestBar
+from agentsched.cli.progress_bar import RequestBar
 from agentsched.config.options import Options
 from agentsched.config.shared_options import LoadOptions
 from agentsched.core.errors import InputError

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import agentsched as ags
-from agentsched.host.processes import oversight, warden
+from agentsched.host.processes import process_marks, process_monitor
 from agentsched.runtime.nodes import manifest, mirror
 from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, NodeAgent
 from agentsched.runtime.nodes.remote_node import _loads
@@ -212,7 +212,7 @@ def test_a_file_that_does_not_fit_gives_its_room_back(project):
 def test_the_next_run_clears_a_killed_runs_copies_but_not_a_living_ones(project):
     program = """
 import os, sys
-from agentsched.host.processes import oversight, warden
+from agentsched.host.processes import process_monitor, process_marks
 from agentsched.runtime.nodes import manifest, mirror
 (copies := mirror.Mirror()).write(manifest.Entry("/a/b", 1, 5, 0o100644), 0, b"x")
 print(copies.root, flush=True)
@@ -254,8 +254,8 @@ def test_bad_options_are_refused_before_anything_starts(options, cause):
 def test_an_agent_that_ends_kills_only_what_has_its_own_marks():
     agent = NodeAgent()
     with subprocess.Popen(["sleep", "60"]) as its, subprocess.Popen(["sleep", "60"]) as drivers:
-        warden.wear(agent.facts().marks[0], its.pid)
-        warden.wear(oversight.new_mark(), drivers.pid)
+        process_marks.set_mark(agent.facts().marks[0], its.pid)
+        process_marks.set_mark(process_monitor.new_mark(), drivers.pid)
         agent.close()
         assert (its.wait(), drivers.poll()) == (-9, None)
         drivers.kill()

@@ -12,7 +12,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.config.options import Options
-from agentsched.host.processes.oversight import WatchedProcess, new_mark
+from agentsched.host.processes.process_monitor import WatchedProcess, new_mark
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.nodes import remote_node as node_module
 from agentsched.runtime.nodes.manifest import manifest
@@ -23,7 +23,7 @@ from agentsched.runtime.orders import Order, RunPlan
 from agentsched.runtime.pools import pool_set as pools_module
 from agentsched.runtime.pools import worker_pool as pool_module
 from agentsched.runtime.pools.pool_set import Pools
-from agentsched.runtime.ray.actors import Surroundings
+from agentsched.runtime.ray.actors import ProcessEnvironment
 from agentsched.runtime.session import Session
 from agentsched.scenario.arrivals import Load
 
@@ -36,7 +36,7 @@ class Failing(LocalNode):
     gone = False
 
     def __init__(self, dies=False):
-        super().__init__(1, Surroundings({}, [], None, "/"))
+        super().__init__(1, ProcessEnvironment({}, [], None, "/"))
         self.dies = dies
 
     async def prepare(self, tools):

@@ -135,7 +135,7 @@ def test_the_index_is_used_and_not_rebuilt(tmp_path):
     assert np.array_equal(flat_file.read(entry.folder / "index.faiss")[:2], np.eye(2, 384))
     # FAISS must not share a process with torch.
     code = (
-        "import sys; from agentsched.workloads.rag_haystack.search import Searcher;"
+        "import sys; from agentsched.workloads.rag_haystack.index_search import Searcher;"
         "print(Searcher(sys.argv[1], 2)([0, 1] + [0] * 382))"
     )
     found = subprocess.check_output([sys.executable, "-c", code, entry.folder / "index.faiss"], text=True)

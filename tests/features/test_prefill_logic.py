@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentsched.features.prefill.routing import Outlook, PrefillLimits, Router
+from agentsched.features.prefill.routing import PrefillEstimate, PrefillLimits, Router
 
-SECOND = Outlook(tokens=100, prefill_s=1.0, handover_s=0.5, room=True)
+SECOND = PrefillEstimate(tokens=100, prefill_s=1.0, handover_s=0.5, room=True)
 
 
 def behind(seconds, cap=2):

@@ -37,7 +37,7 @@ for visible in json.loads(sys.argv[1]):
         nvml = counters.Nvml()
         print(*nvml.names, nvml.joules())
         nvml.close()
-    except counters.Unavailable as error:
+    except counters.CounterUnavailable as error:
         print(error)
 """
 
@@ -60,10 +60,10 @@ def test_rapl_sums_the_packages_alone_and_each_wraps_by_itself(fake_host):
 
 
 def test_rapl_says_why_it_cannot_be_read(fake_host):
-    with pytest.raises(energy_counters.Unavailable, match="no RAPL"):
+    with pytest.raises(energy_counters.CounterUnavailable, match="no RAPL"):
         energy_counters.Rapl(fake_host.root)
     fake_host.zone("intel-rapl:0", "package-0", "")
-    with pytest.raises(energy_counters.Unavailable, match="holds no number"):
+    with pytest.raises(energy_counters.CounterUnavailable, match="holds no number"):
         energy_counters.Rapl(fake_host.root)
 
 

@@ -166,7 +166,7 @@ def test_one_long_stall_is_suspect_in_however_long_a_run(monkeypatch):
     async def watch(stall_s):
         now_s = [0.0]
         monkeypatch.setattr(lag, "time", SimpleNamespace(monotonic=lambda: now_s[0]))
-        watcher = lag.Lag(bool)
+        watcher = lag.LoopLagMonitor(bool)
         for tick_s in [*[0.1] * 1000, 0.1 + stall_s]:
             watcher.watch()
             now_s[0] += tick_s

@@ -8,7 +8,7 @@ import agentsched as ags
 from agentsched.authoring import Workload
 
 from ..tool_loop import Action, LoopCall, Scripted, ToolLoop, mode_notes
-from . import tools
+from . import molecule_tools
 from .molecules import SETS
 
 _SYSTEM = "You are a chemist. Get every figure from the tools, then answer in one or two sentences."
@@ -17,18 +17,23 @@ _SMILES = {"smiles": "the molecule, as SMILES"}
 
 
 def _actions(conformers: int) -> list[Action]:
-    embed = partial(tools.conformers, count=conformers)
+    embed = partial(molecule_tools.conformers, count=conformers)
     return [
         Action("conformers", "Generate 3D conformers and minimise their energy.", _SMILES, embed),
-        Action("descriptors", "Compute the formula, weight, logP and the like.", _SMILES, tools.descriptors),
-        Action("similarity", "Find the most similar known drugs.", _SMILES, tools.similarity),
+        Action(
+            "descriptors",
+            "Compute the formula, weight, logP and the like.",
+            _SMILES,
+            molecule_tools.descriptors,
+        ),
+        Action("similarity", "Find the most similar known drugs.", _SMILES, molecule_tools.similarity),
     ]
 
 
 def load(
     *,
     molecules: Annotated[Literal["heavy", "medium"], "the size of the built-in molecules"] = "heavy",
-    conformers: Annotated[int, "how many conformers to try for a molecule"] = tools.CONFORMERS,
+    conformers: Annotated[int, "how many conformers to try for a molecule"] = molecule_tools.CONFORMERS,
     max_tokens: Annotated[int, "the most tokens in an answer"] = 32,
     scripted: Scripted = True,
 ) -> Workload:
@@ -42,11 +47,11 @@ def load(
     if max_tokens < 1:
         raise ags.InputError(f"--max-tokens must be at least 1, not {max_tokens}")
     loop = ToolLoop(system=_SYSTEM, actions=_actions(conformers), answer_tokens=max_tokens)
-    tools.parse("C")  # Imports RDKit now, not during the first request.
+    molecule_tools.parse("C")  # Imports RDKit now, not during the first request.
 
     async def chemcrow(smiles: str) -> dict[str, Any]:
         # A model that was told of a bad SMILES would apologise, and the request would count as a success.
-        tools.parse(smiles)
+        molecule_tools.parse(smiles)
         # One call a turn: workers are warmed for one call of each request, and a second would wait for one.
         script = [[LoopCall(action.name, {"smiles": smiles})] for action in loop.actions]
         transcript = await loop.run(_TASK.format(smiles), script if scripted else None)
@@ -56,7 +61,7 @@ def load(
         agent=chemcrow,
         inputs=list(SETS[molecules].values()),
         kind="cpu",
-        tools=[tools.conformers, tools.descriptors, tools.similarity],
+        tools=[molecule_tools.conformers, molecule_tools.descriptors, molecule_tools.similarity],
         notes=mode_notes("chemcrow", scripted),
         settings={
             "molecules": molecules,

@@ -14,8 +14,8 @@ from . import embedding
 from .bulk_embedding import embed_all
 from .corpus import language_reference
 from .index import Index, open_index
+from .index_search import TOP_K, Searcher
 from .questions import QUESTIONS
-from .search import TOP_K, Searcher
 
 ROUNDS = 3
 

@@ -10,9 +10,9 @@ from agentsched.authoring import Workload, fetch_model
 from . import embedding, hnsw_file, pipeline
 from .corpus import Corpus, language_reference, read_corpus
 from .index import Index, IndexType, open_index
+from .index_search import TOP_K, Searcher, search, search_many
 from .prompt import PROMPT_TOKENS
 from .questions import QUESTIONS
-from .search import TOP_K, Searcher, search, search_many
 
 _SEARCH_HEAVY = "python -m agentsched.run rag_haystack --index-size 1000000"
 _MAX_FILES_NAMED = 5

@@ -12,11 +12,11 @@ import agentsched as ags
 from agentsched.authoring import Workload
 
 from ..tool_loop import Action, Scripted, ToolLoop, mode_notes
-from .jobs import UNITTEST, ShellJob, job_for
+from .repo_tools import bash, review
 from .scratch import Scratch, remove_abandoned
 from .shell import Shell, find_bwrap
+from .shell_jobs import UNITTEST, ShellJob, job_for
 from .tasks import shipped_tasks
-from .tools import bash, review
 
 _SYSTEM = (
     "You are a programmer with a bash tool. Each command starts in the project's folder, in a new shell, "

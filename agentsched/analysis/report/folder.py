@@ -8,7 +8,7 @@ from typing import Any
 from agentsched.analysis.report.recording import Recording
 from agentsched.config.validation import LARGEST
 from agentsched.core.errors import InputError, unknown
-from agentsched.formats.stored import Stored, locate, read_folder
+from agentsched.formats.stored import StoredResult, locate, read_folder
 from agentsched.formats.summary_shape import checked_run, is_figure
 from agentsched.metrics.summary import Tally
 
@@ -53,7 +53,7 @@ def read(path: Path, policies: Sequence[str] | None, *, keep: int, text: bool) -
     return ReportedFolder(path, stored.environment, cores, cases)
 
 
-def _case(stored: Stored, name: str, cores: float | None, recording: Recording) -> ReportedRun:
+def _case(stored: StoredResult, name: str, cores: float | None, recording: Recording) -> ReportedRun:
     tally, warnings = Tally(), []
     if name in stored.policies:
         for record in stored.each_request(name):

@@ -11,7 +11,7 @@ from agentsched.core.errors import InputError
 from agentsched.core.events import Cost, Observer, Occupancy
 from agentsched.core.work import Call, Request, Status
 from agentsched.features.power.governors import Activity, Governor, SlackGovernor, name_of
-from agentsched.features.power.power_model import Stay
+from agentsched.features.power.power_model import TimeAtClock
 
 
 class ClockControl(Protocol):
@@ -43,11 +43,11 @@ class Dvfs(Observer):
         self, governor: Governor, control: ClockControl, first_id: int = 0, first_s: float = 0.0
     ) -> None:
         self.clock = 1.0
-        self.stays: dict[float, Stay] = {}
+        self.stays: dict[float, TimeAtClock] = {}
         self._governor: Governor | None = governor
         self._name = name_of(governor)
         self._slack = governor if isinstance(governor, SlackGovernor) else None
-        self._since_last: dict[float, Stay] = {}
+        self._since_last: dict[float, TimeAtClock] = {}
         """The time since the machine emptied, which is part of the run only if another request comes."""
         self._empty, self._begun = True, False
         self._control = control
@@ -176,7 +176,7 @@ class Dvfs(Observer):
         busy_s = self._cpu_s if busy_s is None else busy_s
         elapsed_s = now_s - self._booked_s
         if self._first is None and elapsed_s >= 0:
-            stay = Stay(elapsed_s, busy_s - self._booked_busy_s, elapsed_s * self._llm_ran)
+            stay = TimeAtClock(elapsed_s, busy_s - self._booked_busy_s, elapsed_s * self._llm_ran)
             _add(self._since_last if self._empty else self.stays, self.clock, stay)
         self._booked_s, self._booked_busy_s = now_s, busy_s
 
@@ -190,6 +190,6 @@ def _at_full_clock(now_s: float, call: Call, cost: Cost, lost_s: float) -> Cost:
     return cost._replace(cpu_s=cost.cpu_s - excess_s, worked_s=max(worked_s, 1e-6 + (cost.runqueue_s or 0.0)))
 
 
-def _add(stays: dict[float, Stay], clock: float, stay: Stay) -> None:
-    wall_s, busy_s, llm_s = stays.get(clock, Stay())
-    stays[clock] = Stay(wall_s + stay.wall_s, busy_s + stay.busy_s, llm_s + stay.llm_s)
+def _add(stays: dict[float, TimeAtClock], clock: float, stay: TimeAtClock) -> None:
+    wall_s, busy_s, llm_s = stays.get(clock, TimeAtClock())
+    stays[clock] = TimeAtClock(wall_s + stay.wall_s, busy_s + stay.busy_s, llm_s + stay.llm_s)

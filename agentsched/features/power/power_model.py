@@ -11,7 +11,7 @@ from agentsched.core.errors import InputError, check_amount, unknown
 _MOST_W = 1e6
 
 
-class Stay(NamedTuple):
+class TimeAtClock(NamedTuple):
     """The time at one clock: in all, summed over the cores that ran calls, and with an LLM call running."""
 
     wall_s: float = 0.0
@@ -66,7 +66,9 @@ class PowerModel:
         stalled = self.memory_stall * min(1.0, saturation)
         return 1 / (stalled + (1 - stalled) / clock)
 
-    def cpu(self, cores: float, spent: Stay, stays: Mapping[float, Stay], background: float = 0.0) -> Energy:
+    def cpu(
+        self, cores: float, spent: TimeAtClock, stays: Mapping[float, TimeAtClock], background: float = 0.0
+    ) -> Energy:
         """`spent` has the run's seconds, its calls' core-seconds, and those of an LLM server's own cores.
 
         `stays` says how each of the three was spread over the clocks. Empty, it means the full clock.

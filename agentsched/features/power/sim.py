@@ -62,7 +62,7 @@ def figures(
     system, model, wall_s = scenario.system, scenario.power, summary["makespan_s"] or 0.0
     gpu_s = power_model.worked_s(summary, "gpu")
     held_s = server.held_cores * gpu_s if server else 0.0
-    spent = power_model.Stay(wall_s, cores * power_model.worked_s(summary, "cpu"), held_s)
+    spent = power_model.TimeAtClock(wall_s, cores * power_model.worked_s(summary, "cpu"), held_s)
     cpu = model.cpu(cores, spent, dvfs.stays if dvfs else {}, nodes * system.background_cores)
     gpu = model.gpu(server.replicas * server.profile.gpus, wall_s, gpu_s) if server else None
     return power_model.figures(summary, cpu, gpu) | {"dvfs": dvfs.figures() if dvfs else None}

@@ -54,7 +54,7 @@ class PrefillLimits:
         return Call(id, request, "tool", CPU_PREFILL, self.threads, prefill=True, needs={CPU_PREFILL: 1})
 
 
-class Outlook(NamedTuple):
+class PrefillEstimate(NamedTuple):
     """What the engine expects of one prompt.
 
     It would spend `prefill_s` on it, while `replicas` prompts are worked on at once. Handed a cache instead,
@@ -72,13 +72,13 @@ class Outlook(NamedTuple):
     resident: bool = False
 
 
-class Answering(Protocol):
+class FirstTokenSource(Protocol):
     @property
     def first_token_s(self) -> float | None: ...
 
 
 class _Sent(NamedTuple):
-    answering: Answering
+    answering: FirstTokenSource
     reaches_s: float
     work_s: float
 
@@ -100,8 +100,8 @@ class Router:
         self,
         now_s: float,
         key: Hashable,
-        answering: Answering,
-        outlook: Outlook,
+        answering: FirstTokenSource,
+        outlook: PrefillEstimate,
         cpu_s: float,
         idle_cores: int,
     ) -> bool:
@@ -141,7 +141,7 @@ class Router:
         marked = f'; their requests are marked "{CPU_PREFILL}"' if self._taken else ""
         return f"The CPU was sent {self._taken:,} of {self._calls:,} prefills{marked}."
 
-    def _pays(self, now_s: float, outlook: Outlook, cpu_s: float, idle_cores: int) -> bool:
+    def _pays(self, now_s: float, outlook: PrefillEstimate, cpu_s: float, idle_cores: int) -> bool:
         queue_s = self.queue_s(now_s + outlook.delay_s)
         by_engine_s, by_cpu_s = queue_s + outlook.prefill_s, cpu_s + outlook.handover_s
         if self._open_above_s is not None and queue_s <= self._open_above_s:

@@ -17,7 +17,7 @@ from agentsched.gpu.size import GFLOPS, TRANSFER_GBS
 from agentsched.metrics.pace import Pace
 from agentsched.scenario.demand import LlmDemand, ToolDemand
 from agentsched.sim.driver import Simulation
-from agentsched.sim.progress import Work
+from agentsched.sim.sim_request import Work
 
 NO_HOST = "No node hosts an LLM server, so prefill has no effect: every prompt is prefilled on the GPU."
 

@@ -16,9 +16,9 @@ from agentsched.features.speculation.patterns import (
     Context,
     Derived,
     Form,
+    ObservedCall,
     Patterns,
     Shape,
-    Sighting,
     Slot,
     Source,
 )
@@ -66,7 +66,7 @@ class _Moment:
     def __init__(self, contexts: Sequence[Context], known: Mapping[tuple[Any, ...], _Known]) -> None:
         self.contexts = contexts
         self.known = known
-        self.sightings: dict[Form, Sighting] = {}
+        self.sightings: dict[Form, ObservedCall] = {}
         self.calls: Counter[str] = Counter()
         self.turns = 0
         self.written = False
@@ -75,7 +75,9 @@ class _Moment:
         slots: list[list[Source]] = []
         both = tuple(self._taken_apart(part, slots, 0) for part in (args, dict(kwargs)))
         if len(slots) <= MOST_SLOTS and all(map(is_small, (tool, *kwargs))):
-            self.sightings[Form(tool, self.calls[tool], Shape("tuple", both))] = Sighting(slots, self.turns)
+            self.sightings[Form(tool, self.calls[tool], Shape("tuple", both))] = ObservedCall(
+                slots, self.turns
+            )
 
     def choices(self, slot: Slot) -> list[tuple[Any, float]]:
         found = []

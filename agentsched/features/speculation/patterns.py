@@ -70,7 +70,7 @@ class Form(NamedTuple):
     shape: Shape
 
 
-class Sighting(NamedTuple):
+class ObservedCall(NamedTuple):
     """A call that came `turns` further LLM calls after a context, and all that explains each of its slots."""
 
     sources: Sequence[Sequence[Source]]
@@ -107,7 +107,7 @@ class Follower:
 
 
 @dataclass
-class Future:
+class ContextStats:
     """What came after one context, which was seen `weight` times."""
 
     weight: float = 0.0
@@ -122,10 +122,10 @@ class Future:
 class Patterns:
     """`futures` ends with the context that was seen last."""
 
-    futures: dict[Context, Future] = field(default_factory=dict)
+    futures: dict[Context, ContextStats] = field(default_factory=dict)
 
-    def learn(self, context: Context, sightings: Mapping[Form, Sighting]) -> None:
-        self.futures[context] = future = self.futures.pop(context, None) or Future()
+    def learn(self, context: Context, sightings: Mapping[Form, ObservedCall]) -> None:
+        self.futures[context] = future = self.futures.pop(context, None) or ContextStats()
         if len(self.futures) > MOST_CONTEXTS:
             del self.futures[next(iter(self.futures))]
         future.weight = _KEEP * future.weight + 1

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from agentsched.host.processes import warden
+from agentsched.host.processes import process_marks
 
 
 def family(process: psutil.Process) -> list[psutil.Process]:
@@ -59,10 +59,10 @@ def await_exit(pid: int, created_s: float, patience_s: float = 1.0) -> None:
         time.sleep(0.005)
 
 
-def finish_off(processes: Iterable[psutil.Process], mark: int) -> None:
+def kill_with_marked(processes: Iterable[psutil.Process], mark: int) -> None:
     """Kill these processes and all others that have the worker's mark, and wait until they have stopped."""
     kill_all(processes)
-    warden.sweep({mark})
+    process_marks.kill_marked({mark})
 
 
 def kill_all(processes: Iterable[psutil.Process], patience_s: float = 10.0) -> None:

@@ -17,7 +17,7 @@ from typing import Annotated, ClassVar
 from agentsched.core.declarations import Option
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import N_MAX, Rules, Setting
-from agentsched.policies.auto.core_limits import spare_threads
+from agentsched.policies.auto.core_limits import overtaking_threads
 from agentsched.policies.auto.forecast import WorkForecast
 from agentsched.policies.auto.intake import Intake
 from agentsched.policies.auto.stages import Stages
@@ -51,9 +51,11 @@ class Auto:
         on = set(MECHANISMS).difference(self.without)
         intake = Intake(setting, by_class="order" in on)
         stages = Stages(setting, on, self._forecast(), intake)
-        spare = spare_threads(setting.cores) if "overtaking" in on else 0
+        extra_threads = overtaking_threads(setting.cores) if "overtaking" in on else 0
         limits = {"without": list(self.without)} if self.without else {}
-        return Rules(intake, stages, N_MAX, setting.cores + spare, limits, learner=stages, sticky="kv" in on)
+        return Rules(
+            intake, stages, N_MAX, setting.cores + extra_threads, limits, learner=stages, sticky="kv" in on
+        )
 
     def _forecast(self) -> WorkForecast:
         return WorkForecast()

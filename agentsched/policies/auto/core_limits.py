@@ -19,7 +19,7 @@ _IDLE_BELOW = 0.5
 _WAITS_BELOW = 0.25
 
 
-def spare_threads(cores: int) -> int:
+def overtaking_threads(cores: int) -> int:
     """How many threads of short calls may run on top of full cores."""
     return max(1, cores // 4)
 
@@ -42,7 +42,7 @@ class CoreLimits:
         self._looked_s = -math.inf
 
     def resize(self, cores: int) -> None:
-        self._spare = spare_threads(cores) if self._overtaking else 0
+        self._extra_threads = overtaking_threads(cores) if self._overtaking else 0
 
     def obstacle(self, call: Call) -> Obstacle | None:
         tool = self.tools[call.name]
@@ -64,9 +64,9 @@ class CoreLimits:
         So may the `last` few calls of a long batch, which would otherwise run while other cores idle.
         """
         tool = self.tools[call.name]
-        if tool.parked or self._spare_taken(tool) + call.threads > self._spare:
+        if tool.parked or self._extra_threads_used(tool) + call.threads > self._extra_threads:
             return False
-        if last is not None and last <= self._spare and tool.cpu_s.count >= 1.5 * self.usage.cores:
+        if last is not None and last <= self._extra_threads and tool.cpu_s.count >= 1.5 * self.usage.cores:
             return True
         calls = (
             min(call.most_together, len(tool.batchable[call.batch_key]))
@@ -131,7 +131,7 @@ class CoreLimits:
         calls = int(root * root) + 1 if share < 1 else max(1, cores // tool.width)
         return min(calls, tool.knee.limit or calls) if self._learned else calls
 
-    def _spare_taken(self, tool: ToolStats) -> int:
+    def _extra_threads_used(self, tool: ToolStats) -> int:
         """An overtaking call that mostly waits may run for long, and must not block one that computes."""
         waits = self._share(tool) < _WAITS_BELOW
         return sum(

@@ -11,7 +11,7 @@ from agentsched.host.load import CoreWatch
 from agentsched.host.tenancy import Tenancy
 from agentsched.runtime.nodes.manifest import declared_files
 from agentsched.runtime.ray import daemons
-from agentsched.runtime.ray.actors import Actor, Surroundings
+from agentsched.runtime.ray.actors import Actor, ProcessEnvironment
 from agentsched.runtime.tools import Tool
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Node(ABC):
     def actor(self, process_class: type, **options: object) -> Actor: ...
 
     @abstractmethod
-    async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
+    async def prepare(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
         """Make it ready for a worker of these tools."""
 
     @abstractmethod
@@ -75,10 +75,10 @@ class LocalNode(Node):
 
     name, home = HOME, True
 
-    def __init__(self, cores: int, surroundings: Surroundings) -> None:
+    def __init__(self, cores: int, process_env: ProcessEnvironment) -> None:
         self.cores = self.capacity = cores
-        self.cpus = surroundings.cpus or allowed_cpus()
-        self.surroundings = surroundings
+        self.cpus = process_env.cpus or allowed_cpus()
+        self.process_env = process_env
         self._watch: CoreWatch | None = None
         self._tenancy: Tenancy | None = None
 
@@ -88,11 +88,11 @@ class LocalNode(Node):
     def actor(self, process_class: type, **options: object) -> Actor:
         return Actor(process_class, None, **options)
 
-    async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
+    async def prepare(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
         daemons.check()
         for tool in tools:
             declared_files(tool)  # So that what would fail on a cluster fails here too.
-        return self.surroundings
+        return self.process_env
 
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)

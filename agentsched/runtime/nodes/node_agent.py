@@ -13,7 +13,7 @@ import psutil
 
 from agentsched.host import cores, memory
 from agentsched.host.load import CoreWatch
-from agentsched.host.processes import oversight, trees
+from agentsched.host.processes import process_monitor, trees
 from agentsched.host.tenancy import Tenancy
 from agentsched.runtime.nodes.manifest import FileEntry
 from agentsched.runtime.nodes.mirror import Mirror, matches
@@ -22,7 +22,7 @@ CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Facts:
+class NodeInfo:
     version: str
     cpus: Sequence[int]
     cores: int
@@ -37,13 +37,13 @@ class NodeAgent:
         self._writing = threading.Lock()
         self._transfer: float = 0
         self._tenancy: Tenancy | None = None
-        self._workers: dict[int, oversight.WatchedProcess] = {}
+        self._workers: dict[int, process_monitor.WatchedProcess] = {}
         self._stack = ExitStack()
-        self._marks = oversight.fresh_marks()
-        self._stack.enter_context(oversight.guarded(in_actor=self._marks))
+        self._marks = process_monitor.fresh_marks()
+        self._stack.enter_context(process_monitor.guarded(in_actor=self._marks))
 
-    def facts(self) -> Facts:
-        return Facts(
+    def facts(self) -> NodeInfo:
+        return NodeInfo(
             importlib.metadata.version("agentsched"),
             cores.allowed_cpus(),
             cores.usable_cores(),
@@ -96,17 +96,17 @@ class NodeAgent:
         self._tenancy = self._tenancy or self._stack.enter_context(closing(Tenancy(cpus, capacity)))
         return self._tenancy.share(demand), self._tenancy.tenants, self._tenancy.borrowed
 
-    def watch(self, worker: oversight.WatchedProcess) -> None:
+    def watch(self, worker: process_monitor.WatchedProcess) -> None:
         self._workers[worker.mark] = worker
-        oversight.watch.add(worker)
+        process_monitor.watch.add(worker)
 
     def end(self, pid: int, created_s: float, mark: int, idle: bool) -> int | None:
         """Returns by how much the worker had grown, if it was killed for that."""
         if worker := self._workers.pop(mark, None):
-            oversight.watch.discard(worker)
+            process_monitor.watch.discard(worker)
         if idle:
             trees.await_exit(pid, created_s)
-        trees.finish_off(trees.kill_group(pid, created_s), mark)
+        trees.kill_with_marked(trees.kill_group(pid, created_s), mark)
         return worker.outgrew_bytes if worker else None
 
     def close(self) -> str | None:

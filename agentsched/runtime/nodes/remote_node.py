@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from agentsched.core.errors import InputError
-from agentsched.host.processes.oversight import WatchedProcess
+from agentsched.host.processes.process_monitor import WatchedProcess
 from agentsched.runtime.nodes import mirror
 from agentsched.runtime.nodes.manifest import FileEntry, manifest
 from agentsched.runtime.nodes.node import Node, NodeLost, T
-from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, Facts, NodeAgent
-from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorHandle, Surroundings
+from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, NodeAgent, NodeInfo
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorHandle, ProcessEnvironment
 from agentsched.runtime.tools import Tool
 
 _START_S = 120.0
@@ -33,7 +33,7 @@ class RemoteNode(Node):
         self._sending = asyncio.Lock()
         self._transfers = itertools.count()
         self._preparing = 0
-        self._prepared: dict[frozenset[Tool[..., Any]], Surroundings] = {}
+        self._prepared: dict[frozenset[Tool[..., Any]], ProcessEnvironment] = {}
         self.dead_marks: Collection[int] = ()
         """Those of its workers that had died by the last beat."""
         self._busy: tuple[float, float | None] = 0.0, None
@@ -47,7 +47,7 @@ class RemoteNode(Node):
         """Its budget is the least of what Ray was told, what it can use, and `most`, less `reserved`."""
         try:
             async with asyncio.timeout(_START_S):
-                self._facts: Facts = await self._agent.ask("facts")
+                self._facts: NodeInfo = await self._agent.ask("facts")
         except TimeoutError:
             raise InputError(f"it started no process within {_START_S:g} s") from None
         except ActorFailed as error:
@@ -121,7 +121,7 @@ class RemoteNode(Node):
     def actor(self, process_class: type, **options: object) -> Actor:
         return _RemoteActor(self, process_class, **options)
 
-    async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
+    async def prepare(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
         """Workers that start together share one look at the files, which may be many."""
         self._preparing += 1
         try:
@@ -134,7 +134,7 @@ class RemoteNode(Node):
             if not self._preparing:
                 self._prepared.clear()
 
-    async def _send(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
+    async def _send(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
         transfer = next(self._transfers)
         try:
             needed = await asyncio.to_thread(manifest, tools)
@@ -148,7 +148,7 @@ class RemoteNode(Node):
             raise InputError(f"cannot copy a tool's files to the node {self}: {error}") from None
         under = root or ""
         import_path = [under + folder for folder in needed.import_path]
-        return Surroundings(
+        return ProcessEnvironment(
             {mirror.VARIABLE: root}, import_path, self.cpus if self._pinned else None, under + needed.cwd
         )
 

@@ -21,7 +21,7 @@ from agentsched.runtime.tools import Tool
 
 _MEMORY_SHARE = 0.6
 """The share of the available memory that idle workers may take. The rest is for their calls."""
-_SPARE_POOLS = 4
+_UNUSED_POOLS_KEPT = 4
 _UNMEASURED_BYTES = 200 << 20
 NO_NODE_S = 60.0
 """How long calls wait for a node when none is left that could run them."""
@@ -166,7 +166,7 @@ class Pools:
     def _close_unused(self) -> None:
         """An agent that makes a new set-up for each request must not leave a worker behind each time."""
         unused = [key for key, pool in self._pools.items() if not (pool.in_use or pool in self._warmed)]
-        for key in unused[:-_SPARE_POOLS]:
+        for key in unused[:-_UNUSED_POOLS_KEPT]:
             self._closing.start(self._pools.pop(key).close())
 
     def _fits(self, pool: Pool, node: Node) -> bool:

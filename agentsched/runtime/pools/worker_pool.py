@@ -20,7 +20,7 @@ from agentsched.core.policy import N_MAX
 from agentsched.runtime.background import Background
 from agentsched.runtime.nodes.node import Node
 from agentsched.runtime.pools.worker import KEPT_TOOLS, Worker
-from agentsched.runtime.ray.actors import Actor, ActorFailed, Surroundings
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ProcessEnvironment
 from agentsched.runtime.tools import Tool, importable
 
 _SETUP_TIMEOUT_S = 600.0
@@ -214,14 +214,14 @@ class Pool:
     async def _spawn(self, node: Node, replaced: tuple[Actor, asyncio.Task[None]] | None) -> None:
         tools = {self.tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
         codes = dict(map(self.code, tools))
-        surroundings = await node.prepare(tools)
+        process_env = await node.prepare(tools)
         if replaced is None:
             actor = node.actor(Worker, max_concurrency=self.slots_each, max_restarts=-1)
         else:
             actor, killing = replaced
             await asyncio.shield(killing)
         try:
-            await self._load(actor, surroundings, codes)
+            await self._load(actor, process_env, codes)
         except BaseException as error:
             self._kills.start(actor.kill())
             if isinstance(error, InputError):  # The tool is not to blame if the worker died with its node.
@@ -229,11 +229,11 @@ class Pool:
             raise
         self.workers.append(PoolWorker(node, actor, known=set(codes)))
 
-    async def _load(self, actor: Actor, surroundings: Surroundings, codes: Mapping[int, bytes]) -> None:
+    async def _load(self, actor: Actor, process_env: ProcessEnvironment, codes: Mapping[int, bytes]) -> None:
         failure = f"a worker for {self.tool.name} could not start"
         try:
             async with asyncio.timeout(_SETUP_TIMEOUT_S):
-                await actor.settle(surroundings, self.tool.threads)
+                await actor.settle(process_env, self.tool.threads)
                 if (report := await actor.ask("load", codes, self.threaded)) is None:
                     self.worker_bytes = await actor.loaded()
         except TimeoutError:

@@ -13,7 +13,7 @@ import psutil
 
 from agentsched.core.errors import describe
 from agentsched.host import cores
-from agentsched.host.processes import oversight, trees, warden
+from agentsched.host.processes import process_marks, process_monitor, trees
 from agentsched.runtime.ray import state
 
 _RESTART_POLL_S = 0.05
@@ -28,7 +28,7 @@ _THREAD_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessEnvironment:
     """What a new process takes over from the driver. `cpus` is its affinity, if that is restricted."""
 
     environment: Mapping[str, str | None]
@@ -43,27 +43,27 @@ class ActorProcess:
     present = False
     """Whether this process is one of them."""
 
-    def settle(self, surroundings: Surroundings, threads: int, mark: int) -> tuple[int, float, str]:
+    def settle(self, process_env: ProcessEnvironment, threads: int, mark: int) -> tuple[int, float, str]:
         """Returns the process id, its start time, and the Ray node."""
         import threadpoolctl
 
         ActorProcess.present = True
-        warden.wear(mark)
+        process_marks.set_mark(mark)
         # With a group of its own, the children that it leaves can be found after it has died.
         with suppress(OSError):
             os.setpgid(0, 0)
-        trees.set_environment({**surroundings.environment, **dict.fromkeys(_THREAD_VARIABLES, str(threads))})
+        trees.set_environment({**process_env.environment, **dict.fromkeys(_THREAD_VARIABLES, str(threads))})
         threadpoolctl.threadpool_limits(threads)  # For the libraries that Ray has loaded already.
         with suppress(OSError):
-            os.chdir(surroundings.cwd)
-        sys.path[:] = dict.fromkeys([*surroundings.import_path, *sys.path])
-        if surroundings.cpus is not None:
-            cores.pin(surroundings.cpus)
+            os.chdir(process_env.cwd)
+        sys.path[:] = dict.fromkeys([*process_env.import_path, *sys.path])
+        if process_env.cpus is not None:
+            cores.pin(process_env.cpus)
         return os.getpid(), psutil.Process().create_time(), state.this_node_id()
 
     def private_bytes(self) -> int:
         """The memory that one more such process would take."""
-        return oversight.private_bytes(os.getpid())
+        return process_monitor.private_bytes(os.getpid())
 
 
 class ActorFailed(Exception):
@@ -139,21 +139,21 @@ class Actor(ActorHandle):
         self.mark = self._new_mark()
         self.outgrew_bytes: int | None = None
         """Once it is dead: by how much it had grown, if that is why it was killed."""
-        self._watched: oversight.WatchedProcess | None = None
+        self._watched: process_monitor.WatchedProcess | None = None
 
-    async def settle(self, surroundings: Surroundings, threads: int) -> None:
+    async def settle(self, process_env: ProcessEnvironment, threads: int) -> None:
         """Set up its process: the first, or after `kill(restart=True)` the one that Ray starts next."""
         restarted = self.identity is not None
         self.mark, self.identity, self.process, self._watched = self._new_mark(), None, None, None
         self.outgrew_bytes = None
         pid, created_s, node = await self.ask(
-            "settle", surroundings, threads, self.mark, wait_for_restart=restarted
+            "settle", process_env, threads, self.mark, wait_for_restart=restarted
         )
         self.node, self.identity = node[:8], (pid, created_s)
         self.process = self._find()
         if self.process is not None:
-            self._watched = oversight.WatchedProcess(pid, self.mark)
-            oversight.watch.add(self._watched)
+            self._watched = process_monitor.WatchedProcess(pid, self.mark)
+            process_monitor.watch.add(self._watched)
 
     @property
     def vanished(self) -> bool:
@@ -185,18 +185,18 @@ class Actor(ActorHandle):
         holds for an actor, about 10 KB, so a service that made a new one for each crash would grow.
         """
         if self._watched is not None:
-            oversight.watch.discard(self._watched)
+            process_monitor.watch.discard(self._watched)
             self.outgrew_bytes = self._watched.outgrew_bytes
         if idle and self.process and self.identity:
             self.end()
             await asyncio.to_thread(trees.await_exit, *self.identity)
-        doomed = trees.kill_group(*self.identity) if self.process and self.identity else []
+        processes = trees.kill_group(*self.identity) if self.process and self.identity else []
         if not restart:
             self.end()
-        await asyncio.to_thread(trees.finish_off, doomed, self.mark)
+        await asyncio.to_thread(trees.kill_with_marked, processes, self.mark)
 
     def _new_mark(self) -> int:
-        return oversight.new_mark()
+        return process_monitor.new_mark()
 
     def _find(self) -> psutil.Process | None:
         """In another container, the same number names some other process, or none."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 
 from agentsched.core.errors import InputError
-from agentsched.host.processes import oversight, trees, warden
+from agentsched.host.processes import process_marks, process_monitor, trees
 
 _VITAL = ("raylet", "gcs_server")
 _LOOK_S = 1.0
@@ -20,13 +20,13 @@ vital: dict[str, psutil.Process] = {}
 @contextmanager
 def collecting(home: str, found: set[psutil.Process]) -> Iterator[None]:
     """Add to `found` the children that start in the block and name this folder, as they start."""
-    mark, me, ended = oversight.new_mark(), psutil.Process(), threading.Event()
+    mark, me, ended = process_monitor.new_mark(), psutil.Process(), threading.Event()
     before = set(me.children())
 
     def look() -> None:
         found.update(child for child in set(me.children()) - before if trees.mentions(child, home))
         for member in (member for child in found for member in trees.family(child)):
-            warden.wear(mark, member.pid)
+            process_marks.set_mark(mark, member.pid)
 
     def keep_looking() -> None:
         while not ended.wait(0.1):

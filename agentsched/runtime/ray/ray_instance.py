@@ -25,7 +25,7 @@ import psutil
 
 from agentsched.core.errors import InputError
 from agentsched.host import memory
-from agentsched.host.processes import oversight, trees
+from agentsched.host.processes import process_monitor, trees
 from agentsched.runtime.interruption import uninterrupted
 from agentsched.runtime.ray import daemons, upkeep
 from agentsched.runtime.ray.address import ray_is_up, split_address
@@ -84,7 +84,7 @@ class _Shared:
         if self._users == 1 or not ray_is_up():
             self._cluster = self._stack.enter_context(_start() if address is None else join(address))
             if address is not None:  # For the processes that run beside the driver, such as the engine.
-                self._stack.enter_context(oversight.guarded())
+                self._stack.enter_context(process_monitor.guarded())
         elif address is not None:
             _check_same(address)
         return self._cluster
@@ -177,15 +177,15 @@ def _ends(address: str) -> set[object]:
 @contextmanager
 def _start() -> Iterator[RayInstance]:
     if ray_is_up():
-        with oversight.guarded():
+        with process_monitor.guarded():
             yield RayInstance({})
         return
     with ExitStack() as stack:
         home = _new_home()
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         stack.enter_context(upkeep.tidy(home / "session_latest/logs"))
-        stack.enter_context(oversight.guarded(str(home)))
-        # Ray's monitor would kill the newest calls for another's appetite. `oversight` does that job.
+        stack.enter_context(process_monitor.guarded(str(home)))
+        # Ray's monitor would kill the newest calls when another call grows. `process_monitor` replaces it.
         private = private_environment(home) | upkeep.settings() | {"RAY_memory_monitor_refresh_ms": "0"}
         cluster = RayInstance({"HOME": os.environ.get("HOME")}, private=True)
         # An inherited token would be shared with whatever else knows it; ours is in `home`.

@@ -45,7 +45,7 @@ class _Plain:
         self._turn = asyncio.Semaphore(machine.cores)
 
     async def warm(self, actor: Actor) -> None:
-        await actor.settle(self._machine.local.surroundings, 1)
+        await actor.settle(self._machine.local.process_env, 1)
         await actor.ask("load", list(self._numbers))
 
     async def call_tool(self, tool: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.workloads import chemcrow
-from agentsched.workloads.chemcrow import tools
+from agentsched.workloads.chemcrow import molecule_tools
 from agentsched.workloads.chemcrow.molecules import HEAVY, MEDIUM
 
 
@@ -15,12 +15,15 @@ def test_an_invalid_smiles_fails_alone_and_the_others_get_real_results(cluster):
 
     [failed] = [request for request in result.requests if request.error]
     assert "invalid SMILES 'C1CC': unclosed ring" in failed.error
-    lab = tools.Lab()
+    lab = molecule_tools.Lab()
     for smiles, output in zip(inputs[::2], result.outputs[::2], strict=True):
         assert output["scripted"] and output["answer"]
         assert {call["tool"]: call["result"] for call in output["calls"]} == {
-            "conformers": tools.conformers.function(lab, smiles, 2),
-            **{tool.name: tool.function(lab, smiles) for tool in (tools.descriptors, tools.similarity)},
+            "conformers": molecule_tools.conformers.function(lab, smiles, 2),
+            **{
+                tool.name: tool.function(lab, smiles)
+                for tool in (molecule_tools.descriptors, molecule_tools.similarity)
+            },
         }
 
 
@@ -50,7 +53,9 @@ def test_the_sets_are_the_inputs_and_the_tools_share_a_pool():
     assert chemcrow.load(molecules="medium").inputs == list(MEDIUM.values())
     workload = chemcrow.load()
     assert workload.inputs == list(HEAVY.values())
-    assert {(tool.setup, tool.threads, tool.idempotent) for tool in workload.tools} == {(tools.Lab, 1, True)}
+    assert {(tool.setup, tool.threads, tool.idempotent) for tool in workload.tools} == {
+        (molecule_tools.Lab, 1, True)
+    }
 
 
 def test_without_rdkit_it_says_how_to_install_it(monkeypatch):

@@ -23,7 +23,7 @@ from agentsched.workloads.rag_haystack.questions import QUESTIONS
 
 SEARCH = """
 import json, sys
-from agentsched.workloads.rag_haystack.search import Searcher
+from agentsched.workloads.rag_haystack.index_search import Searcher
 path, passages, vectors = json.load(sys.stdin)
 searcher = Searcher(path, passages)
 assert not {"torch", "transformers", "haystack"} & set(sys.modules)
@@ -144,7 +144,7 @@ def test_the_batch_form_of_search_gives_the_same_bits_even_among_duplicates(tmp_
     flat_file.write(tmp_path / "2", vectors[:2], rows=300)
     script = """
 import json, sys
-from agentsched.workloads.rag_haystack.search import Searcher, search_many
+from agentsched.workloads.rag_haystack.index_search import Searcher, search_many
 queries, pairs = json.load(sys.stdin), []
 for passages in (9000, 2):
     searcher = Searcher(f"{sys.argv[1]}/{passages}", passages)

@@ -6,11 +6,11 @@ import tempfile
 import pytest
 
 import agentsched as ags
-from agentsched.workloads.swe_agent.jobs import UNITTEST
+from agentsched.workloads.swe_agent.repo_tools import review
 from agentsched.workloads.swe_agent.scratch import Scratch, remove_abandoned
 from agentsched.workloads.swe_agent.shell import Shell
+from agentsched.workloads.swe_agent.shell_jobs import UNITTEST
 from agentsched.workloads.swe_agent.tasks import shipped_tasks
-from agentsched.workloads.swe_agent.tools import review
 
 
 def test_a_copy_leaves_out_secrets_and_ways_back_to_the_user_s_files(scratch, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
-from agentsched.workloads.swe_agent.jobs import UNITTEST, script_for
 from agentsched.workloads.swe_agent.shell import Shell
+from agentsched.workloads.swe_agent.shell_jobs import UNITTEST, script_for
 from agentsched.workloads.swe_agent.tasks import shipped_tasks
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import agentsched as ags
 from agentsched.workloads.swe_agent import load, workload
-from agentsched.workloads.swe_agent.jobs import job_for
+from agentsched.workloads.swe_agent.shell_jobs import job_for
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from agentsched.metrics.pace import Pace
 
 
 @dataclass(frozen=True)
-class Briefing:
+class AdviceUpdate:
     """Times are the driver's, since the engine may be on another machine. `programs` are of new sequences."""
 
     now_s: float
@@ -43,10 +43,10 @@ class Adviser:
     def settings(self) -> dict[str, Any]:
         return {"kv": self._rule, "kv_core_wait": self._core_wait}
 
-    def briefing(self, now_s: float, added: Mapping[int, CallMeter]) -> Briefing:
+    def briefing(self, now_s: float, added: Mapping[int, CallMeter]) -> AdviceUpdate:
         self._sent_s |= dict.fromkeys(added, now_s)
         programs = {id: meter.kv_history.id for id, meter in added.items() if meter.kv_history is not None}
-        briefing = Briefing(now_s, self._new_run, self._advice, programs)
+        briefing = AdviceUpdate(now_s, self._new_run, self._advice, programs)
         self._new_run, self._advice = False, []
         return briefing
 

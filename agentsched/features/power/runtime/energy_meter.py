@@ -4,7 +4,7 @@ import threading
 import time
 
 from agentsched.features.power.power_model import Energy
-from agentsched.host.energy_counters import Counter, Unavailable
+from agentsched.host.energy_counters import CounterUnavailable, EnergyCounter
 
 IDLE_S = 1.0
 """For how long idle power is measured."""
@@ -15,7 +15,7 @@ _POLL_S = 5.0
 class EnergyMeter:
     """Call `measure_idle` while nothing runs, then `start`. A counter that fails leaves a `fault`."""
 
-    def __init__(self, counter: Counter) -> None:
+    def __init__(self, counter: EnergyCounter) -> None:
         self.names = counter.names
         self.idle_w = 0.0
         self.fault: str | None = None
@@ -67,6 +67,6 @@ class EnergyMeter:
         with self._lock:
             try:
                 joules = self._counter.joules()
-            except Unavailable as error:
+            except CounterUnavailable as error:
                 self.fault, joules = self.fault or str(error), 0.0
             return time.monotonic(), joules

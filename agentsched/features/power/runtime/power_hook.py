@@ -113,13 +113,13 @@ class PowerHook(RunHook):
 
     async def start(self) -> None:
         """With an energy counter it takes a second, to measure the idle power."""
-        sources: dict[str, Callable[[], energy_counters.Counter]] = {}
+        sources: dict[str, Callable[[], energy_counters.EnergyCounter]] = {}
         if not self._machine.nodes.is_cluster:  # This machine's counter does not see a cluster's tools.
             sources["cpu"] = lambda: energy_counters.Rapl(host_root())
         if self._gpu_may_be_here():
             sources["gpu"] = energy_counters.Nvml
         for device, source in sources.items():
-            with suppress(energy_counters.Unavailable):
+            with suppress(energy_counters.CounterUnavailable):
                 self._meters[device] = EnergyMeter(source())
         await asyncio.gather(*(asyncio.to_thread(meter.measure_idle) for meter in self._meters.values()))
         for meter in self._meters.values():
@@ -146,7 +146,7 @@ class PowerHook(RunHook):
                 notes.append(f"{device.upper()} energy was not measured: {meter.fault}.")
         if "cpu" not in used:
             stays = self._dvfs.stays if self._dvfs and self.applied else {}
-            spent = power_model.Stay(wall_s, cores * power_model.worked_s(summary, "cpu"))
+            spent = power_model.TimeAtClock(wall_s, cores * power_model.worked_s(summary, "cpu"))
             used["cpu"] = self._model.cpu(cores, spent, stays)
         if "gpu" not in used and summary["utilization"]["gpu"] is not None:
             used["gpu"] = self._model.gpu(

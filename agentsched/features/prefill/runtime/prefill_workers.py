@@ -14,7 +14,7 @@ from agentsched.llm.handover import Decoder, Recipe
 from agentsched.llm.messages import Prompt
 from agentsched.metrics.pace import Pace
 from agentsched.runtime.ray import state
-from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorProcess, Surroundings
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorProcess, ProcessEnvironment
 
 _MEMORY_SHARE = 0.6
 _PROCESS_BYTES = 400 << 20
@@ -87,11 +87,11 @@ class _Prefiller(ActorProcess):
 class PrefillWorker:
     """A place for one job. If its process is lost, the next `load` starts another."""
 
-    def __init__(self, recipe: Recipe, threads: int, surroundings: Surroundings) -> None:
+    def __init__(self, recipe: Recipe, threads: int, process_env: ProcessEnvironment) -> None:
         self.actor: Actor | None = None
         self._recipe = recipe
         self._threads = threads
-        self._surroundings = surroundings
+        self._process_env = process_env
         self._loading: asyncio.Task[None] | None = None
 
     def load(self) -> asyncio.Task[None]:
@@ -123,7 +123,7 @@ class PrefillWorker:
         actor = Actor(_Prefiller)
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                await actor.settle(self._surroundings, self._threads)
+                await actor.settle(self._process_env, self._threads)
                 if refusal := await actor.ask("load", self._recipe):
                     raise InputError(f"a prefill worker could not start: {refusal}")
         except BaseException as error:
@@ -137,13 +137,13 @@ class PrefillWorker:
 class PrefillWorkers:
     """They last for a session, since they keep nothing from one prompt to the next."""
 
-    def __init__(self, limits: PrefillLimits, backend: Backend, surroundings: Surroundings) -> None:
+    def __init__(self, limits: PrefillLimits, backend: Backend, process_env: ProcessEnvironment) -> None:
         assert isinstance(backend, Decoder)
         self.decoder: Decoder = backend
         self.asked = self.limits = limits
         """`limits` has the cap that memory allows."""
         self.all: list[PrefillWorker] = []
-        self._surroundings = surroundings
+        self._process_env = process_env
 
     async def open(self) -> None:
         """For each run. It forgets the pace that the last one learned."""
@@ -152,8 +152,8 @@ class PrefillWorkers:
             self.limits = dataclasses.replace(
                 self.asked, cap=min(self.asked.cap, _affordable_workers(recipe))
             )
-            threads, surroundings = self.limits.threads, self._surroundings
-            self.all = [PrefillWorker(recipe, threads, surroundings) for _ in range(self.limits.cap)]
+            threads, process_env = self.limits.threads, self._process_env
+            self.all = [PrefillWorker(recipe, threads, process_env) for _ in range(self.limits.cap)]
             await asyncio.gather(*(worker.load() for worker in self.all))
             try:
                 self._probe: tuple[float, float] = await self.all[0].ask("probe")

@@ -6,6 +6,6 @@ workers of their own, and one that is in a real call's way is paused with SIGSTO
 speculator  stands between agents and the scheduler: it predicts calls, and adopts or discards guesses
 idle_cores  fits guesses into idle cores
 guess       one such call, from its start to its span
-spares      the workers for guesses
+guess_pools the workers for guesses
 ledger      what it all came to
 """

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from agentsched.core.work import HOME, Request
-from agentsched.features.speculation.runtime.spares import Spare, Spares
+from agentsched.features.speculation.runtime.guess_pools import GuessPool, GuessPools
 from agentsched.runtime.jobs import Finished, Outcome, SpanDraft
 from agentsched.runtime.pools.tool_job import ToolJob
 from agentsched.runtime.tools import Tool
@@ -28,8 +28,8 @@ class Guess:
         request: Request,
         tool: Tool[..., Any],
         arguments: bytes,
-        spare: Spare,
-        spares: Spares,
+        pool: GuessPool,
+        pools: GuessPools,
         ended: Callable[["Guess"], None],
     ) -> None:
         """Begins at once. `ended` is called, never from inside a method of this, once it has stopped."""
@@ -40,17 +40,17 @@ class Guess:
         self.value: Any = None
         self.cpu_s: float | None = None
         self.active_s = 0.0
-        self._spare, self._spares, self._ended = spare, spares, ended
+        self._pool, self._pools, self._ended = pool, pools, ended
         self._loop = asyncio.get_running_loop()
         self._adopter: Finished | None = None
         self._runqueue_s: float | None = None
         self._paused_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
-        self._node = spare.workers[0].actor.node
-        self._cpu_before_s = spare.cpu_s()
+        self._node = pool.workers[0].actor.node
+        self._cpu_before_s = pool.cpu_s()
         self._start_s = self._since_s = time.monotonic()
-        ToolJob(spare, tool, [arguments], timed=False).start(HOME, self._answered)
+        ToolJob(pool, tool, [arguments], timed=False).start(HOME, self._answered)
         self._enter("running")
 
     @property
@@ -71,11 +71,11 @@ class Guess:
         return self.active_s + (time.monotonic() - self._since_s if self.state == "running" else 0.0)
 
     def pause(self) -> None:
-        self._spare.send(signal.SIGSTOP)
+        self._pool.send(signal.SIGSTOP)
         self._enter("paused")
 
     def resume(self) -> None:
-        self._spare.send(signal.SIGCONT)
+        self._pool.send(signal.SIGCONT)
         self._enter("running")
 
     def start(self, node: str, finished: Finished) -> None:
@@ -99,18 +99,18 @@ class Guess:
 
     def _kill(self) -> None:
         # Stopped first, so that the core is free at once and its CPU time can still be read.
-        self._spare.send(signal.SIGSTOP)
-        cpu_s = self._spare.cpu_s(running_children=True)
+        self._pool.send(signal.SIGSTOP)
+        cpu_s = self._pool.cpu_s(running_children=True)
         if cpu_s is not None and self._cpu_before_s is not None:
             self.cpu_s = max(0.0, cpu_s - self._cpu_before_s)
-        self._spares.discard(self._spare)
+        self._pools.discard(self._pool)
         self._end("failed")
 
     def _answered(self, outcome: Outcome) -> None:
         if not self.under_way:
             return
         if self.state == "paused":  # The answer was already on its way.
-            self._spare.send(signal.SIGCONT)
+            self._pool.send(signal.SIGCONT)
         for span_draft in outcome.spans:
             self.cpu_s, self._runqueue_s = (
                 span_draft.figures.get("cpu_s"),

@@ -9,8 +9,8 @@ import cloudpickle
 from agentsched.core.work import Request
 from agentsched.features.speculation.call_history import Prediction, call_key
 from agentsched.features.speculation.runtime.guess import Guess
+from agentsched.features.speculation.runtime.guess_pools import GuessPools
 from agentsched.features.speculation.runtime.ledger import Ledger
-from agentsched.features.speculation.runtime.spares import Spares
 from agentsched.runtime.home_cores import HomeCores
 from agentsched.runtime.machine import Machine
 from agentsched.runtime.pools.pool_set import Pools
@@ -19,7 +19,7 @@ from agentsched.runtime.tools import Tool
 _NEWEST_COUNTS = 0.2
 
 
-class Wish(NamedTuple):
+class PendingGuess(NamedTuple):
     """A guess that waits for a core, for as long as its request's LLM call lasts."""
 
     request: Request
@@ -30,8 +30,8 @@ class Wish(NamedTuple):
 class IdleCores:
     def __init__(self, machine: Machine, pools: Pools, home: HomeCores) -> None:
         self.ledger = Ledger()
-        self.spares = Spares(machine, pools, self.ledger, self.fit)
-        self.wishes: dict[Request, list[Wish]] = {}
+        self.guess_pools = GuessPools(machine, pools, self.ledger, self.fit)
+        self.pending: dict[Request, list[PendingGuess]] = {}
         self._machine, self._home = machine, home
         if machine.nodes.home is None:
             self.ledger.obstacle = "guesses run on the driver's machine, which has no cores for tools"
@@ -53,7 +53,7 @@ class IdleCores:
 
     def fit(self) -> None:
         """Older guesses keep their cores, so that few are ever half done."""
-        if not (self._under_way or any(self.wishes.values())):
+        if not (self._under_way or any(self.pending.values())):
             return
         idle = self._idle()
         for guess in self._under_way:
@@ -66,8 +66,8 @@ class IdleCores:
             elif guess.state == "running":
                 guess.pause()
                 self.ledger.pauses += 1
-        if idle > 0 and any(self.wishes.values()):
-            self._start_some(idle - self.spares.starting)
+        if idle > 0 and any(self.pending.values()):
+            self._start_some(idle - self.guess_pools.starting)
 
     def _idle(self) -> int:
         """Of the driver's own node."""
@@ -80,7 +80,7 @@ class IdleCores:
             idle -= cores - tool_cores + 1
             if idle + threads <= 0:
                 self.ledger.obstacle = "the LLM runs on the CPU, and leaves no core idle while it works"
-        # A core is not idle if the policy keeps it from a call: for a wide one, or to spare the memory bus.
+        # A core is not idle if the policy keeps it from a call: for a wide one, or to limit memory traffic.
         calls = (call for request in self._requests for call in request.calls.values())
         if idle > 0 and any(call.kind == "tool" and call.state != "running" for call in calls):
             return 0
@@ -88,17 +88,21 @@ class IdleCores:
 
     def _start_some(self, idle: int) -> None:
         workerless = []
-        for wish in sorted((wish for wishes in self.wishes.values() for wish in wishes), key=self._rank):
-            request, tool, prediction = wish
+        for candidate in sorted(
+            (candidate for line in self.pending.values() for candidate in line), key=self._rank
+        ):
+            request, tool, prediction = candidate
             if tool.threads > idle or not self._may_start(tool):
                 continue
-            if (spare := self.spares.idle(tool)) is None:
+            if (pool := self.guess_pools.idle(tool)) is None:
                 workerless.append(tool)
                 continue
-            self.wishes[request] = [other for other in self.wishes[request] if other is not wish]
+            self.pending[request] = [other for other in self.pending[request] if other is not candidate]
             arguments = prediction.args, prediction.kwargs
             try:
-                guess = Guess(request, tool, cloudpickle.dumps(arguments), spare, self.spares, self._ended)
+                guess = Guess(
+                    request, tool, cloudpickle.dumps(arguments), pool, self.guess_pools, self._ended
+                )
             except Exception:  # What cannot be sent to a worker fails the real call, if that is ever made.
                 continue
             idle -= tool.threads
@@ -106,14 +110,14 @@ class IdleCores:
             self.ledger.guesses += 1
             # Not the prediction's key: the agent may have changed these objects since.
             self._started(guess, call_key(*arguments))
-        for tool in workerless[self.spares.starting :][: max(0, idle)]:
-            self.spares.grow(tool)
+        for tool in workerless[self.guess_pools.starting :][: max(0, idle)]:
+            self.guess_pools.grow(tool)
 
-    def _rank(self, wish: Wish) -> tuple[int, float]:
+    def _rank(self, candidate: PendingGuess) -> tuple[int, float]:
         """PASTE's probability x time saved / cost, among the calls that are equally far ahead."""
-        tool_s = self._tool_s.get(wish.tool)
+        tool_s = self._tool_s.get(candidate.tool)
         hidden = min(1.0, self._llm_s / tool_s) if tool_s and self._llm_s else 1.0
-        return wish.prediction.turns, -wish.prediction.probability * hidden / wish.tool.threads
+        return candidate.prediction.turns, -candidate.prediction.probability * hidden / candidate.tool.threads
 
     def _ended(self, guess: Guess) -> None:
         del self._under_way[guess]

@@ -16,10 +16,10 @@ from agentsched.features.speculation import patterns as limits
 from agentsched.features.speculation.patterns import (
     Constant,
     Context,
+    ContextStats,
     Derived,
     Follower,
     Form,
-    Future,
     Patterns,
     Shape,
     Slot,
@@ -205,10 +205,10 @@ class _PatternsTable(CheckedTable):
     contexts: list[object] = Field(max_length=limits.MOST_CONTEXTS)
 
 
-def _context(entry: object, where: str) -> tuple[Context, Future]:
+def _context(entry: object, where: str) -> tuple[Context, ContextStats]:
     table = checked(_ContextTable, entry, where)
     followers = dict(_call(call, f"{where}, calls[{index}]") for index, call in enumerate(table.calls))
-    return Context(table.name, tuple(table.after), table.turn), Future(table.weight, followers)
+    return Context(table.name, tuple(table.after), table.turn), ContextStats(table.weight, followers)
 
 
 def _call(table: _CallTable, where: str) -> tuple[Form, Follower]:

@@ -14,9 +14,9 @@ from agentsched.core.work import Call, Request, Status
 from agentsched.features.speculation.call_history import CallHistory, Prediction, call_key
 from agentsched.features.speculation.patterns import Patterns
 from agentsched.features.speculation.runtime.guess import Guess
-from agentsched.features.speculation.runtime.idle_cores import IdleCores, Wish
+from agentsched.features.speculation.runtime.idle_cores import IdleCores, PendingGuess
 from agentsched.features.speculation.runtime.pattern_file import write_patterns
-from agentsched.formats.results import Log
+from agentsched.formats.results import RecordLog
 from agentsched.llm.backend import CallMeter, OnText
 from agentsched.llm.messages import Prompt, Reply
 from agentsched.metrics.records import WASTED_GUESS, Sink
@@ -45,9 +45,9 @@ class _Followed:
 
 class Speculator(RunHook, Observer):
     def __init__(self, patterns: Patterns, machine: Machine, sinks: Sequence[Sink]) -> None:
-        """What it learns is stored beside the records of any of the `sinks` that is a `Log`."""
+        """What it learns is stored beside the records of any of the `sinks` that is a `RecordLog`."""
         self._patterns, self._machine = patterns, machine
-        self._logs = [sink for sink in sinks if isinstance(sink, Log)]
+        self._logs = [sink for sink in sinks if isinstance(sink, RecordLog)]
         self._wrapped = False
         self._followed: dict[Request, _Followed] = {}
         self._tools = weakref.WeakValueDictionary[tuple[str | None, str], Tool[..., Any]]()
@@ -71,7 +71,7 @@ class Speculator(RunHook, Observer):
     async def warm(self, tools: Sequence[Tool[..., Any]]) -> None:
         declared = [tool for tool in dict.fromkeys(tools) if tool.effects != "any"]
         self._tools.update({(None, tool.name): tool for tool in declared})
-        await self._idle.spares.warm(declared)
+        await self._idle.guess_pools.warm(declared)
 
     def _admitted(self, request: Request, input: Any) -> None:
         self._inner.request_admitted(request, input)
@@ -80,7 +80,7 @@ class Speculator(RunHook, Observer):
     def request_left(self, now_s: float, request: Request, status: Status) -> None:
         if (followed := self._followed.pop(request, None)) is None:
             return
-        self._idle.wishes.pop(request, None)
+        self._idle.pending.pop(request, None)
         for guess in (*followed.guesses.values(), *followed.claimed):
             self._waste(guess)
         followed.claimed.clear()
@@ -96,7 +96,7 @@ class Speculator(RunHook, Observer):
 
     async def close(self) -> None:
         if self._wrapped:
-            await self._idle.spares.close()
+            await self._idle.guess_pools.close()
             self._store_patterns()
 
     def _store_patterns(self) -> None:
@@ -118,7 +118,7 @@ class Speculator(RunHook, Observer):
         if (followed := self._followed.get(request)) is None:
             return await self._inner.llm(request, lineage, prompt, on_text, meter)
         # They start when the scheduler has been told of this call, and has said what is idle.
-        self._idle.wishes[request] = self._wishes(request, followed.call_history.llm_began())
+        self._idle.pending[request] = self._pending_guesses(request, followed.call_history.llm_began())
         followed.llm_calls += 1
         start_s = time.monotonic()
         try:
@@ -126,7 +126,7 @@ class Speculator(RunHook, Observer):
         finally:
             followed.llm_calls -= 1
             if not followed.llm_calls:
-                self._idle.wishes.pop(request, None)
+                self._idle.pending.pop(request, None)
         self._idle.llm_took(time.monotonic() - start_s)
         return reply
 
@@ -153,13 +153,13 @@ class Speculator(RunHook, Observer):
             followed.call_history.answered(tool.name, args, kwargs, value)
         return value
 
-    def _wishes(self, request: Request, predictions: Iterable[Prediction]) -> list[Wish]:
-        guesses, wishes = self._followed[request].guesses, []
+    def _pending_guesses(self, request: Request, predictions: Iterable[Prediction]) -> list[PendingGuess]:
+        guesses, pending = self._followed[request].guesses, []
         for each in predictions:
             tool = self._tools.get((request.name, each.tool)) or self._tools.get((None, each.tool))
             if tool is not None and (tool, each.key) not in guesses:
-                wishes.append(Wish(request, tool, each))
-        return wishes
+                pending.append(PendingGuess(request, tool, each))
+        return pending
 
     def _may_start(self, tool: Tool[..., Any]) -> bool:
         self._abandoned_writers = [call for call in self._abandoned_writers if call.state != "gone"]
@@ -200,10 +200,12 @@ class Speculator(RunHook, Observer):
     ) -> Guess | None:
         self.ledger.calls += 1
         self._tools[request.name, tool.name] = tool
-        guesses, wishes = self._followed[request].guesses, self._idle.wishes.get(request, [])
-        if not (guesses or wishes) or (key := call_key(args, kwargs)) is None:
+        guesses, pending = self._followed[request].guesses, self._idle.pending.get(request, [])
+        if not (guesses or pending) or (key := call_key(args, kwargs)) is None:
             return None
-        wishes[:] = [wish for wish in wishes if (wish.tool, wish.prediction.key) != (tool, key)]
+        pending[:] = [
+            candidate for candidate in pending if (candidate.tool, candidate.prediction.key) != (tool, key)
+        ]
         return guesses.pop((tool, key), None)
 
     async def _adopt(self, guess: Guess, lineage: Lineage) -> bool:

@@ -21,7 +21,7 @@ _RLIMIT_LOCKS = 10
 _PATIENCE_S = 10.0
 
 
-def wear(mark: int, pid: int = 0) -> None:
+def set_mark(mark: int, pid: int = 0) -> None:
     """Mark a process, by default this one."""
     if sys.platform == "linux":
         with suppress(OSError, ValueError):  # It is gone, or someone has set a real limit.
@@ -37,7 +37,7 @@ def marked_processes(marks: Container[int]) -> Iterator[tuple[int, int]]:
                     yield pid, mark
 
 
-def sweep(marks: Container[int]) -> None:
+def kill_marked(marks: Container[int]) -> None:
     """Kill the processes with these marks, and any that they start meanwhile.
 
     Returns once all have stopped.
@@ -69,7 +69,7 @@ def _kill(pid: int) -> bool:
 
 def main(driver: int, marks: range, folders: list[str]) -> None:
     # Drop any inherited mark: if the driver is a tool's child, killing that tool must not kill this process.
-    wear(resource.RLIM_INFINITY)
+    set_mark(resource.RLIM_INFINITY)
     # Standard input closes when the driver dies, unless a fork of the driver still holds the other end.
     while os.getppid() == driver and not select.select([0], [], [], 1.0)[0]:
         pass
@@ -78,8 +78,8 @@ def main(driver: int, marks: range, folders: list[str]) -> None:
     for pid in _pids():
         with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
             if flags.intersection(file.read().split(b"\0")):
-                wear(marks.start, pid)
-    sweep(marks)
+                set_mark(marks.start, pid)
+    kill_marked(marks)
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 

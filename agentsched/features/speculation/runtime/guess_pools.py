@@ -25,17 +25,17 @@ _UNMEASURED_BYTES = 200 << 20
 _MOST_FAILURES = 3
 
 
-class Spare(Pool):
-    """A pool of one worker on the driver's machine, where signals reach it. `beside` is the real pool."""
+class GuessPool(Pool):
+    """A pool of one worker on the driver's machine, where signals reach it. `real_pool` is the real pool."""
 
-    def __init__(self, beside: Pool, tool: Tool[..., Any], machine: Machine, owner: "Spares") -> None:
-        super().__init__(f"{beside.name} spare", tool, False, [machine.local], owner)
-        self.beside = beside
+    def __init__(self, real_pool: Pool, tool: Tool[..., Any], machine: Machine, owner: "GuessPools") -> None:
+        super().__init__(f"{real_pool.name} spare", tool, False, [machine.local], owner)
+        self.real_pool = real_pool
         self.process: psutil.Process | None = None
 
     def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
         """The real workers' pickle. A later one would hold the globals of a script as they are by then."""
-        return self._codes.setdefault(tool, self.beside.code(tool))
+        return self._codes.setdefault(tool, self.real_pool.code(tool))
 
     def retire(self, worker: PoolWorker, culprit: WorkerJob | None, reason: str) -> None:
         self._closed = True  # Its replacement has to wait for an idle core.
@@ -58,14 +58,14 @@ class Spare(Pool):
             return None
 
 
-class Spares:
+class GuessPools:
     def __init__(self, machine: Machine, pools: Pools, ledger: Ledger, ready: Callable[[], None]) -> None:
         """`ready` is called when a new worker is."""
         self._machine, self._pools, self._ledger, self._ready = machine, pools, ledger, ready
         cores = machine.nodes.home.cores if machine.nodes.home else 0
         self._most_each = min(cores, machine.max_workers or cores)
         self._budget_bytes = _MEMORY_SHARE * memory.available_bytes()
-        self._spares: dict[Spare, None] = {}
+        self._guess_pools: dict[GuessPool, None] = {}
         """The one that was used last is last."""
         self._closing = Background()
         self._failures = 0
@@ -73,47 +73,47 @@ class Spares:
 
     @property
     def starting(self) -> int:
-        return sum(spare.starting for spare in self._spares)
+        return sum(pool.starting for pool in self._guess_pools)
 
     async def warm(self, tools: Iterable[Tool[..., Any]]) -> None:
         by_pool: dict[Pool, list[Tool[..., Any]]] = {}
         for tool in tools:
             by_pool.setdefault(self._pools.of(tool), []).append(tool)
         starts = [
-            self._start(beside, own)
-            for beside, own in by_pool.items()
-            for _ in range(1 if beside.threaded else _WARM)
-            if self._has_room(beside)
+            self._start(real_pool, own)
+            for real_pool, own in by_pool.items()
+            for _ in range(1 if real_pool.threaded else _WARM)
+            if self._has_room(real_pool)
         ]
         await asyncio.gather(*starts, return_exceptions=True)
         self._warm = True
 
-    def idle(self, tool: Tool[..., Any]) -> Spare | None:
-        beside = self._pools.of(tool)
-        for spare in self._spares:
-            if spare.beside is beside and spare.workers and not spare.in_use:
-                self._spares[spare] = self._spares.pop(spare)
-                return spare
+    def idle(self, tool: Tool[..., Any]) -> GuessPool | None:
+        real_pool = self._pools.of(tool)
+        for pool in self._guess_pools:
+            if pool.real_pool is real_pool and pool.workers and not pool.in_use:
+                self._guess_pools[pool] = self._guess_pools.pop(pool)
+                return pool
         return None
 
     def grow(self, tool: Tool[..., Any]) -> None:
         """A core is idle, and a guess has no worker. Starting one takes that core for a while."""
-        if self._has_room(beside := self._pools.of(tool)):
-            self._start(beside, [tool])
+        if self._has_room(real_pool := self._pools.of(tool)):
+            self._start(real_pool, [tool])
 
-    def discard(self, spare: Spare) -> None:
-        if spare in self._spares:
-            del self._spares[spare]
-            self._closing.start(spare.close())
+    def discard(self, pool: GuessPool) -> None:
+        if pool in self._guess_pools:
+            del self._guess_pools[pool]
+            self._closing.start(pool.close())
 
     async def close(self) -> None:
         self._most_each = 0
-        for spare in list(self._spares):
-            self.discard(spare)
+        for pool in list(self._guess_pools):
+            self.discard(pool)
         await asyncio.gather(*self._closing)
 
     def resized(self, pool: Pool) -> None:
-        assert isinstance(pool, Spare)
+        assert isinstance(pool, GuessPool)
         if pool.process is not None or not pool.workers:
             self.discard(pool)  # It died.
         elif (process := pool.workers[0].actor.process) is None:
@@ -125,31 +125,31 @@ class Spares:
             self._ready()
 
     def broken(self, pool: Pool, error: BaseException) -> None:
-        assert isinstance(pool, Spare)
+        assert isinstance(pool, GuessPool)
         self._failures += 1
         self._ledger.obstacle = f"a worker for guesses could not start ({type(error).__name__})"
         self.discard(pool)
 
-    def _start(self, beside: Pool, tools: list[Tool[..., Any]]) -> asyncio.Task[None]:
-        spare = Spare(beside, tools[0], self._machine, self)
+    def _start(self, real_pool: Pool, tools: list[Tool[..., Any]]) -> asyncio.Task[None]:
+        pool = GuessPool(real_pool, tools[0], self._machine, self)
         for tool in tools[1:]:
-            spare.code(tool)
-        self._spares[spare] = None
-        return spare.spawn(self._machine.local)
+            pool.code(tool)
+        self._guess_pools[pool] = None
+        return pool.spawn(self._machine.local)
 
-    def _has_room(self, beside: Pool) -> bool:
-        spares = self._spares
+    def _has_room(self, real_pool: Pool) -> bool:
+        guess_pools = self._guess_pools
         if (
             self._failures >= _MOST_FAILURES
-            or sum(each.beside is beside for each in spares) >= self._most_each
+            or sum(each.real_pool is real_pool for each in guess_pools) >= self._most_each
         ):
             return False
         # An agent that makes a new set-up for each request must not leave a worker behind each time.
-        for spare in [each for each in spares if not (each.beside.size or each.in_use)]:
-            self.discard(spare)
-        if not beside.workers:  # No real worker has shown that it can start, or how large it is.
+        for pool in [each for each in guess_pools if not (each.real_pool.size or each.in_use)]:
+            self.discard(pool)
+        if not real_pool.workers:  # No real worker has shown that it can start, or how large it is.
             return False
-        pools = [beside, *(each.beside for each in spares)]
+        pools = [real_pool, *(each.real_pool for each in guess_pools)]
         if sum(pool.worker_bytes or _UNMEASURED_BYTES for pool in pools) > self._budget_bytes:
             self._ledger.obstacle = "memory allowed no more workers for guesses"
             return False

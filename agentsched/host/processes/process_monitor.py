@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import psutil
 
 from agentsched.host import memory
-from agentsched.host.processes import warden
+from agentsched.host.processes import process_marks
 
 _RESERVE_SHARE = 0.05
 _RESERVE_BYTES = (64 << 20, 1 << 30)
@@ -53,11 +53,11 @@ def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
     """
     marks = in_actor or _marks(os.getpid())
     program, rest = (
-        [sys.executable, "-I", "-S", warden.__file__],
+        [sys.executable, "-I", "-S", process_marks.__file__],
         [str(marks.start), str(marks.stop), *folders],
     )
-    # Ray kills an actor's children when the actor ends. It kills this shell, and the warden under it
-    # survives.
+    # Ray kills an actor's children when the actor ends. It kills this shell, and the clean-up program
+    # under it survives.
     shielded = ["/bin/sh", "-c", f'{shlex.join(program)} $$ "$@"; :', "sh"]
     with subprocess.Popen(
         [*shielded, *rest] if in_actor else [*program, str(os.getpid()), *rest],
@@ -70,7 +70,7 @@ def guarded(*folders: str, in_actor: range | None = None) -> Iterator[None]:
         try:
             yield
         finally:
-            warden.sweep(marks)
+            process_marks.kill_marked(marks)
             guard.kill()
 
 
@@ -118,16 +118,16 @@ class _ProcessMonitor:
             for worker in workers:
                 if not psutil.pid_exists(worker.pid):
                     self._end(worker)
-            spare_bytes = memory.available_bytes() - reserve_bytes
-            # Spare a worker whose growth is too small to restore the reserve: it is not the cause.
-            if spare_bytes < 0 and (growths := _growths(workers)):
+            headroom_bytes = memory.available_bytes() - reserve_bytes
+            # Keep a worker whose growth is too small to restore the reserve: it is not the cause.
+            if headroom_bytes < 0 and (growths := _growths(workers)):
                 worker, growth_bytes = max(growths.items(), key=lambda item: item[1])
                 if growth_bytes >= reserve_bytes:
                     worker.outgrew_bytes = growth_bytes
                     self._end(worker)
                     continue
                 time.sleep(0.1)
-            time.sleep(_within(_PAUSE_S, spare_bytes / _FASTEST_BYTES_S))
+            time.sleep(_within(_PAUSE_S, headroom_bytes / _FASTEST_BYTES_S))
 
     def _current(self) -> list[WatchedProcess]:
         with self._lock:
@@ -137,7 +137,7 @@ class _ProcessMonitor:
 
     def _end(self, worker: WatchedProcess) -> None:
         self.discard(worker)
-        warden.sweep({worker.mark})
+        process_marks.kill_marked({worker.mark})
 
 
 watch = _ProcessMonitor()
@@ -152,7 +152,7 @@ def private_bytes(pid: int) -> int:
 def _growths(workers: list[WatchedProcess]) -> dict[WatchedProcess, int]:
     """The memory growth of the workers, including their descendants."""
     held: Counter[int] = Counter()
-    for pid, mark in warden.marked_processes({worker.mark for worker in workers}):
+    for pid, mark in process_marks.marked_processes({worker.mark for worker in workers}):
         with suppress(psutil.Error):
             held[mark] += private_bytes(pid)
     return {

@@ -8,7 +8,7 @@ from agentsched.core.work import Request, Status
 from agentsched.gpu.generation import Generation
 from agentsched.metrics.records import RequestRecord, Sink, Span
 from agentsched.scenario.definition import Scenario
-from agentsched.sim.progress import Work
+from agentsched.sim.sim_request import Work
 
 # The inner loop builds spans as plain tuples, which costs a third as much as calling `Span`.
 _new = tuple.__new__
