@@ -1,4 +1,5 @@
 // The Python binding. agentsched.attention explains mistakes to users; the checks here keep memory safe.
+// It does not link against torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>

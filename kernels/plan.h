@@ -3,6 +3,9 @@
 //   L1   a block: the keys whose scores against one tile stay in L1
 //   L2   a task: the tiles that stay in L2 while the blocks go past
 //   L3   a pass: the keys and values that are packed once, and stay in L3 while all threads' tasks read them
+//
+// The blocking and the costliest-first task order follow CACPU (arXiv 2610.38809). L3 blocking and that order
+// gain nothing measurable on two cores. They are meant for many cores, where they have not been measured.
 #pragma once
 
 #include <vector>

@@ -31,6 +31,7 @@ class FlushSubnormals {
 };
 
 // Calls work(thread, team size) on each thread. It must not throw.
+// With OpenMP (GCC on Linux) these are torch's own threads, so two thread pools never compete.
 template <class Work>
 void on_threads(int threads, const Work& work) {
 #ifdef _OPENMP

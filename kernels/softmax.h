@@ -2,6 +2,8 @@
 //
 // The usual one subtracts each row's highest score so far, and rescales its sums after every block. Any base
 // near the highest serves as well, so here a row keeps its base until a score passes it by kHeadroom.
+//
+// Computing the exponentials between a product's steps, or in two passes, measured slower.
 #pragma once
 
 #include "layer.h"

@@ -1,4 +1,7 @@
 // A tile of query rows meets a block of keys: two matrix products, blocked in registers, around a softmax.
+//
+// Rows (one query of one head) lie along the vector lanes, so the softmax needs no step across lanes. The
+// heads of a KV group take turns in a tile, and share each loaded key.
 #pragma once
 
 #include "softmax.h"
@@ -104,7 +107,8 @@ void absorb(const Problem& problem, Tile& tile, const Block& block, float* score
   }
   const Index keys = block.keys.end - block.keys.begin;
   score_visible<N>(tile, block, problem.key_dim, scores, wishes);
-  // A lost bet costs a second product, so a tile loses only one. Won or not, the weights come out the same.
+  // A wrong guess of the base costs a second product, so a tile stops guessing after one. The weights are the
+  // same either way.
   const bool bet = problem.techniques.lazy_rescaling && !tile.outgrown && has_bases<N>(tile);
   if (!bet || !weigh_all<N>(problem, tile, scores, keys, false)) {
     if (bet) {

@@ -235,7 +235,7 @@ def _output_of(lease: Lease, on_end: Callable[[RequestRecord], object] | None) -
     if on_end is not None:
         on_end(lease.record)
     if isinstance(lease.error, asyncio.CancelledError):
-        # Nobody cancelled the caller, whose `except Exception` would miss a CancelledError.
+        # The caller was not cancelled, and its `except Exception` would miss a CancelledError.
         raise RuntimeError("the request was cancelled, by its agent or because the Runtime closed")
     if lease.error is None:
         return lease.record.output
@@ -247,7 +247,7 @@ def _output_of(lease: Lease, on_end: Callable[[RequestRecord], object] | None) -
 
 @functools.cache
 def _warn_of_nested(keywords: str) -> None:
-    """Once, since a service may do it in every request."""
+    """Warn once that a nested `submit` ignores these keywords. A service may pass them in every request."""
     logging.getLogger("agentsched").warning(
         "agentsched: %s had no effect: a submit inside an agent is a part of that agent's request", keywords
     )

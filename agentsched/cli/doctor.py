@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def examine(root: Path) -> dict[str, Any]:
-    """It changes nothing."""
+    """Read the machine's properties, without changing anything."""
     cpus = cores.allowed_cpus()
     return {
         "format": 1,

@@ -81,7 +81,7 @@ def _dispatch(command: str, *rest: str) -> int:
         print("agentsched: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        # The reader, such as `head`, closed the pipe. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:

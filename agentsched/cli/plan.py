@@ -71,7 +71,7 @@ def _targets_s(given: Sequence[str]) -> dict[str, float]:
 
 
 def _check_folder(out: Path) -> None:
-    """Before the search, so that its time is not lost."""
+    """Check the output folder before the search, so that a bad path does not waste it."""
     if (out / "plan.json").exists() or (out / "plan.png").exists():
         raise InputError(f"cannot write the plan to {out}: it already holds one")
     nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())

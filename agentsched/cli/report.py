@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _check_replaceable(path: Path) -> None:
-    """An earlier report can be made again, but no other file can."""
+    """Refuse to overwrite any file but an earlier report."""
     try:
         if not path.exists():
             return

@@ -116,7 +116,7 @@ def _telling_how_to_resume(folder: ResultFolder) -> Iterator[None]:
 
 
 def _draw(results: Sequence[RunData], path: Path) -> bool:
-    """A disk with no room for the picture must not cost the user the table."""
+    """Draw the figure. If the disk is full, the table is still printed."""
     try:
         draw_timeline(results, path)
     except OSError as error:

@@ -40,7 +40,7 @@ class Part:
 
     @property
     def built_in(self) -> bool:
-        """One of ours, which is safe to repeat. A file or another package's workload may not be."""
+        """Whether the workload is built in, and so safe to repeat. A user's workload may not be."""
         return getattr(self.load, "__module__", "").startswith("agentsched.workloads.")
 
 
@@ -203,7 +203,7 @@ def _each_input_once(parts: Sequence[Part], inputs: Sequence[int], seed: int) ->
 
 
 def _on_a_copy(agent: Agent) -> Agent:
-    """An agent may change its input, which the next policy and the record must not see."""
+    """Give the agent a copy of its input, so that the next policy and the record do not see changes."""
     return lambda input: agent(copy.deepcopy(input) if isinstance(input, list | dict | set) else input)
 
 

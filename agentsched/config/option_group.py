@@ -110,7 +110,7 @@ def no_effect_notes(unmet: Mapping[str, str]) -> list[str]:
 
 
 def warn(notes: Iterable[str]) -> None:
-    """For the Python API, whose caller may never read the summary's notes."""
+    """Log the notes as warnings, since a caller of the Python API may never read the summary."""
     for note in notes:
         logging.getLogger("agentsched").warning("agentsched: %s", note)
 

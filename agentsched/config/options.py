@@ -188,14 +188,14 @@ class Options(ProfileOptions, DvfsOptions, ThrottleOptions, PowerOptions, Cluste
         return (self.cores or usable_cores()) - self.reserve_cores
 
     def cpus(self) -> list[int]:
-        """Those that the workers run on."""
+        """The CPUs that the workers run on."""
         return allowed_cpus()[: self.cores]
 
     def placement(self) -> PrefillLimits:
         return PrefillLimits.of(self.prefill, self.budget, self.prefill_cap, self.prefill_threads)
 
     def notes(self, chosen: Sequence[Policy]) -> list[str]:
-        """One for each option that was given, here or on the policies, and has no effect."""
+        """A note for each option that was given, here or on the policies, and has no effect."""
         return no_effect_notes(unmet_needs(type(self), self.given(), self)) + policy_notes(chosen)
 
     def recorded(self) -> dict[str, Any]:

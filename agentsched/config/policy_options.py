@@ -31,7 +31,7 @@ else:
 
 
 def policy_notes(chosen: Sequence[Policy], given: Mapping[str, Any] | None = None) -> list[str]:
-    """One for each option, `given` or set on a policy, that has an effect on none of the `chosen`."""
+    """A note for each option, `given` or set on a policy, that affects none of the `chosen`."""
     unmet = {}
     for name, field in PolicyOptions.model_fields.items():
         having = [policy for policy in chosen if name in policies.options_of(type(policy))]

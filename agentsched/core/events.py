@@ -88,7 +88,7 @@ class Observer:
     def call_started(self, now_s: float, call: Call) -> None: ...
 
     def call_withdrawn(self, now_s: float, call: Call) -> None:
-        """It had not started."""
+        """A call was withdrawn before it started."""
 
     def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None: ...
 

@@ -1,4 +1,4 @@
-"""What a request remembers of its own LLM calls. It goes with the request, so nobody has to forget it."""
+"""What a request remembers of its own LLM calls. It is stored on the request, and freed with it."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def shared(ours: Sequence[int], theirs: Sequence[int]) -> int:
 
 
 def returns(home_load: float, other_load: float) -> bool:
-    """Whether to go back to the replica with the cache. Another that is overloaded too is no better."""
+    """Whether to return to the replica with the cache: yes, unless it is overloaded and another is not."""
     return home_load <= OVERLOADED or other_load > OVERLOADED
 
 

@@ -146,7 +146,7 @@ class Placement:
             del node.running[call.pool]
 
     def reweigh(self) -> None:
-        """A policy may learn that a tool mostly waits while its first calls are still running."""
+        """Update the running calls' weights, since a policy may learn meanwhile that a tool mostly waits."""
         for calls in self._placed.values():
             oldest = next(iter(calls))
             if self._weight(oldest) != calls[oldest][1]:
@@ -180,7 +180,7 @@ class Placement:
         if calls and not self._strict:
             for node in nodes:
                 more[node] += math.ceil(calls * node.budget / cores)
-        elif calls:  # One to be ready for the next free core, or to overtake.
+        elif calls:  # One extra worker, to be ready for the next free core or to overtake.
             first = next(node for node in nodes if need <= node.budget)
             more[first] = max(more[first], 1)
         return {node.name: node.running[call.pool] + count for node, count in more.items()}

@@ -2,6 +2,8 @@
 
 A policy is a frozen set of options. For each run it builds two objects that hold the state: an
 `Admission`, which decides when requests begin, and a `Dispatch`, which decides when calls start.
+
+`policies/fcfs.py` is the shortest example.
 """
 
 from collections.abc import Mapping, Sequence

@@ -113,7 +113,7 @@ class Resources:
             self.placement.release(call)
 
     def forget(self, call: Call) -> None:
-        """The call is parked or recalled, and is about to be neither."""
+        """Remove a parked or recalled call from its lines."""
         if call.needs and self.capacities.forget(call):
             self.recall_again = True
             return

@@ -104,7 +104,9 @@ class GpuProfile:
     host_cores: _Amount = 1.0
     tokenize_s: _Amount = 2.5e-6
     detokenize_s: _Amount = 1e-6
-    """CPU time for a token. Both defaults were measured on the `tokenizers` library."""
+    """CPU time for a token. The defaults are the measured costs of `encode` and `DecodeStream.step` in
+    `tokenizers`, with SmolLM2's vocabulary on 3,048 tokens of English, on an Ice Lake Xeon.
+    """
     fitted: FittedRange | None = None
     error: Mapping[str, Annotated[float, Number(-math.inf)]] = field(default_factory=dict, hash=False)
     """Relative errors on measurements that the fit did not see."""

@@ -18,7 +18,10 @@ TRUNCATED = "truncated"
 
 
 def nearest_rank(ordered: Sequence[float], percent: int) -> float:
-    """The smallest value that at least `percent` % of the values do not exceed. Never interpolated."""
+    """The smallest value that at least `percent` % of the values do not exceed.
+
+    An interpolated median would fall between two waves of requests, and hide what micro-batching does.
+    """
     return ordered[max(0, -(-len(ordered) * percent // 100) - 1)]
 
 

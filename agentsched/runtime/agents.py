@@ -24,7 +24,7 @@ def submit(
     driver: LeaseDriver, calls: CallHandler, request: Request, order: Order, listener: Listener | None = None
 ) -> Lease:
     """Open a lease for the order. `listener` gets what its agent emits."""
-    # The submitter's context, because admission happens in that of whichever request made room.
+    # Run in the submitter's context. Admission happens in the context of another request.
     submitters = contextvars.copy_context()
 
     def begin(request: Request) -> asyncio.Task[Any]:
@@ -57,7 +57,8 @@ class _AgentCaller:
             if not inspect.isawaitable(running):
                 raise InputError(f"an agent must be an async function, and {order.name} is not")
             return await running
-        except SystemExit as error:  # asyncio would let this end the loop, and every other request.
+        # asyncio would let this exception stop the event loop, and with it every other request.
+        except SystemExit as error:
             raise RuntimeError(f"the agent called exit({error.code!r})") from error
         finally:
             self._listener = None

@@ -52,7 +52,7 @@ def server_key(options: Options, server: endpoint.Endpoint) -> keys.Key | None:
 
 
 def fallback_key(options: Options, server: endpoint.Endpoint) -> keys.Key | None:
-    """Never the first server's by default: the fallback may belong to someone else."""
+    """The fallback's API key. It never defaults to the first server's key, since the owners may differ."""
     return keys.key_for(server, "fallback_api_key_env", options.fallback_api_key_env, keys.FALLBACK_VARIABLE)
 
 

@@ -1,4 +1,4 @@
-"""Work that goes on beside its caller. The event loop alone would not keep its task from being collected."""
+"""Background tasks. The event loop holds tasks weakly, so they are kept here until they end."""
 
 import asyncio
 from collections.abc import Coroutine

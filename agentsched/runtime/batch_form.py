@@ -24,7 +24,7 @@ class BatchForm:
     stateful: bool
 
     def __post_init__(self) -> None:
-        """A batch that fails is only run again singly, so a form that can never work is refused here."""
+        """Refuse a batch form that can never work. At run time, single reruns would hide its failures."""
         check_count(f"max_batch of {self.tool}", self.max_size, minimum=2)
         try:
             parameters = list(inspect.signature(self.one).parameters.values())
@@ -49,7 +49,7 @@ class BatchForm:
             ) from None
 
     def arguments(self, calls: Sequence[Arguments]) -> Arguments:
-        """Those of `many`, whether each call gave a value by position, by name, or not at all."""
+        """The arguments of `many`, from calls that gave each value by position, by name, or not at all."""
         signature = inspect.signature(self.one)
         rows = [signature.bind(*args, **kwargs) for args, kwargs in calls]
         for row in rows:

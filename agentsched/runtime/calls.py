@@ -134,7 +134,7 @@ class CallRunner:
     def write_spans(
         self, call: Call, after: tuple[int, ...], drafts: Sequence[SpanDraft], status: Status, end_s: float
     ) -> int | None:
-        """Returns the id of the last."""
+        """Write a call's spans, and return the id of the last."""
         assert call.start_s is not None
         origin_s, ready_s, last = self._clock.origin_s, call.ready_s, None
         for draft in drafts:
@@ -170,7 +170,7 @@ class CallRunner:
                 )
 
     def _act_once_heard(self, requests: Sequence[Request], turns: int) -> None:
-        """A batch's agents go on at the instant that it ends, so their next calls compete for its core."""
+        """Decide after a batch's agents have resumed, so that their next calls compete for its core."""
         if turns and any(request.state == "admitted" and not request.calls for request in requests):
             asyncio.get_running_loop().call_soon(self._act_once_heard, requests, turns - 1)
         else:

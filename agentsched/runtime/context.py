@@ -20,7 +20,7 @@ class Caller(Protocol):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
-        """Where its calls must be made."""
+        """The event loop on which the request's calls must be made."""
 
     def emit(self, piece: Any) -> None: ...
 

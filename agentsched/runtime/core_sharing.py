@@ -23,7 +23,7 @@ class CoreSharing:
         self._timer: asyncio.TimerHandle | None = None
 
     async def begin(self) -> None:
-        """Until `follow` it wants all the cores, which gets it an even share."""
+        """Ask for all the cores, which gets this driver an even share until `follow` is called."""
         await asyncio.gather(*(self._ask_for(node, 1.0) for node in self._machine.nodes.live))
 
     def follow(self) -> None:

@@ -39,7 +39,7 @@ class _Sequence:
 
 
 class LocalLlm:
-    """On the CPU it holds half of the cores while it has work, and borrows those that tools leave idle."""
+    """The embedded engine. On the CPU it holds half of the cores while busy, and borrows idle ones."""
 
     basis: Basis = "measured"
 
@@ -179,7 +179,7 @@ class LocalLlm:
             self._cores.hold(0)
 
     def _start_over(self, error: Exception, had_engine: bool) -> None:
-        """A new engine takes the calls that the old one had not begun, as when it died between two."""
+        """Start a new engine, and give it the calls that the dead one had not begun."""
         unsent, self._added, self._aborted = self._added, {}, []
         died = isinstance(error, ActorDied)
         for id, sequence in list(self._sequences.items()):

@@ -36,7 +36,8 @@ class EngineProcess(ActorProcess):
     def load(self, folder: Path, options: Mapping[str, Any]) -> EngineInfo | str:
         from agentsched.llm.engine import Engine
 
-        # Ray gives all workers 1000, so the kernel would kill the largest for a tool's appetite: this one.
+        # Ray gives all workers an OOM score of 1000. The engine is the largest, so the kernel would kill it
+        # when a tool uses too much memory.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("500")
         try:

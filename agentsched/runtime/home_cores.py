@@ -6,7 +6,7 @@ from agentsched.runtime.nodes.node import NodeSet
 
 
 class HomeCores:
-    """It is a back end's `CoreBudget`. A cluster's driver may be on a machine that runs no tools."""
+    """A back end's `CoreBudget`. A cluster's driver may be on a machine that runs no tools."""
 
     def __init__(self, nodes: NodeSet, driver: LeaseDriver) -> None:
         self._nodes, self._driver = nodes, driver
@@ -25,7 +25,7 @@ class HomeCores:
         return max(0, self.total() - self.tool_threads())
 
     def tool_cores(self) -> int:
-        """Those that the back end does not hold. Tools always keep one."""
+        """The cores that the back end does not hold. Tools always keep one."""
         return max(1, self.total() - self._held)
 
     def tool_threads(self) -> int:

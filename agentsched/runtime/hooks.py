@@ -54,7 +54,7 @@ class RunHook:
         """Everything is warm, and the first request of a run with a summary is next."""
 
     def stats(self) -> dict[str, Any]:
-        """What it adds to a `Runtime`'s statistics. Any thread may ask."""
+        """The feature's keys in a `Runtime`'s statistics. Any thread may call this."""
         return {}
 
     def summarize(self, summary: dict[str, Any], cores: float) -> None:

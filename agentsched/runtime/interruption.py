@@ -1,7 +1,7 @@
 """Runs a coroutine for a caller that has no event loop to give, and winds it down on a signal.
 
 The first signal cancels it, so that it records its requests and stops its processes. A later one cancels it
-again, which ends its wait for agents that take their time, and breaks into an agent that blocks the loop.
+again, which ends its wait for agents that are slow to end, and interrupts an agent that blocks the loop.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ _MOST_TERMINATIONS = 3
 
 
 class Terminated(KeyboardInterrupt):
-    """A signal came that would have ended the process at once."""
+    """SIGTERM or SIGHUP arrived, and the run was shut down in order."""
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
@@ -53,7 +53,7 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def uninterrupted(work: Awaitable[object]) -> None:
-    """For clearing up that is short and must not be left half done. A cancellation takes effect after it."""
+    """Run a short clean-up to its end. A cancellation takes effect afterwards."""
     task, cancelled = asyncio.ensure_future(work), False
     while not task.done():
         try:
@@ -100,7 +100,7 @@ class _Run(Generic[T]):
                     loop.run_forever()
                 except (KeyboardInterrupt, SystemExit) as error:
                     self._stop(error)
-                    self._cancel_agents()  # Or the next in line would block the loop in its turn.
+                    self._cancel_agents()  # Otherwise the next agent would block the loop too.
             self._tidy(patient=not self.task.cancelled() and self.task.exception() is None)
         finally:
             loop.close()
@@ -119,7 +119,8 @@ class _Run(Generic[T]):
             try:
                 ended.wait()
             except (KeyboardInterrupt, SystemExit) as error:
-                if self._unheard:  # Nothing breaks into another thread. It winds down when it can.
+                # Another thread cannot be interrupted. It shuts down when its loop next runs.
+                if self._unheard:
                     raise
                 self._stop(error)
 
@@ -150,13 +151,13 @@ class _Run(Generic[T]):
             self.task.cancel()
 
     def _cancel_agents(self) -> None:
-        self._cancel()  # First, so that the driver admits nobody in their place.
+        self._cancel()  # Cancel the run first, so that the driver admits no new requests.
         for task in asyncio.all_tasks(self._loop):
             if task.get_name() == AGENT_TASK:
                 task.cancel()
 
     def _tidy(self, patient: bool) -> None:
-        """As `asyncio.run` does, except that a run that was cut short waits for no stubborn task."""
+        """Clean up as `asyncio.run` does, but after an interruption do not wait for slow tasks."""
 
         async def finish() -> None:
             if others := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -13,7 +13,7 @@ _LONG_S = 2.0
 
 
 class LoopLagMonitor:
-    """It looks only while `busy`, so an idle service is not woken."""
+    """Measures the loop's lag only while `busy`, so an idle service is not woken."""
 
     def __init__(self, busy: Callable[[], object]) -> None:
         self._busy = busy

@@ -158,9 +158,9 @@ class LeaseDriver:
 
     def _owner_ended(self, lease: Lease, owner: asyncio.Future[Any]) -> None:
         error = None if owner.cancelled() else owner.exception()
-        if lease.closed.done():  # Closing gave up on it.
+        if lease.closed.done():  # The shutdown stopped waiting for this request.
             return
-        # What an owner makes of the run's end is no outcome of its own, and a resumed run must not keep it.
+        # Ignore an owner's result after shutdown has cancelled it: a resumed run must repeat the request.
         interrupted = self._closing and isinstance(owner, asyncio.Task) and owner.cancelling()
         if owner.cancelled() or interrupted or isinstance(error, KeyboardInterrupt):
             overdue = TimeoutError("the request's deadline passed")

@@ -112,6 +112,6 @@ def _take_in(prefill: SpanDraft, job: Handover) -> None:
 
 
 def _prefix(prompt: Prompt) -> str:
-    """The same for calls that open with the same tools and first message, without telling what they say."""
+    """A hash that is equal for calls with the same tools and first message. It does not reveal their text."""
     opening = json.dumps([list(prompt.tools), prompt.messages[0]], default=repr)
     return hashlib.blake2b(opening.encode(), digest_size=8).hexdigest()

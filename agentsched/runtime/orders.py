@@ -1,4 +1,4 @@
-"""What a run is asked to do."""
+"""The inputs, arrival times and request classes of one run."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass

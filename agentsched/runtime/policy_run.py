@@ -134,7 +134,7 @@ class PolicyRun:
         return summary
 
     async def close(self) -> None:
-        """Cancel what is left, and return once no tool worker is."""
+        """Cancel the remaining requests, and return once every tool worker has stopped."""
         try:
             await self.driver.close_leases()
         finally:

@@ -86,7 +86,7 @@ def job(
     store_text: bool,
     workload: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """What a resumed run is held against. It may change how the work is done, but not the answers."""
+    """The settings that a resumed run must repeat: those that decide the answers."""
     chosen = [
         each
         for each in declarations(Options)

@@ -82,7 +82,7 @@ class Session:
     async def policy_run(
         self, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
     ) -> AsyncIterator[PolicyRun]:
-        """Each has new workers, so that no policy gains from what another left in their caches."""
+        """A run with new workers, so that no policy gains from what another left in their caches."""
         hooks: list[RunHook] = [PowerHook(self.options, self.machine), KvHook(self.machine.backend)]
         if self.prefill_workers is not None:
             hooks.append(PrefillHook(self.prefill_workers, self.machine))

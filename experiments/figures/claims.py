@@ -63,6 +63,7 @@ _ENERGY_SHARES: dict[str, _Value] = {
 ENDS_S = {
     ("web", "sys1"): {"fcfs": 20.3, "microbatch": 21.4, "comb": 21.1},
     ("web", "sys2"): {"fcfs": 14.2, "microbatch": 16.5, "comb": 15.6},
+    # The paper does not print 51.4 s: it is inferred.
     ("swe", "sys1"): {"fcfs": 51.4, "microbatch": 71.4, "comb": 53.3},
     ("swe", "sys2"): {"fcfs": 38.5, "microbatch": 55.9, "comb": 45.1},
     ("web", "16core"): {"fcfs": 51.5, "microbatch": 51.7, "comb": 54.2},

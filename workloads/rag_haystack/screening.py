@@ -1,7 +1,7 @@
 """One pass over a flat index for several queries, which finds the few rows that can be nearest to each.
 
 FAISS has such a pass, behind a process-wide threshold. But it computes every row's length again each time,
-which takes about as long as a lone search.
+which takes about as long as a lone search. An HNSW index has no such pass, since its walks share no work.
 """
 
 import numpy as np

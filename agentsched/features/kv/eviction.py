@@ -1,4 +1,7 @@
-"""The part of a rule that lives inside a cache: what is pinned, what goes first, and who is served first."""
+"""The part of a rule that lives inside a cache: what is pinned, what goes first, and who is served first.
+
+Unlike PBKV and SAGA, nothing moves to host memory or is prefetched. The SAGA score follows secondary sources.
+"""
 
 import math
 from collections import OrderedDict
@@ -89,11 +92,11 @@ class EvictionOrder(Generic[R]):
         return next(iter(self._contexts))
 
     def pinned(self, now_s: float) -> list[R]:
-        """Those that other programs' calls must wait for, unless no call is running at all."""
+        """The pinned contexts. Other programs' calls wait for them, unless no call is running at all."""
         return []
 
     def place(self, now_s: float, program: int | None) -> tuple[bool, float]:
-        """Of the calls that wait, the first with the lowest place begins next."""
+        """A waiting call's sort key. The first call with the lowest key begins next."""
         return False, 0
 
     def _disown(self, context: R) -> None:
@@ -117,7 +120,8 @@ class TtlEviction(EvictionOrder[R]):
 
     def add(self, now_s: float, context: R, finished: bool) -> None:
         if finished:
-            context.pinned_until_s = math.inf  # Until the rule's observer, told later, advises.
+            # A provisional value, until the rule's observer gives its advice.
+            context.pinned_until_s = math.inf
         super().add(now_s, context, finished)
 
     def mark_unneeded(self, context: R) -> None:

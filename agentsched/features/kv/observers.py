@@ -118,7 +118,7 @@ class TtlObserver(Observer):
         self._advise(Advice(request.id, "away", max(0.0, until_s - now_s)))
 
     def _expected_wait_s(self, now_s: float, call: Call) -> float:
-        """By the length of the line, and what each place in it has lately cost this tool."""
+        """The expected wait for a core: the queue's length times this tool's recent wait per place."""
         pace = self._line_paces.get(call.name)
         return max(0.0, call.ready_s + pace.of(self._in_line[call.id]) - now_s) if pace else 0.0
 

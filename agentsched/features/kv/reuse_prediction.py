@@ -1,4 +1,7 @@
-"""PBKV's predicted use of a cache, with a Markov chain over the calls of each class of programs."""
+"""PBKV's predicted use of a cache, with a Markov chain over the calls of each class of programs.
+
+The chain is over calls because a scheduler cannot see the agents of a workflow, which PBKV uses.
+"""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -23,7 +26,7 @@ class Reuse:
         self._next: dict[CallState, Counter[CallState | None]] = {}
 
     def moved(self, state: CallState, to: CallState | None) -> None:
-        """With None, the program ended."""
+        """Record a transition between states. None means that the program ended."""
         if state not in self._next and len(self._next) >= _MOST_STATES:
             del self._next[next(iter(self._next))]
         counts = self._next.setdefault(state, Counter())

@@ -1,4 +1,8 @@
-"""Continuum's time to live: the t that maximises P_f(t) * (T * eta + R) - t."""
+"""Continuum's time to live: the t that maximises P_f(t) * (T * eta + R) - t.
+
+Unlike in Continuum, the tool is the one that the agent calls, not one parsed from the reply. Unpinning evicts
+only what is needed, and the wait for a core is forecast apart from the pause.
+"""
 
 import math
 from bisect import insort

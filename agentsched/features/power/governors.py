@@ -1,6 +1,8 @@
 """What a governor of the CPU clock is, and the two that are built in. Experimental, as policies are.
 
 A clock is a share of the full one. A governor reads no time and does no I/O, so both drivers can run it.
+
+`slack` assumes compute-bound work, so a tight target saves nothing on memory-bound tools.
 """
 
 import math

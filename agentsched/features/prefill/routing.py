@@ -8,6 +8,8 @@ A later turn whose context is still in the engine's cache stays with the engine.
    that queue has halved.
 4. While it is open, a call takes it if the second time is the shorter, fewer than `cap` calls are on it,
    its cores are idle, and the engine has room for the cache. The CPU cannot shorten a wait for room.
+
+A routed call is never moved to the other path.
 """
 
 from collections.abc import Hashable
@@ -84,7 +86,7 @@ class _Sent(NamedTuple):
 
 
 class Router:
-    """It reads no clock. Every call that is routed must be reported as having `left`."""
+    """Routes prompts, and reads no clock. Every routed call must be reported to `left`."""
 
     def __init__(self, limits: PrefillLimits) -> None:
         self.limits = limits

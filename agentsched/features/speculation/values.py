@@ -137,7 +137,7 @@ def _key(scalar: Any) -> tuple[type, Any]:
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
-    """Through the built-in types' own methods, since a subclass's may change what the agent sees."""
+    """A container's items, read with the built-in type's methods. A subclass's may have side effects."""
     for sequence in (list, tuple):
         if issubclass(type(value), sequence):
             return enumerate(sequence.__iter__(value))

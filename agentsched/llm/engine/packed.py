@@ -3,6 +3,8 @@
 Everything in a decoder but attention treats tokens one by one, so only attention has to know where each
 sequence begins. transformers calls it once a layer, and it keeps the KV cache in transformers' place.
 Tensors are (1, heads, tokens, dim).
+
+Decoding uses SDPA, not our kernel, because a single query would leave most vector lanes empty.
 """
 
 from collections.abc import Callable, Iterator, Sequence

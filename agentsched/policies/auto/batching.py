@@ -1,8 +1,10 @@
 """How many of a tool's waiting calls to run as one, if k of them take about a + bk.
 
-A larger batch spares those behind it a, and makes its own members wait for each other. The mean latency of
+A larger batch saves later calls the fixed cost a, but its own calls wait for each other. The mean latency of
 n calls on one core is least when the first batch has about sqrt(2na / b). Fewer than a / b are not worth a
 batch of their own, unless a core is idle.
+
+Smaller batches would feed the GPU sooner, but each search batch reads the whole index, and they did worse.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Keeps the cores just full. A call weighs as much of a core as its tool has been seen to use."""
+"""Keeps the cores just full. A call weighs as much of a core as its tool has been seen to use.
+
+Starting more of a batch's last calls early gains about 2% of throughput, but needs twice the extra workers.
+"""
 
 import math
 from typing import Literal
@@ -103,7 +106,10 @@ class CoreLimits:
         return max(began_s + _FIRST_LOOK_S, 2 * self._looked_s - began_s)
 
     def looked(self, now_s: float, busy_cores: float | None) -> None:
-        """If the cores are idle under calls of new tools, those tools wait, and more calls can start."""
+        """Handle a load sample.
+
+        Idle cores under calls of new tools mean that those tools wait, so more calls can start.
+        """
         if (due_s := self.look_s()) is None or now_s < due_s:
             return
         self._looked_s = now_s
@@ -132,7 +138,10 @@ class CoreLimits:
         return min(calls, tool.knee.limit or calls) if self._learned else calls
 
     def _extra_threads_used(self, tool: ToolStats) -> int:
-        """An overtaking call that mostly waits may run for long, and must not block one that computes."""
+        """The threads that overtaking calls use.
+
+        A call that mostly waits must not block one that computes.
+        """
         waits = self._share(tool) < _WAITS_BELOW
         return sum(
             other.threads

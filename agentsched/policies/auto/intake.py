@@ -111,7 +111,10 @@ class Intake(Admission):
         return min((next(iter(state.fresh.values())) for state in self._lined if state.fresh), default=None)
 
     def hopeless(self, now_s: float, request: Request) -> str | None:
-        """It prefers to admit: if requests of the class have lately skipped the queue, this one may too."""
+        """Why a request cannot meet its deadline.
+
+        It is admitted if its class has lately skipped the queue.
+        """
         state = self._of(request)
         gap_s, ahead = state.gap_s, state.ahead[request]
         if request.deadline_s is None or gap_s.count < _LEAST_ENDINGS or not state.paces_s:

@@ -112,7 +112,10 @@ class Ranking:
             self._earned[other] = max(0.0, self._earned.get(other, 0.0) + gain)
 
     def _promote_overdue(self, firsts: list[Call]) -> None:
-        """By scores alone, k squared short calls could pass one that is k times as long."""
+        """Promote old calls.
+
+        By scores alone, k squared short calls could pass one that is k times as long.
+        """
         leaders: dict[str, Call] = {}
         for index, call in enumerate(firsts):
             leader = leaders.setdefault(call.request.group, call)
@@ -122,7 +125,10 @@ class Ranking:
                 leaders[call.request.group] = call
 
     def _work(self, call: Call) -> float:
-        """Never 0, or a stream of free calls would add nothing to the other classes' shares."""
+        """A call's work.
+
+        It is never 0, or a stream of free calls would add nothing to the other classes' shares.
+        """
         return max(self._forecast.cost(call) or 0.0, 0.001 / self._unit_s)
 
     def _score(self, now_s: float, call: Call) -> float:

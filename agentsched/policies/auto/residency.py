@@ -14,7 +14,10 @@ from agentsched.policies.auto.estimates import BoundedTable, Mean
 from agentsched.policies.auto.ranking import Ranking
 
 _FILL, _FULL = 0.6, 0.8
-"""Shares of the cache: reservations are granted up to the first, and may grow up to the second."""
+"""Shares of the cache: reservations are granted up to the first, and may grow up to the second.
+
+Both were chosen on the WEKA traces.
+"""
 _CHEAP_TOKENS = 1024
 """A shorter context costs less to compute again than to wait for."""
 _SLACK_USAGE = 0.3
@@ -74,7 +77,10 @@ class Residency:
         return calls
 
     def reported(self, now_s: float, load: LlmLoad, running: int) -> None:
-        """Contexts that share a prefix or pause for long need less than they reserve: the GPU is slack."""
+        """Handle a load sample.
+
+        An underused GPU means that contexts need less than they reserve, as when they share a prefix.
+        """
         self._size = load.kv_tokens or self._size
         self._overbook = 0.0
         usage = load.kv_usage if running else 0.0

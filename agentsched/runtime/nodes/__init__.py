@@ -1,1 +1,1 @@
-"""Runs on a Ray cluster of several machines: who is there, and what has to reach them."""
+"""Support for a Ray cluster of several machines: node membership, and sending files to nodes."""

@@ -1,6 +1,6 @@
 """The files that a worker needs on another machine: the user's own modules, and what its tools declare.
 
-Installed packages are the node's own affair. A module is the user's if it lives anywhere else.
+Installed packages are not sent. A module is the user's if it lives anywhere else.
 """
 
 import csv
@@ -94,7 +94,7 @@ def manifest(tools: Collection[Tool[..., Any]]) -> Manifest:
 
 
 def users_modules() -> frozenset[str]:
-    """The top-level names of those that are loaded. The package of one that was run with -m is among them."""
+    """The top-level names of the user's loaded modules, including the package of one run with -m."""
     specs = filter(None, map(_spec, sys.modules.copy().values()))
     return frozenset(spec.name.partition(".")[0] for spec in specs if _is_users(spec))
 
@@ -147,7 +147,7 @@ def _is_package_data(path: str) -> bool:
 
 
 def _spec(module: object) -> ModuleSpec | None:
-    """Without `getattr`, which would make a lazy module load."""
+    """A module's spec, read without `getattr`, which would make a lazy module load."""
     spec = inspect.getattr_static(module, "__spec__", None)
     return spec if isinstance(spec, ModuleSpec) else None
 

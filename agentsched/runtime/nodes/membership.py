@@ -84,7 +84,7 @@ class Membership(NodeSet):
                 _log.warning("agentsched: %s", self.refused[node.id])
             await self._forget(node)
             return
-        if node.gone:  # It answered, and died at once.
+        if node.gone:  # The node answered, and died at once.
             await self._forget(node)
             return
         self.refused.pop(node.id, None)

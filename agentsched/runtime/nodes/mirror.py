@@ -75,10 +75,12 @@ class Mirror:
             with partial.open("ab") as file:
                 file.write(data)
         except OSError:
-            partial.unlink(missing_ok=True)  # Or the disk would stay full, for Ray and other tools too.
+            # Remove the partial file, or the disk would stay full for Ray and other tools too.
+            partial.unlink(missing_ok=True)
             raise
         if offset + len(data) == entry.size:
-            partial.chmod(entry.mode & 0o100 | 0o400)  # What a tool wrote to a copy would reach nobody.
+            # Copies are read-only, because a tool's changes would not reach the driver.
+            partial.chmod(entry.mode & 0o100 | 0o400)
             os.utime(partial, ns=(entry.mtime_ns, entry.mtime_ns))
             self._put(partial, entry)
 
@@ -96,7 +98,7 @@ class Mirror:
 
 
 def _clear_if_abandoned(folder: Path) -> None:
-    """A run that was killed could not clear its own."""
+    """Remove a mirror that a killed run left behind."""
     with suppress(OSError):
         if folder.lstat().st_uid == os.geteuid() and not folder.is_symlink():
             with (folder / "list").open() as held:

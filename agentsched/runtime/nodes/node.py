@@ -48,7 +48,7 @@ class Node(ABC):
 
     @abstractmethod
     async def prepare(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
-        """Make it ready for a worker of these tools."""
+        """Make the node ready for a worker of these tools."""
 
     @abstractmethod
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
@@ -63,7 +63,7 @@ class Node(ABC):
 
     @abstractmethod
     def busy_cores(self) -> float | None:
-        """How many have been in use since `watch_cores`, or None if that is not known yet."""
+        """How many cores have been in use since `watch_cores`, or None if that is not known yet."""
 
 
 class NodeLost(Exception):

@@ -44,7 +44,10 @@ class RemoteNode(Node):
         return f"{self.name} ({self.address})"
 
     async def open(self, declared: int, most: int | None, reserved: int) -> None:
-        """Its budget is the least of what Ray was told, what it can use, and `most`, less `reserved`."""
+        """Start the node's agent.
+
+        The core budget is the least of Ray's count, the usable cores and `most`, less `reserved`.
+        """
         try:
             async with asyncio.timeout(_START_S):
                 self._facts: NodeInfo = await self._agent.ask("facts")
@@ -122,7 +125,10 @@ class RemoteNode(Node):
         return _RemoteActor(self, process_class, **options)
 
     async def prepare(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
-        """Workers that start together share one look at the files, which may be many."""
+        """Send the tools' files.
+
+        Workers that start together share one scan of them, since there may be many.
+        """
         self._preparing += 1
         try:
             async with self._sending:
@@ -138,7 +144,7 @@ class RemoteNode(Node):
         transfer = next(self._transfers)
         try:
             needed = await asyncio.to_thread(manifest, tools)
-            # At home, a file that has changed since that look must not move the tools into a mirror.
+            # On the driver's node, a file that changed after the scan must not cause a mirror.
             root, missing = await self.ask("lacks", transfer, () if self.home else needed.entries, needed.cwd)
             needed.check_sendable(missing)
             loads = _loads(missing)
@@ -163,7 +169,7 @@ class RemoteNode(Node):
 
 
 class _RemoteActor(Actor):
-    """Its process id means nothing here, so the agent ends it."""
+    """An actor on another node. Its process id is not valid here, so the node's agent kills it."""
 
     def __init__(self, node: RemoteNode, process_class: type, **options: object) -> None:
         self._node = node
@@ -232,6 +238,6 @@ def _pieces(entry: FileEntry) -> Iterator[tuple[FileEntry, int, bytes]]:
 
 
 def _gist(error: BaseException) -> str:
-    """Ray wraps the cause in tracebacks."""
+    """The cause of an error, without the tracebacks that Ray wraps it in."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return next((line for line in reversed(lines) if "Error: " in line), lines[-1] if lines else "")[:300]

@@ -101,7 +101,7 @@ def _rebuild(
 
 
 def _with_note(error: BaseException, note: str) -> BaseException:
-    """Not through `add_note`, which a frozen dataclass refuses."""
+    """Add a note without `add_note`, which a frozen dataclass refuses."""
     vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
     return error
 

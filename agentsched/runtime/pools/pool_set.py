@@ -68,7 +68,8 @@ class Pools:
             pool = self.of(tool)
             pool.code(tool)
             workers, cores = pool.workers_for(rules.tool_calls(requests, tool.threads)), self._machine.cores
-            if rules.tool_threads is None:  # It starts every call, however few machines can take them.
+            # This policy starts every call at once, however few nodes can run them.
+            if rules.tool_threads is None:
                 cores = sum(node.cores for node in pool.nodes) or cores
             self._warmed[pool] = Fraction(workers, cores)
         await self._fill()
@@ -87,7 +88,7 @@ class Pools:
             pool.trim(node, math.ceil(each * cores), idle_s)
 
     def strand(self, pool: Pool) -> None:
-        """Its calls have no node. They fail unless one comes."""
+        """No node can run the pool's calls. They fail unless a node joins in time."""
         if pool not in self._stranded:
             self._stranded[pool] = asyncio.get_running_loop().call_later(NO_NODE_S, self._give_up, pool)
 
@@ -117,7 +118,7 @@ class Pools:
         await asyncio.gather(*self._closing, *(pool.close() for pool in self._pools.values()))
 
     def _whereabouts(self, tool: Tool[..., Any]) -> Hashable:
-        """What sets a pool apart only on a cluster."""
+        """The part of a pool's key that matters only on a cluster."""
         if not self._machine.nodes.is_cluster:
             return None
         if tool.on_driver and (refusal := self._machine.nodes.home_refusal):
@@ -130,7 +131,7 @@ class Pools:
         return tool.on_driver, self._modules_of[tool]
 
     async def _fill(self, quietly: bool = False) -> None:
-        """One worker of each kind first, to learn its size. Then in turns, so that all get some memory."""
+        """Start one worker a pool to learn its size, then the rest in turns, so pools share the memory."""
         failed: set[tuple[Pool, Node]] = set()
 
         def start(turns: int) -> dict[asyncio.Task[None], tuple[Pool, Node]]:
@@ -158,13 +159,14 @@ class Pools:
 
     def _give_up(self, pool: Pool) -> None:
         del self._stranded[pool]
-        if pool.nodes:  # One that was left alone may be tried again, and nothing else would notice.
+        # A node that was barred may be tried again now, and no other event would trigger that.
+        if pool.nodes:
             self._owner.resized(pool)
         else:
             self._owner.broken(pool, InputError(f"no node could run {pool.tool.name} for {NO_NODE_S:g} s"))
 
     def _close_unused(self) -> None:
-        """An agent that makes a new set-up for each request must not leave a worker behind each time."""
+        """Close old unused pools, or an agent with a new set-up for each request would leak workers."""
         unused = [key for key, pool in self._pools.items() if not (pool.in_use or pool in self._warmed)]
         for key in unused[:-_UNUSED_POOLS_KEPT]:
             self._closing.start(self._pools.pop(key).close())

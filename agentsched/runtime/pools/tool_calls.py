@@ -23,7 +23,7 @@ _log = logging.getLogger("agentsched")
 
 
 class ToolCalls:
-    """It owns the pools, and tells the scheduler of their size."""
+    """Owns the worker pools, and reports their sizes to the scheduler."""
 
     def __init__(self, machine: Machine, driver: LeaseDriver) -> None:
         self.pools = Pools(machine, self)
@@ -46,7 +46,7 @@ class ToolCalls:
             raise ToolError(f"the arguments of {tool.name} cannot be pickled: {error}") from None
         calls, suspicions, most_together = self._driver.calls, 0, tool.batch.max_size if tool.batch else 1
         while True:
-            # After a crash among threads each call reruns alone, so that only the guilty one fails.
+            # After a threaded worker crashes, each call reruns alone, so that only the cause fails.
             pool = self.pools.of(tool, alone=suspicions > 0)
             self._in_use[pool.name] = pool
             pool.callers += 1

@@ -28,7 +28,7 @@ class WorkerLost(ToolError):
 
 
 class BatchFailed(ToolError):
-    """Nobody knows which call is to blame, so each has to run again singly."""
+    """A batch failed and the failing call is unknown, so each call has to run again singly."""
 
     def __init__(self, cause: BaseException) -> None:
         super().__init__(describe(cause))

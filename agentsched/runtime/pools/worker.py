@@ -72,7 +72,7 @@ class Worker(ActorProcess):
             return self._run(tool.function, *calls[0])
         assert tool.batch is not None
         values = tool.batch.results(self._run(tool.batch.many, *tool.batch.arguments(calls)), len(calls))
-        # Each on its own, so that no two callers hold the same object.
+        # Pickle each value separately, so that no two callers hold the same object.
         return [_pickle_value(value, tool.name) for value in values]
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,7 +85,7 @@ class Worker(ActorProcess):
         return self._local.loop.run_until_complete(value)
 
     def _cpu_s(self) -> tuple[float, float]:
-        """Our own, and that of the children that have been waited for."""
+        """The CPU time of this process, and of the children that have been waited for."""
         if self._threaded:
             return time.thread_time(), 0.0
         children = resource.getrusage(resource.RUSAGE_CHILDREN)

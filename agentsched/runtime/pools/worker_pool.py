@@ -32,7 +32,7 @@ _log = logging.getLogger("agentsched")
 
 class WorkerJob(Protocol):
     def lose(self, culprit: "WorkerJob | None", reason: str) -> None:
-        """Its worker has stopped. `culprit` is the job for whose sake it was killed, if any."""
+        """The job's worker has stopped. `culprit` is the job that caused the kill, if any."""
 
 
 class PoolOwner(Protocol):
@@ -121,7 +121,7 @@ class Pool:
         return math.ceil(calls / self.slots_each)
 
     def free_worker(self, name: str) -> PoolWorker | None:
-        """The first, so that a few stay hot."""
+        """The first free worker, so that a few workers keep warm caches."""
         free = (worker for worker in self.workers if len(worker.jobs) < self.slots_each)
         if worker := next((worker for worker in free if worker.node.name == name), None):
             worker.used_s = time.monotonic()
@@ -260,7 +260,8 @@ class Pool:
     def _bar(self, node: Node, error: BaseException) -> None:
         self._barred_until_s[node] = time.monotonic() + _BARRED_S
         self._failed.add(node)
-        # Slow failures outlast each other's bars, and the calls would go round the nodes for ever.
+        # With slow failures, one node's bar would expire before the next is set, and calls would cycle
+        # through the nodes for ever.
         if not self.size and self._failed.issuperset(self.nodes):
             self._barred_until_s.clear()  # The next call tries again.
             self._failed.clear()

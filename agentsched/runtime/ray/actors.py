@@ -166,7 +166,7 @@ class Actor(ActorHandle):
         return False
 
     async def loaded(self) -> int:
-        """Its set-up is done, so what it holds beyond this is a call's. Returns its private memory."""
+        """Record the idle memory after set-up, and return it. Later growth is counted against calls."""
         idle_bytes: int = await self.ask("private_bytes")
         if self._watched is not None:
             self._watched.idle_bytes = idle_bytes
@@ -199,6 +199,9 @@ class Actor(ActorHandle):
         return process_monitor.new_mark()
 
     def _find(self) -> psutil.Process | None:
-        """In another container, the same number names some other process, or none."""
+        """The actor's process, if it is visible here.
+
+        In another container, its id names another process or none.
+        """
         process = trees.find(*self.identity) if self.identity else None
         return process if process and trees.mentions(process, "ray::") else None

@@ -10,7 +10,7 @@ def ray_is_up() -> bool:
 
 
 def split_address(address: object) -> tuple[str, int]:
-    """Ray takes some other words as an order to start a cluster, or to join any that it finds."""
+    """Parse HOST:PORT. Other text is refused, since Ray may take it to mean starting or finding a cluster."""
     host, _, port = str(address).rpartition(":")
     if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65_536):
         raise InputError(f"the address of a Ray cluster is HOST:PORT, not {address!r:.80}")

@@ -36,7 +36,7 @@ _LEAST_DISK_BYTES = 4 << 20
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Or a plain SIGTERM prints a native stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Without this, a plain SIGTERM prints a native stack trace.
 }
 
 
@@ -133,7 +133,7 @@ def join(address: str) -> Iterator[RayInstance]:
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
     settings = dict(_QUIET)
-    if loopback:  # Or Ray would replace it with this machine's address on the route to the internet.
+    if loopback:  # Otherwise Ray would replace it with this machine's routable address.
         settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with ExitStack() as stack:
         with _environment(settings):

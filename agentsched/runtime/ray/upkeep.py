@@ -25,7 +25,7 @@ _WORKER_LOG = re.compile(r"(?:worker-|python-core-worker-|event_CORE_WORKER|even
 
 
 def settings() -> dict[str, str]:
-    """For Ray's environment. The user's own values stand."""
+    """Environment variables for Ray. Values that the user has set are kept."""
     return {name: value for name, value in _SETTINGS.items() if name not in os.environ}
 
 

@@ -32,7 +32,7 @@ class Adviser:
         self.begin()
 
     def begin(self) -> None:
-        """No run may find a cache that another warmed."""
+        """Start a run with an empty cache, so that no run gains from an earlier one."""
         self._new_run = True
         self._advice: list[tuple[float, Advice]] = []
         self._pace = Pace(1.0, 0.0)

@@ -34,7 +34,7 @@ class FrequencyPolicy:
 
 
 def policies(root: Path, cpus: Collection[int]) -> list[FrequencyPolicy]:
-    """Those that cover any of these CPUs."""
+    """The cpufreq policies that cover any of these CPUs."""
     found = []
     for path in (root / FOLDER).glob("policy[0-9]*"):
         covered = cpu_list(path / "affected_cpus") or cpu_list(path / "related_cpus")

@@ -24,7 +24,7 @@ class EnergyMeter:
         self._closed = threading.Event()
         self._start = time.monotonic(), 0.0
         self._end: tuple[float, float] | None = None
-        # On a thread, so that an agent which blocks the event loop cannot hide a turn of the counter.
+        # Poll on a thread, so that an agent which blocks the event loop cannot hide a counter's wrap-around.
         self._poller = threading.Thread(target=self._poll, name="agentsched-energy", daemon=True)
         self._poller.start()
 

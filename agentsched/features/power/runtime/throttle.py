@@ -117,7 +117,7 @@ class Throttle:
 
 
 def _lock(root: Path) -> int | None:
-    """On cpufreq's own folder, so that it holds across users, and ends with the process however that ends."""
+    """Lock cpufreq's own folder. That lock holds across users, and is released however the process ends."""
     import fcntl  # Windows has none, and can still simulate.
 
     try:

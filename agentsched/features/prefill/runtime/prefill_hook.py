@@ -1,6 +1,9 @@
 """The call wrapper that runs a prefill as a scheduled job before its LLM call, on the driver's node.
 
 The driver holds only a reference to the KV cache that the job makes.
+
+The job computes all but the last prompt token. The engine runs that one as a decode, so sampling and seeds
+stay the engine's.
 """
 
 import asyncio
@@ -108,7 +111,7 @@ class PrefillHook(RunHook):
         self._driver.scheduler.resources.capacities.set_limit(CPU_PREFILL, {self._node: jobs})
 
     def _hold(self, size_bytes: float) -> None:
-        """While the store is full no job may start, so that they wait in the scheduler."""
+        """Block new prefill jobs while the object store is full, so that they wait in the scheduler."""
         was_full = self._held_bytes > self._store_bytes
         self._held_bytes += size_bytes
         if (full := self._held_bytes > self._store_bytes) != was_full:
@@ -122,7 +125,7 @@ class PrefillHook(RunHook):
 
 
 class _PrefillJob:
-    """It never fails: whatever goes wrong, the engine can still prefill the prompt, or say why not."""
+    """A CPU prefill. It never fails: after any error, the engine prefills the prompt itself."""
 
     def __init__(self, owner: PrefillHook, key: object, prompt: Prompt) -> None:
         self.handover = Handover(time.monotonic(), self._release)
@@ -190,6 +193,6 @@ class _PrefillJob:
 
     def _release(self) -> None:
         self.handover.cache = None
-        self.handover.release = lambda: None  # Or the two would keep each other, and the prompt, alive.
+        self.handover.release = lambda: None  # Break the reference cycle, which would keep the prompt alive.
         held_bytes, self._held_bytes = self._held_bytes, 0.0
         self._owner._hold(-held_bytes)

@@ -1,4 +1,7 @@
-"""The processes that prefill on the CPU. The driver asks for each chunk, so a job can stop between two."""
+"""The processes that prefill on the CPU. The driver asks for each chunk, so a job can stop between two.
+
+Workers are pinned to CPUs only as a whole: pinning each job gained nothing on two cores.
+"""
 
 import asyncio
 import dataclasses
@@ -85,7 +88,7 @@ class _Prefiller(ActorProcess):
 
 
 class PrefillWorker:
-    """A place for one job. If its process is lost, the next `load` starts another."""
+    """A worker for one prefill at a time. If its process is lost, the next `load` starts another."""
 
     def __init__(self, recipe: Recipe, threads: int, process_env: ProcessEnvironment) -> None:
         self.actor: Actor | None = None
@@ -135,7 +138,7 @@ class PrefillWorker:
 
 
 class PrefillWorkers:
-    """They last for a session, since they keep nothing from one prompt to the next."""
+    """The prefill workers. They last for a session, since they keep nothing between prompts."""
 
     def __init__(self, limits: PrefillLimits, backend: Backend, process_env: ProcessEnvironment) -> None:
         assert isinstance(backend, Decoder)
@@ -171,7 +174,7 @@ class PrefillWorkers:
 
 
 def _affordable_workers(recipe: Recipe) -> int:
-    """Each holds a copy of the weights."""
+    """How many workers fit in memory. Each holds a copy of the weights."""
     available = memory.available_bytes()
     count = int(_MEMORY_SHARE * available / (recipe.weight_bytes + _PROCESS_BYTES))
     if not count and recipe.weight_bytes + _PROCESS_BYTES > available:

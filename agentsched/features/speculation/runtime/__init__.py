@@ -7,5 +7,5 @@ speculator  stands between agents and the scheduler: it predicts calls, and adop
 idle_cores  fits guesses into idle cores
 guess       one such call, from its start to its span
 guess_pools the workers for guesses
-ledger      what it all came to
+ledger      totals of the time gained and wasted
 """

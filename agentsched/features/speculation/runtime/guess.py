@@ -2,6 +2,9 @@
 
 running <-> paused -> finished     it holds a value
     `---------`-----> failed       it raised, timed out or lost its worker, or it was stopped
+
+A guess never joins a batch. `auto` learns only an adopted guess's CPU time, and a DVFS governor sees a guess
+only once it is adopted.
 """
 
 import asyncio

@@ -34,7 +34,7 @@ class GuessPool(Pool):
         self.process: psutil.Process | None = None
 
     def code(self, tool: Tool[..., Any]) -> tuple[int, bytes]:
-        """The real workers' pickle. A later one would hold the globals of a script as they are by then."""
+        """Reuse the real workers' pickle. A new one would capture later values of a script's globals."""
         return self._codes.setdefault(tool, self.real_pool.code(tool))
 
     def retire(self, worker: PoolWorker, culprit: WorkerJob | None, reason: str) -> None:
@@ -42,13 +42,13 @@ class GuessPool(Pool):
         super().retire(worker, culprit, reason)
 
     def send(self, number: signal.Signals) -> None:
-        """To the worker and the processes that it has started."""
+        """Send a signal to the worker and the processes that it has started."""
         if self.process is not None and self.process.is_running():
             with suppress(OSError):
                 os.killpg(self.process.pid, number)
 
     def cpu_s(self, *, running_children: bool = False) -> float | None:
-        """Since its process began."""
+        """The worker's CPU time since its process began."""
         if self.process is None:
             return None
         try:
@@ -60,7 +60,7 @@ class GuessPool(Pool):
 
 class GuessPools:
     def __init__(self, machine: Machine, pools: Pools, ledger: Ledger, ready: Callable[[], None]) -> None:
-        """`ready` is called when a new worker is."""
+        """`ready` is called when a new worker has started."""
         self._machine, self._pools, self._ledger, self._ready = machine, pools, ledger, ready
         cores = machine.nodes.home.cores if machine.nodes.home else 0
         self._most_each = min(cores, machine.max_workers or cores)

@@ -52,7 +52,10 @@ class IdleCores:
         self._llm_s = _blend(self._llm_s, seconds)
 
     def fit(self) -> None:
-        """Older guesses keep their cores, so that few are ever half done."""
+        """Pause, resume and start guesses to fit the idle cores.
+
+        Older guesses go first, so few are left half done.
+        """
         if not (self._under_way or any(self.pending.values())):
             return
         idle = self._idle()
@@ -70,7 +73,7 @@ class IdleCores:
             self._start_some(idle - self.guess_pools.starting)
 
     def _idle(self) -> int:
-        """Of the driver's own node."""
+        """The idle cores of the driver's own node."""
         if (node := self._machine.nodes.home) is None or node.borrowed:
             return 0
         cores, tool_cores, threads = node.cores, self._home.tool_cores(), self._home.tool_threads()

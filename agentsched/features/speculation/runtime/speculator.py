@@ -100,7 +100,7 @@ class Speculator(RunHook, Observer):
             self._store_patterns()
 
     def _store_patterns(self) -> None:
-        """Beside a run's records, for a later run to start from."""
+        """Write the patterns beside a run's records, for a later run to start from."""
         parameters = {}
         for tool in self._tools.values():
             with suppress(ValueError, TypeError):  # A built-in function may have no signature.
@@ -209,7 +209,7 @@ class Speculator(RunHook, Observer):
         return guesses.pop((tool, key), None)
 
     async def _adopt(self, guess: Guess, lineage: Lineage) -> bool:
-        """False if it failed, and the call has to be made after all."""
+        """Use a guess as the call's answer. False if the guess failed, so that the call has to be made."""
         request, tool, asked_s = guess.request, guess.tool, self._driver.clock.now_s()
         claimed, after, head_start_s = self._followed[request].claimed, lineage.before(), guess.worked_s()
         home = self._machine.nodes.home
