@@ -19,7 +19,7 @@ from agentsched.core.work import Request, Status
 from agentsched.metrics.kinds import KindLearner
 from agentsched.metrics.records import RequestRecord, Sink, Span
 from agentsched.runtime.calls import CallRunner, RunClock
-from agentsched.runtime.lag import Lag
+from agentsched.runtime.lag import LoopLagMonitor
 
 _CANCELLATIONS = 10
 """How often, a second apart, closing cancels an owner that catches that and carries on."""
@@ -66,7 +66,7 @@ class LeaseDriver:
         self.scheduler = Scheduler(rules, nodes, max_queue, observers)
         self.calls = CallRunner(self.scheduler, self.clock, self.act, self._record_span, self._report_load)
         self.after_decisions: list[Callable[[], None]] = []
-        self.lag = Lag(lambda: self._leases)
+        self.lag = LoopLagMonitor(lambda: self._leases)
         self.sink_error: Exception | None = None
         """The first failure to store a record. Requests go on, and the other sinks still get theirs."""
         self.last_load: LlmLoad | None = None
@@ -161,9 +161,9 @@ class LeaseDriver:
 
     def _owner_ended(self, lease: Lease, owner: asyncio.Future[Any]) -> None:
         error = None if owner.cancelled() else owner.exception()
-        if lease.closed.done():  # Closing gave up on it.
+        if lease.closed.done():  # The shutdown stopped waiting for this request.
             return
-        # What an owner makes of the run's end is no outcome of its own, and a resumed run must not keep it.
+        # Ignore an owner's result after shutdown has cancelled it: a resumed run must repeat the request.
         interrupted = self._closing and isinstance(owner, asyncio.Task) and owner.cancelling()
         if owner.cancelled() or interrupted or isinstance(error, KeyboardInterrupt):
             overdue = TimeoutError("the request's deadline passed")

@@ -20,7 +20,7 @@ from agentsched.core.policy import N_MAX
 from agentsched.runtime.background import Background
 from agentsched.runtime.nodes.node import Node
 from agentsched.runtime.pools.worker import KEPT_TOOLS, Worker
-from agentsched.runtime.ray.actors import Actor, ActorFailed, Surroundings
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ProcessEnvironment
 from agentsched.runtime.tools import Tool, importable
 
 _SETUP_TIMEOUT_S = 600.0
@@ -32,7 +32,7 @@ _log = logging.getLogger("agentsched")
 
 class WorkerJob(Protocol):
     def lose(self, culprit: "WorkerJob | None", reason: str) -> None:
-        """Its worker has stopped. `culprit` is the job for whose sake it was killed, if any."""
+        """The job's worker has stopped. `culprit` is the job that caused the kill, if any."""
 
 
 class PoolOwner(Protocol):
@@ -121,7 +121,7 @@ class Pool:
         return math.ceil(calls / self.slots_each)
 
     def free_worker(self, name: str) -> PoolWorker | None:
-        """The first, so that a few stay hot."""
+        """The first free worker, so that a few workers keep warm caches."""
         free = (worker for worker in self.workers if len(worker.jobs) < self.slots_each)
         if worker := next((worker for worker in free if worker.node.name == name), None):
             worker.used_s = time.monotonic()
@@ -214,14 +214,14 @@ class Pool:
     async def _spawn(self, node: Node, replaced: tuple[Actor, asyncio.Task[None]] | None) -> None:
         tools = {self.tool, *(tool for tool, (key, _) in self._codes.items() if key < KEPT_TOOLS)}
         codes = dict(map(self.code, tools))
-        surroundings = await node.prepare(tools)
+        process_env = await node.prepare(tools)
         if replaced is None:
             actor = node.actor(Worker, max_concurrency=self.slots_each, max_restarts=-1)
         else:
             actor, killing = replaced
             await asyncio.shield(killing)
         try:
-            await self._load(actor, surroundings, codes)
+            await self._load(actor, process_env, codes)
         except BaseException as error:
             self._kills.start(actor.kill())
             if isinstance(error, InputError):  # The tool is not to blame if the worker died with its node.
@@ -229,11 +229,11 @@ class Pool:
             raise
         self.workers.append(PoolWorker(node, actor, known=set(codes)))
 
-    async def _load(self, actor: Actor, surroundings: Surroundings, codes: Mapping[int, bytes]) -> None:
+    async def _load(self, actor: Actor, process_env: ProcessEnvironment, codes: Mapping[int, bytes]) -> None:
         failure = f"a worker for {self.tool.name} could not start"
         try:
             async with asyncio.timeout(_SETUP_TIMEOUT_S):
-                await actor.settle(surroundings, self.tool.threads)
+                await actor.settle(process_env, self.tool.threads)
                 if (report := await actor.ask("load", codes, self.threaded)) is None:
                     self.worker_bytes = await actor.loaded()
         except TimeoutError:
@@ -260,7 +260,8 @@ class Pool:
     def _bar(self, node: Node, error: BaseException) -> None:
         self._barred_until_s[node] = time.monotonic() + _BARRED_S
         self._failed.add(node)
-        # Slow failures outlast each other's bars, and the calls would go round the nodes for ever.
+        # With slow failures, one node's bar would expire before the next is set, and calls would cycle
+        # through the nodes for ever.
         if not self.size and self._failed.issuperset(self.nodes):
             self._barred_until_s.clear()  # The next call tries again.
             self._failed.clear()

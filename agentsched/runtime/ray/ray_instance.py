@@ -25,7 +25,7 @@ import psutil
 
 from agentsched.core.errors import InputError
 from agentsched.host import memory
-from agentsched.host.processes import oversight, trees
+from agentsched.host.processes import process_monitor, trees
 from agentsched.runtime.interruption import uninterrupted
 from agentsched.runtime.ray import daemons, upkeep
 from agentsched.runtime.ray.address import ray_is_up, split_address
@@ -36,7 +36,7 @@ _LEAST_DISK_BYTES = 4 << 20
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Or a plain SIGTERM prints a native stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Without this, a plain SIGTERM prints a native stack trace.
 }
 
 
@@ -84,7 +84,7 @@ class _Shared:
         if self._users == 1 or not ray_is_up():
             self._cluster = self._stack.enter_context(_start() if address is None else join(address))
             if address is not None:  # For the processes that run beside the driver, such as the engine.
-                self._stack.enter_context(oversight.guarded())
+                self._stack.enter_context(process_monitor.guarded())
         elif address is not None:
             _check_same(address)
         return self._cluster
@@ -133,7 +133,7 @@ def join(address: str) -> Iterator[RayInstance]:
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
     settings = dict(_QUIET)
-    if loopback:  # Or Ray would replace it with this machine's address on the route to the internet.
+    if loopback:  # Otherwise Ray would replace it with this machine's routable address.
         settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with ExitStack() as stack:
         with _environment(settings):
@@ -177,15 +177,15 @@ def _ends(address: str) -> set[object]:
 @contextmanager
 def _start() -> Iterator[RayInstance]:
     if ray_is_up():
-        with oversight.guarded():
+        with process_monitor.guarded():
             yield RayInstance({})
         return
     with ExitStack() as stack:
         home = _new_home()
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         stack.enter_context(upkeep.tidy(home / "session_latest/logs"))
-        stack.enter_context(oversight.guarded(str(home)))
-        # Ray's monitor would kill the newest calls for another's appetite. `oversight` does that job.
+        stack.enter_context(process_monitor.guarded(str(home)))
+        # Ray's monitor would kill the newest calls when another call grows. `process_monitor` replaces it.
         private = private_environment(home) | upkeep.settings() | {"RAY_memory_monitor_refresh_ms": "0"}
         cluster = RayInstance({"HOME": os.environ.get("HOME")}, private=True)
         # An inherited token would be shared with whatever else knows it; ours is in `home`.
