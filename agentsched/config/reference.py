@@ -4,6 +4,7 @@ from agentsched.config.option_group import Declaration, OptionGroup, declaration
 from agentsched.config.options import Options, ProfileOptions, ServiceOptions
 from agentsched.config.plan_options import PlanOptions
 from agentsched.config.policy_options import PolicyOptions
+from agentsched.config.serve_options import ServeOptions
 from agentsched.config.shared_options import LLM_CALLS, DvfsOptions, LoadOptions, PowerOptions
 from agentsched.config.sim_options import LoadTable, SimulateOptions, SystemOptions
 from agentsched.core.declarations import AppliesWhen
@@ -11,6 +12,7 @@ from agentsched.core.declarations import AppliesWhen
 _TAKERS: dict[str, tuple[type[OptionGroup], ...]] = {
     "run": (LoadOptions, PolicyOptions, Options),
     "Runtime": (ServiceOptions,),
+    "serve": (ServeOptions, PolicyOptions),
     "profile": (ProfileOptions,),
     "simulate": (SimulateOptions, PolicyOptions),
     "plan": (PlanOptions,),

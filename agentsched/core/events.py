@@ -47,6 +47,10 @@ class Learner(Protocol):
     def call_ended(self, now_s: float, call: Call, cost: Cost | None) -> None:
         """A running call's work has stopped. It has no `cost` if it failed or was cut short."""
 
+    def call_resized(self, now_s: float, call: Call, threads_before: int) -> None:
+        """A running command has gone to sleep, woken, or spread over more cores. See `call.threads`."""
+        return None
+
     def call_adopted(self, now_s: float, call: Call, cost: Cost) -> None:
         """Speculation has answered this call, which is either still new or has just ended with no cost."""
         return None

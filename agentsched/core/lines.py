@@ -76,6 +76,10 @@ class Capped(Admission):
         self._free -= 1
         return self._line.pop_first()
 
+    def force(self, now_s: float, request: Request) -> None:
+        self._line.discard(request)
+        self._free -= 1
+
     def remove(self, request: Request) -> None:
         if not self._line.discard(request):
             self._free += 1

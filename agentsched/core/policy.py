@@ -57,6 +57,10 @@ class Admission(Protocol):
     def remove(self, request: Request) -> None:
         """A request is gone, whether it was waiting or admitted, and all its work has stopped."""
 
+    def force(self, now_s: float, request: Request) -> None:
+        """A waiting request is admitted out of turn, because `serve` bounds every wait."""
+        raise NotImplementedError(f"{type(self).__name__} cannot admit a request out of turn")
+
     def left_cpu_stage(self, request: Request) -> None:
         """An admitted request has made its first LLM call after a tool."""
         return None

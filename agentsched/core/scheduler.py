@@ -183,6 +183,25 @@ class Scheduler:
         if self._learner is not None:
             self._learner.call_adopted(now_s, call, cost)
 
+    def force_admission(self, now_s: float, request: Request) -> None:
+        """The request may wait no longer. The policy is told, and counts it among those in service."""
+        self._admission.force(now_s, request)
+        self._begin(now_s, request)
+
+    def force_start(self, now_s: float, call: Call) -> None:
+        """The same for a queued call that needs no worker, capacity or node."""
+        self._leave_queue(call)
+        self._dispatch.remove(call)
+        self._start(now_s, call)
+
+    def resize(self, now_s: float, call: Call, threads: int) -> None:
+        """A running call on one machine is seen to keep this many cores busy now: none while it sleeps."""
+        _expect(call, "running")
+        before, call.threads = call.threads, threads
+        self.usage.threads += threads - before
+        if self._learner is not None:
+            self._learner.call_resized(now_s, call, before)
+
     def report_load(self, now_s: float, load: LlmLoad, origin_s: float = 0.0) -> None:
         """The back end's latest sample. `origin_s` is what its clock reads at the driver's time 0."""
         if self._learner is None or (load.taken_s is not None and load.taken_s == self._sample_s):
@@ -250,14 +269,17 @@ class Scheduler:
 
     def _admit(self, now_s: float) -> None:
         while self._waiting and (request := self._admission.take(now_s)):
-            _expect(request, "waiting")
-            request.state = "admitted"
-            request.admitted_s = now_s
-            self._admitted[request.id] = self._waiting.pop(request.id)
-            self._decisions.append(Admit(request))
+            self._begin(now_s, request)
         while self._max_queue is not None and len(self._waiting) > self._max_queue:
             newest = next(reversed(self._waiting.values()))
             self._reject(now_s, newest, f"the queue is full ({self._max_queue} requests are waiting)")
+
+    def _begin(self, now_s: float, request: Request) -> None:
+        _expect(request, "waiting")
+        request.state = "admitted"
+        request.admitted_s = now_s
+        self._admitted[request.id] = self._waiting.pop(request.id)
+        self._decisions.append(Admit(request))
 
     def _start_calls(self, now_s: float) -> None:
         while self._queued and (call := self._dispatch.take(now_s, self.usage)):

@@ -46,6 +46,9 @@ class Batches(Admission):
             self._holding_back.add(request.id)
         return request
 
+    def force(self, now_s: float, request: Request) -> None:
+        self._line.discard(request)
+
     def left_cpu_stage(self, request: Request) -> None:
         if self._after == "cpu-stage":
             self._holding_back.discard(request.id)

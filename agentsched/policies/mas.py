@@ -79,6 +79,11 @@ class ThreePools(Admission):
     def take(self, now_s: float) -> Request | None:
         return self._granted.pop_first() if self._granted else None
 
+    def force(self, now_s: float, request: Request) -> None:
+        if self._lines[request.kind].discard(request):
+            self._grant(request, request.kind)
+        self._granted.discard(request)
+
     def cores_changed(self, cores: int) -> None:
         """A pool that shrinks below its use admits no request until enough have ended."""
         old, self._caps = self._caps, self._caps_for(cores)

@@ -141,14 +141,14 @@ class Connection:
     ) -> AsyncIterator["aiohttp.ClientResponse"]:
         import aiohttp
 
-        self._session = self._session or _new_session()
+        self._session = self._session or new_http_session()
         try:
             response = await self._session.request(
                 method, url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
             outage = not isinstance(error, aiohttp.ClientSSLError | ValueError)
-            raise ServerFault(f"cannot be reached: {_cause(error)}", outage=outage) from None
+            raise ServerFault(f"cannot be reached: {cause_of(error)}", outage=outage) from None
         try:
             if response.status != 200:
                 raise BadStatus(response, await _read_all(response))
@@ -162,7 +162,7 @@ class _Broken(ServerFault):
     """The connection was lost in the middle of a body."""
 
 
-def _new_session() -> "aiohttp.ClientSession":
+def new_http_session(**options: Any) -> "aiohttp.ClientSession":
     import aiohttp
 
     class Connector(aiohttp.TCPConnector):
@@ -177,6 +177,7 @@ def _new_session() -> "aiohttp.ClientSession":
         connector=Connector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
         timeout=aiohttp.ClientTimeout(total=None),
         cookie_jar=aiohttp.DummyCookieJar(),
+        **options,
     )
 
 
@@ -194,7 +195,7 @@ async def _read_all(response: "aiohttp.ClientResponse") -> bytes:
     return bytes(body)
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """The cause of an error. The library's own message often includes the URL, so it is the last resort."""
     error = getattr(error, "os_error", error)
     if isinstance(error, TimeoutError):

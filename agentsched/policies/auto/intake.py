@@ -88,11 +88,12 @@ class Intake(Admission):
         if (first := min(with_room, key=lambda state: next(iter(state.line)), default=None)) is None:
             return None
         request = first.line.pop_first()
-        first.fresh[request] = now_s + _FIRST_CALL_S
-        self._stall(first, 1)
-        if not first.line:
-            del self._lined[first]
+        self._admitted(now_s, request, first)
         return request
+
+    def force(self, now_s: float, request: Request) -> None:
+        self._of(request).line.discard(request)
+        self._admitted(now_s, request, self._of(request))
 
     def remove(self, request: Request) -> None:
         state = self._of(request)
@@ -143,6 +144,12 @@ class Intake(Admission):
         state.ended_s = now_s if state.calls or state.line else None
         if ahead := state.ahead[request]:
             state.paces_s.append((now_s - request.arrival_s) / ahead)
+
+    def _admitted(self, now_s: float, request: Request, state: _Class) -> None:
+        state.fresh[request] = now_s + _FIRST_CALL_S
+        self._stall(state, 1)
+        if not state.line:
+            del self._lined[state]
 
     def _has_room(self, state: _Class) -> bool:
         # Until a call has had to wait, nothing shows that a burst is too large.

@@ -150,6 +150,9 @@ class Stages(Dispatch, Learner):
                 self._forecast.spent(call, cost.cpu_s)
         self._note()
 
+    def call_resized(self, now_s: float, call: Call, threads_before: int) -> None:
+        self._cores.tools[call.name].threads += call.threads - threads_before
+
     def call_adopted(self, now_s: float, call: Call, cost: Cost) -> None:
         """Its CPU time is what the call costs. How long it took says nothing of the tool."""
         if call.state == "new":
