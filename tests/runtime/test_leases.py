@@ -3,8 +3,10 @@
 import asyncio
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import agentsched as ags
+from agentsched.core.events import LlmLoad
 from agentsched.core.policy import Setting
 from agentsched.core.work import HOME, Call, Request
 from agentsched.metrics.records import Memory
@@ -34,8 +36,8 @@ class HeldJob:
 
 
 def one_at_a_time():
-    memory = Memory()
-    return LeaseDriver(ags.PerCore(n_max=1).build(Setting(1)), {HOME: 1}, None, [memory]), memory
+    memory, gauges = Memory(), SimpleNamespace(llm_load=LlmLoad)
+    return LeaseDriver(ags.PerCore(n_max=1).build(Setting(1)), {HOME: 1}, gauges, [memory]), memory
 
 
 def test_a_lease_closes_as_its_owner_ends():
