@@ -80,6 +80,10 @@ class Runtime:
             raise RuntimeError("this Runtime is already open")
         self._live, tally = Live(), Tally(endless=True)
         async with AsyncExitStack() as stack:
+            if self._options.stats_port is not None:  # First, so that a port in use costs no start-up.
+                from agentsched.runtime.stats_server import serve_stats
+
+                await stack.enter_async_context(serve_stats(self.stats, self._options.stats_port))
             folder = (
                 None if self._out is None else stack.enter_context(ResultFolder(self._out, self._store_text))
             )

@@ -17,6 +17,7 @@ from agentsched.formats.secrets import hide
 
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
+    "top": "watch the sessions, queues, cores and LLM of a daemon or a Runtime",
     "simulate": "compare policies on a modelled machine",
     "plan": "find the cheapest system that meets a latency target",
     "report": "write a result as an HTML page and a Perfetto trace",

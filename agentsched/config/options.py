@@ -265,6 +265,11 @@ class ServiceOptions(Options):
     share_cores: Annotated[
         StrictBool, KEEPS_NONE, Option("divide the cores with other Runtimes on this host, by their demand")
     ] = True
+    stats_port: Annotated[
+        int | None,
+        Whole(most=65_535),
+        Option("serve `/metrics`, and the statistics for `agentsched top`, on this port of 127.0.0.1"),
+    ] = None
 
 
 def _not_an_llm(option: str, value: str, known: list[str]) -> InputError:
