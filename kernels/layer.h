@@ -51,7 +51,7 @@ struct Block {
 
 // Rows of the caller's tensors that will soon be wanted. A product asks for a few at each strip: asked for
 // all at once, they would stall it.
-struct Wishes {
+struct Prefetches {
   struct Row {
     const char* start;
     Index bytes;

@@ -99,12 +99,12 @@ void pack_block(const Problem& problem, Blocking blocking, const Sequence& seque
 }
 
 // `heads` heads from `head` on take turns in `rows`, as in a tile.
-inline void wish_for(Wishes& wishes, Element element, const View& view, Index head, Index heads, Range rows,
-                     Index dims) {
+inline void prefetch(Prefetches& ahead, Element element, const View& view, Index head, Index heads,
+                     Range rows, Index dims) {
   if (view.dim_stride != bytes_of(element) || rows.begin >= rows.end) return;
   Index position = rows.begin / heads, turn = rows.begin % heads;
   for (Index row = rows.begin; row < rows.end; ++row) {
-    wishes.rows[wishes.count++] = {row_of(view, head + turn, position), dims * view.dim_stride};
+    ahead.rows[ahead.count++] = {row_of(view, head + turn, position), dims * view.dim_stride};
     if (++turn == heads) turn = 0, ++position;
   }
 }

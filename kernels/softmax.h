@@ -120,7 +120,7 @@ template <int N>
 }
 
 // Turns scores into weights, and adds them to the tile's total. With `rebased`, `rebase` has seen the scores.
-// Without, this is a bet that no row outgrows its base. If that is lost, so are the scores, and it returns
+// Without, it assumes that no row outgrows its base. If one does, the scores are lost, and it returns
 // false.
 template <int N>
 [[gnu::noinline]] bool weigh_all(const Problem& problem, const Tile& tile, float* scores, Index keys,
@@ -145,7 +145,7 @@ template <int N>
   return true;
 }
 
-// Whether the bet may be made. A row that has seen no key yet has a large base.
+// Whether lazy rescaling may be tried. A row that has seen no key yet has a large base.
 template <int N>
 bool has_bases(const Tile& tile) {
   Mask large{};

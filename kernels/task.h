@@ -71,7 +71,7 @@ void run_task(const Problem& problem, Blocking blocking, const Task& task, float
 
   const Element element = problem.element;
   const Index group = problem.group, head = task.kv_head * group;
-  Wishes wishes;
+  Prefetches ahead;
   Tile tiles[kMaxTaskTiles];
   const Index count = (task.rows.end - task.rows.begin) / tile_rows;
   const auto rows_of = [&, step = tile_rows](Index t) {
@@ -101,14 +101,14 @@ void run_task(const Problem& problem, Blocking blocking, const Task& task, float
       }
       if (tile.visited.begin >= keys.end || tile.visited.end <= keys.begin) continue;
       const bool last = tile.visited.end <= keys.end;
-      if (b == first) wish_for(wishes, element, sequence.q, head, group, rows_of(t + 1), problem.key_dim);
-      if (last) wish_for(wishes, element, sequence.out, head, group, tile.rows, problem.value_dim);
+      if (b == first) prefetch(ahead, element, sequence.q, head, group, rows_of(t + 1), problem.key_dim);
+      if (last) prefetch(ahead, element, sequence.out, head, group, tile.rows, problem.value_dim);
       if (!task.packed) {
         const Range next{keys.end + t * share, smaller(keys.end + (t + 1) * share, stop)};
-        wish_for(wishes, element, sequence.k, task.kv_head, 1, next, problem.key_dim);
-        wish_for(wishes, element, sequence.v, task.kv_head, 1, next, problem.value_dim);
+        prefetch(ahead, element, sequence.k, task.kv_head, 1, next, problem.key_dim);
+        prefetch(ahead, element, sequence.v, task.kv_head, 1, next, problem.value_dim);
       }
-      absorb(problem, tile, clip(block, tile.visited), scratch, wishes);
+      absorb(problem, tile, clip(block, tile.visited), scratch, ahead);
       if (last) unpack_output(problem, task, tile);
     }
   }

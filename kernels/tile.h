@@ -49,17 +49,17 @@ template <int kAcross, int kAlong, int N>
 // scores (keys, kTileRows) = k q
 template <int N>
 [[gnu::noinline]] void score(const float* q, const Block& block, Index key_dim, float* scores,
-                             Wishes& wishes) {
+                             Prefetches& ahead) {
   const Index strips = (block.keys.end - block.keys.begin) / kStrip;
-  const Index share = wishes.count ? (wishes.count + strips - 1) / strips : 0;
-  const Wishes::Row *wish = wishes.rows, *const last_wish = wish + wishes.count;
-  wishes.count = 0;
+  const Index share = ahead.count ? (ahead.count + strips - 1) / strips : 0;
+  const Prefetches::Row *next_row = ahead.rows, *const last_row = next_row + ahead.count;
+  ahead.count = 0;
   const Index step = kStrip * block.key_floats;
   const float* const stop = scores + (block.keys.end - block.keys.begin) * kTileRows;
   for (const float* k = block.k; scores < stop; k += step, scores += kStrip * kTileRows) {
-    for (Index i = 0; i < share && wish < last_wish; ++i, ++wish) {
-      for (Index byte = 0; byte < wish->bytes; byte += 4 * kLineFloats)
-        __builtin_prefetch(wish->start + byte, 0, 2);
+    for (Index i = 0; i < share && next_row < last_row; ++i, ++next_row) {
+      for (Index byte = 0; byte < next_row->bytes; byte += 4 * kLineFloats)
+        __builtin_prefetch(next_row->start + byte, 0, 2);
     }
     Vec sums[kStrip][N];
     multiply<kSteps, 1>(sums, q, k, key_dim);
@@ -72,8 +72,8 @@ template <int N>
 
 // Only the keys at the edges of what the rows see need the mask.
 template <int N>
-void score_visible(const Tile& tile, const Block& block, Index key_dim, float* scores, Wishes& wishes) {
-  score<N>(tile.q, block, key_dim, scores, wishes);
+void score_visible(const Tile& tile, const Block& block, Index key_dim, float* scores, Prefetches& ahead) {
+  score<N>(tile.q, block, key_dim, scores, ahead);
   const auto [begin, end] = block.keys;
   const Index early = smaller(tile.seen_by_all.begin, end), late = larger(tile.seen_by_all.end, begin);
   if (begin < early) hide<N>(tile, {begin, early}, scores);
@@ -99,21 +99,21 @@ template <int N>
 
 // Adds whole strips of keys to the tile's state, with as few vectors as hold its rows.
 template <int N = kTileVectors>
-void absorb(const Problem& problem, Tile& tile, const Block& block, float* scores, Wishes& wishes) {
+void absorb(const Problem& problem, Tile& tile, const Block& block, float* scores, Prefetches& ahead) {
   if constexpr (N > 1) {
     if (tile.rows.end - tile.rows.begin <= (N - 1) * kLanes) {
-      return absorb<N - 1>(problem, tile, block, scores, wishes);
+      return absorb<N - 1>(problem, tile, block, scores, ahead);
     }
   }
   const Index keys = block.keys.end - block.keys.begin;
-  score_visible<N>(tile, block, problem.key_dim, scores, wishes);
-  // A wrong guess of the base costs a second product, so a tile stops guessing after one. The weights are the
-  // same either way.
-  const bool bet = problem.techniques.lazy_rescaling && !tile.outgrown && has_bases<N>(tile);
-  if (!bet || !weigh_all<N>(problem, tile, scores, keys, false)) {
-    if (bet) {
+  score_visible<N>(tile, block, problem.key_dim, scores, ahead);
+  // Lazy rescaling costs a second product when it fails, so a tile stops after one failure. The weights are
+  // the same either way.
+  const bool lazy = problem.techniques.lazy_rescaling && !tile.outgrown && has_bases<N>(tile);
+  if (!lazy || !weigh_all<N>(problem, tile, scores, keys, false)) {
+    if (lazy) {
       tile.outgrown = true;
-      score_visible<N>(tile, block, problem.key_dim, scores, wishes);
+      score_visible<N>(tile, block, problem.key_dim, scores, ahead);
     }
     for (Index lane = 0; lane < N * kLanes; lane += kLanes) rebase(problem, tile, lane, scores + lane, keys);
     weigh_all<N>(problem, tile, scores, keys, true);

@@ -12,10 +12,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from agentsched.core.errors import InputError
-from agentsched.formats.json_values import Entry, is_json, parse_objects
-from agentsched.formats.limits import MAX_ROWS
-from agentsched.formats.tables import Table, find_table, read_table
-from agentsched.formats.text import read_text
+from agentsched.formats.json_values import Entry
+from agentsched.formats.tables import Table, find_table
 
 _INPUT = ("input_toks", "input_tokens", "prompt_tokens")
 _OUTPUT = ("output_toks", "output_tokens", "completion_tokens")
@@ -41,14 +39,6 @@ class RequestLog:
 
     requests: Sequence[LoggedRequest]
     notes: Sequence[str] = ()
-
-
-def read_request_log(path: str | os.PathLike[str]) -> RequestLog:
-    """Read a log. Raises `InputError` if it is not one, or if a request's times run backwards."""
-    text = read_text(path, most_rows=MAX_ROWS)
-    if not is_json(text):
-        return from_table(read_table(path, *_COLUMNS))
-    return from_entries(path, parse_objects(path, text))
 
 
 def is_log_entry(entry: Entry) -> bool:

@@ -21,7 +21,7 @@ from agentsched.policies.auto import Auto
 from agentsched.runtime.launch import open_session
 from agentsched.runtime.orders import Agent, Order, RunPlan
 from agentsched.scenario.arrivals import Load
-from agentsched.workloads.chemcrow import molecule_tools, workload
+from agentsched.workloads.chemcrow import molecule_tools, workload  # type: ignore[import-untyped]
 from agentsched.workloads.chemcrow.molecules import LIBRARY, SETS  # type: ignore[import-untyped]
 from agentsched.workloads.tool_loop import LoopCall, ToolLoop  # type: ignore[import-untyped]
 

@@ -1,13 +1,23 @@
 import pytest
 
 from agentsched.core.errors import InputError
-from agentsched.formats.request_log import LoggedRequest, read_request_log
+from agentsched.formats.json_values import is_json, parse_objects
+from agentsched.formats.request_log import LoggedRequest, find_log_table, from_entries, from_table
 
 LINES = """\
 {"input_toks": 7, "output_toks": 2, "arrival_time": 1, "queued_ts": 102.5}
 {"input_toks": 9, "output_toks": 3, "arrival_time": 2, "queued_ts": 100, "last_token_ts": 104}
 """
 TABLE = "Input toks;Output toks;Queued ts;Last token ts\n7;2;102,5;\n9;3;100;104\n"
+
+
+def read_request_log(path):
+    text = path.read_text()
+    return (
+        from_entries(path, parse_objects(path, text))
+        if is_json(text)
+        else from_table(find_log_table(path, text))
+    )
 
 
 @pytest.mark.parametrize("text", [LINES, TABLE])
