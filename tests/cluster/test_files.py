@@ -214,7 +214,7 @@ def test_the_next_run_clears_a_killed_runs_copies_but_not_a_living_ones(project)
 import os, sys
 from agentsched.host.processes import process_monitor, process_marks
 from agentsched.runtime.nodes import manifest, mirror
-(copies := mirror.Mirror()).write(manifest.Entry("/a/b", 1, 5, 0o100644), 0, b"x")
+(copies := mirror.Mirror()).write(manifest.FileEntry("/a/b", 1, 5, 0o100644), 0, b"x")
 print(copies.root, flush=True)
 input()
 """

@@ -30,14 +30,14 @@ int nvmlDeviceGetTotalEnergyConsumption(long gpu, unsigned long long* mj) {
 """
 READER = """
 import json, os, sys
-from agentsched.host import counters
+from agentsched.host import energy_counters
 for visible in json.loads(sys.argv[1]):
     os.environ.update({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
     try:
-        nvml = counters.Nvml()
+        nvml = energy_counters.Nvml()
         print(*nvml.names, nvml.joules())
         nvml.close()
-    except counters.CounterUnavailable as error:
+    except energy_counters.CounterUnavailable as error:
         print(error)
 """
 
