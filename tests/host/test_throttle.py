@@ -15,7 +15,8 @@ from agentsched.host.cores import allowed_cpus
 
 HOLDER = """
 import sys
-from agentsched.host import cores, root, throttle
+from agentsched.features.power.runtime import throttle
+from agentsched.host import cores, root
 throttle.Throttle(root.host_root(), cores.allowed_cpus()).set(0.5)
 print("lowered", flush=True)
 exec(sys.stdin.readline())
