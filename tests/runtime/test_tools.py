@@ -155,6 +155,11 @@ def test_each_fault_fails_only_its_request_and_workers_are_replaced(tmp_path):
         assert gone(worker) and gone(child)
 
 
+def test_a_crash_is_not_taken_for_a_short_time_out():
+    (request,) = ags.run(ags.tool(timeout_s=1)(lambda code: os._exit(code)), [1], max_workers=1).requests
+    assert "died" in request.error
+
+
 @pytest.mark.parametrize(("fault", "cause"), [("hang", "timed out"), ("crash", "died")])
 def test_neighbours_of_a_killed_thread_run_again(tmp_path, fault, cause):
     @ags.tool(timeout_s=2, idempotent=True, releases_gil=True)

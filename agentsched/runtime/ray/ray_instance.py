@@ -33,10 +33,12 @@ from agentsched.runtime.ray.address import ray_is_up, split_address
 _LEAST_STORE_BYTES = 512 << 20
 _MOST_STORE_BYTES = 16 << 30
 _LEAST_DISK_BYTES = 4 << 20
-_QUIET = {
+_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # Without this, a plain SIGTERM prints a native stack trace.
+    # Or a call whose worker has died waits a second or two for a cause, which a restarted actor never gets.
+    "RAY_timeout_ms_task_wait_for_death_info": "0",
 }
 
 
@@ -62,7 +64,7 @@ def private_environment(home: Path, *, loopback: bool = True) -> dict[str, str]:
         "HOME": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
         "RAY_AUTH_MODE": "token",
-        **_QUIET,
+        **_SETTINGS,
     }
 
 
@@ -132,7 +134,7 @@ def join(address: str) -> Iterator[RayInstance]:
             loopback = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from None
-    settings = dict(_QUIET)
+    settings = dict(_SETTINGS)
     if loopback:  # Otherwise Ray would replace it with this machine's routable address.
         settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with ExitStack() as stack:
