@@ -66,9 +66,9 @@ def _span(entry: Entry) -> TraceSpan:
         raise entry.error("the span ends before it starts")
     attributes = _attributes(entry)
     name = entry.get("name")
-    first_word, _, rest = (name if isinstance(name, str) else "").partition(" ")
+    first_word, _, rest = " ".join(name.split() if isinstance(name, str) else ()).partition(" ")
     stated = attributes.get("gen_ai.operation.name")
-    operation = stated.strip().lower() if isinstance(stated, str) else first_word
+    operation = (stated if isinstance(stated, str) else first_word).strip().lower()
     has_usage = attributes.get(*_INPUT) is not None and attributes.get(*_OUTPUT) is not None
     if operation == TOOL_OPERATION:
         tool = attributes.get("gen_ai.tool.name")

@@ -77,6 +77,14 @@ def test_every_spelling_gives_the_same_graph(read, content):
     assert program.after == ((), (0,), (0,), (1, 2), (3,))
 
 
+@pytest.mark.parametrize("name", ["execute_tool grep", " execute_tool  grep ", "Execute_Tool\tgrep"])
+def test_a_span_with_no_operation_attribute_is_known_by_its_name(read, name):
+    (program,) = read(
+        span(1, 0, 1, "chat", tokens=10), span(2, 1, 5, "") | {"name": name, "attributes": {}}
+    ).programs
+    assert program.steps == (LlmDemand(10, 1), tool(4))
+
+
 def test_a_tool_keeps_only_the_time_that_its_own_calls_leave(read):
     trace = read(span(1, 0, 10, "execute_tool"), span(2, 1, 6, "call_llm", 1, 5))
     assert trace.programs == [("agent", "cpu", (tool(1), LlmDemand(5, 1), tool(4)), None)]
