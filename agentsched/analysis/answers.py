@@ -45,9 +45,15 @@ def failures(results: Sequence[RunData]) -> str:
             lines.append(f"{result.summary['policy']}: {count} did not complete: {printable(error, _WIDTH)}")
         if len(errors) > _SHOWN_ERRORS:
             lines.append(f"  and {len(errors) - _SHOWN_ERRORS} other errors, which requests.jsonl lists")
-        if cut := result.summary["marks"].get(TRUNCATED):
-            lines.append(
-                f"{result.summary['policy']}: {cut} had an LLM reply cut off, as by max_tokens. "
-                f'Their requests are marked "{TRUNCATED}".'
-            )
+        lines += cut_replies(result.summary)
     return "\n".join(lines)
+
+
+def cut_replies(run: Mapping[str, Any]) -> list[str]:
+    """A line if any request of the run had a reply that was cut off."""
+    if not (cut := (run.get("marks") or {}).get(TRUNCATED)):
+        return []
+    return [
+        f"{printable(run['policy'])}: {cut} had an LLM reply cut off, as by max_tokens. "
+        f'Their requests are marked "{TRUNCATED}".'
+    ]

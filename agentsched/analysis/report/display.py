@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agentsched.analysis import learned
+from agentsched.analysis import answers, learned
 from agentsched.analysis.comparison import Run
 from agentsched.analysis.report import conclusion, html, page_tables
 
@@ -17,5 +17,5 @@ def card(run: Run, environment: Mapping[str, Any]) -> str:
             make([run])
             for make in (page_tables.latency, page_tables.seeds, page_tables.classes, page_tables.stages)
         ],
-        notes=run["notes"],
+        notes=[*answers.cut_replies(run), *run["notes"]],
     )

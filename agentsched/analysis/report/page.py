@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agentsched.analysis import comparison, learned
+from agentsched.analysis import answers, comparison, learned
 from agentsched.analysis.report import charts, conclusion, html, page_tables
 from agentsched.analysis.report.folder import ReportedFolder, ReportedRun
 from agentsched.analysis.report.page_tables import ReportTable, Row
@@ -22,7 +22,7 @@ def render(folder: ReportedFolder) -> str:
         title=_title(folder),
         setting=conclusion.setting(runs, environment),
         conclusion=conclude(folder),
-        warnings=[warning for case in cases for warning in case.warnings],
+        warnings=[line for case in cases for line in (*case.warnings, *answers.cut_replies(case.summary))],
         interrupted=[case.name for case in cases if case.interrupted],
         changes=comparison.changes(finished) if finished else [],
         notes=list(dict.fromkeys(note for run in runs for note in run["notes"])),

@@ -56,6 +56,13 @@ def test_a_run_stopped_by_a_signal_says_how_many_were_cancelled(store, capsys):
     assert "3 requests that had ended, 2 of them by being cancelled. Slow ones" in capsys.readouterr().out
 
 
+def test_the_page_counts_the_replies_that_were_cut(store, simulated):
+    path = store([RequestRecord(0, "a", "gpu", "completed", 0.0, 0.0, 1.0, marks=("truncated",))])
+    assert main(["report", str(path)]) == 0
+    assert "fcfs: 1 had an LLM reply cut off" in (path / "report.html").read_text()
+    assert "reply cut off" not in (simulated / "report.html").read_text()
+
+
 def test_a_summary_without_its_records_gives_tables_and_a_warning(copy, capsys):
     shutil.rmtree(copy / "auto")
     shutil.rmtree(copy / "fcfs")
