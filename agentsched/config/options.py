@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, StrictBool, model_validator
 from agentsched.config.option_group import OptionGroup, declarations, no_effect, no_effect_notes, unmet_needs
 from agentsched.config.policy_options import policy_notes
 from agentsched.config.shared_options import (
+    LLM_CALLS,
     ClusterOptions,
     CoreOptions,
     DvfsOptions,
@@ -197,6 +198,18 @@ class Options(ProfileOptions, DvfsOptions, ThrottleOptions, PowerOptions, Cluste
     def notes(self, chosen: Sequence[Policy]) -> list[str]:
         """A note for each option that was given, here or on the policies, and has no effect."""
         return no_effect_notes(unmet_needs(type(self), self.given(), self)) + policy_notes(chosen)
+
+    def notes_without_llm_calls(self) -> list[str]:
+        """The further notes of a run in which no request turned out to call the LLM."""
+        noted = unmet_needs(type(self), self.given(), self)
+        return no_effect_notes(
+            {
+                name: LLM_CALLS.needs
+                for group in (LlmOptions, GpuOptions, KvOptions, PrefillOptions, ServerOptions)
+                for name, value in self.given(group).items()
+                if name not in noted and value != group.model_fields[name].default
+            }
+        )
 
     def recorded(self) -> dict[str, Any]:
         """For a result's environment. An option that cannot apply is None there."""

@@ -185,6 +185,9 @@ async def _go_on(
         policy.name, result.summary["basis"], session.machine.cores, None
     )
     summary["energy"] = None
+    if any(span.kind != "tool" for span in whole.spans):  # Perhaps only the kept requests called the LLM.
+        untrue = session.options.notes_without_llm_calls()
+        summary["notes"] = [note for note in summary["notes"] if note not in untrue]
     summary["notes"].append(
         f"{policy.name} was resumed: {len(rest)} of its {len(plan.orders)} requests arrived anew after an "
         "interruption, so its timings are not those of one run."

@@ -132,6 +132,8 @@ class Session:
     def summary(self, run: PolicyRun, policy: Policy, tally: Tally) -> dict[str, Any]:
         summary = run.summary(policy.name, tally)
         summary["notes"] += self.options.notes([policy])
+        if summary["counts"]["completed"] and all(stage["kind"] == "tool" for stage in summary["stages"]):
+            summary["notes"] += self.options.notes_without_llm_calls()
         return summary
 
 

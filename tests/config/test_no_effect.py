@@ -75,9 +75,15 @@ def test_a_runtime_warns_before_it_starts(caplog):
 
 
 def test_a_real_run_notes_them(cluster, caplog):
-    result = ags.run(asyncio.sleep, [0], llm="emulated", model="some/model", attention="sdpa", max_seqs=3)
+    result = ags.run(ags.generate, ["Hi"], llm="emulated", model="some/model", attention="sdpa", max_seqs=3)
     assert reported(result.summary["notes"]) == ["model", "attention"] and len(caplog.messages) == 2
     assert [result.environment[name] for name in ("model", "attention", "max_seqs")] == [None, None, 3]
+
+
+def test_a_real_run_with_no_llm_call_notes_the_llms_options(cluster):
+    result = ags.run(asyncio.sleep, [0], llm="emulated", model="m", gpus=2, kv="lru", max_workers=1)
+    assert reported(result.summary["notes"]) == ["model", "llm", "gpus"]
+    assert not reported(ags.run(asyncio.sleep, [0]).summary["notes"])
 
 
 def test_the_run_command_notes_them(cluster, tmp_path, capsys):
