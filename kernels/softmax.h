@@ -2,6 +2,8 @@
 //
 // The usual one subtracts each row's highest score so far, and rescales its sums after every block. Any base
 // near the highest serves as well, so here a row keeps its base until a score passes it by kHeadroom.
+//
+// Computing the exponentials between a product's steps, or in two passes, measured slower.
 #pragma once
 
 #include "layer.h"
@@ -118,7 +120,7 @@ template <int N>
 }
 
 // Turns scores into weights, and adds them to the tile's total. With `rebased`, `rebase` has seen the scores.
-// Without, this is a bet that no row outgrows its base. If that is lost, so are the scores, and it returns
+// Without, it assumes that no row outgrows its base. If one does, the scores are lost, and it returns
 // false.
 template <int N>
 [[gnu::noinline]] bool weigh_all(const Problem& problem, const Tile& tile, float* scores, Index keys,
@@ -143,7 +145,7 @@ template <int N>
   return true;
 }
 
-// Whether the bet may be made. A row that has seen no key yet has a large base.
+// Whether lazy rescaling may be tried. A row that has seen no key yet has a large base.
 template <int N>
 bool has_bases(const Tile& tile) {
   Mask large{};

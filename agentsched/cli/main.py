@@ -13,7 +13,9 @@ from typing import Any, TextIO, cast
 
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
+    "serve": "schedule the LLM calls and commands of a program that nobody rewrote",
     "exec": "run one command under a lease from `agentsched serve`",
+    "top": "watch the sessions, queues, cores and LLM of a daemon or a Runtime",
     "simulate": "compare policies on a modelled machine",
     "plan": "find the cheapest system that meets a latency target",
     "report": "write a result as an HTML page and a Perfetto trace",
@@ -88,7 +90,7 @@ def _dispatch(command: str, *rest: str) -> int:
         print("agentsched: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        # The reader, such as `head`, closed the pipe. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentsched.core.errors import InputError, LlmError
 from agentsched.core.events import LlmLoad
-from agentsched.features.kv.runtime.adviser import Briefing
+from agentsched.features.kv.runtime.adviser import AdviceUpdate
 from agentsched.llm.engine_steps import EngineInfo, EngineStep
 from agentsched.llm.handover import Recipe
 from agentsched.llm.messages import Prompt
@@ -36,7 +36,8 @@ class EngineProcess(ActorProcess):
     def load(self, folder: Path, options: Mapping[str, Any]) -> EngineInfo | str:
         from agentsched.llm.engine import Engine
 
-        # Ray gives all workers 1000, so the kernel would kill the largest for a tool's appetite: this one.
+        # Ray gives all workers an OOM score of 1000. The engine is the largest, so the kernel would kill it
+        # when a tool uses too much memory.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("500")
         try:
@@ -63,7 +64,7 @@ class EngineProcess(ActorProcess):
         caches: Mapping[int, Any],
         aborted: Sequence[int],
         threads: int,
-        briefing: Briefing,
+        briefing: AdviceUpdate,
         tell_resident: bool,
     ) -> _Report:
         import torch

@@ -37,11 +37,11 @@ class Session:
     def __init__(self, options: Options, nodes: NodeSet, local: LocalNode) -> None:
         self.options = options
         self.patterns = first_patterns(options)
-        backend = make_backend(options, local.surroundings)
+        backend = make_backend(options, local.process_env)
         self.machine = Machine(nodes, local, backend, options.max_workers)
         self.prefill_workers: PrefillWorkers | None = None
         if options.prefill != "gpu":
-            self.prefill_workers = PrefillWorkers(options.placement(), backend, local.surroundings)
+            self.prefill_workers = PrefillWorkers(options.placement(), backend, local.process_env)
         self._cores = self.machine.cores
 
     async def close(self) -> None:
@@ -82,7 +82,7 @@ class Session:
     async def policy_run(
         self, rules: Rules, sinks: Sequence[Sink], max_queue: int | None = None
     ) -> AsyncIterator[PolicyRun]:
-        """Each has new workers, so that no policy gains from what another left in their caches."""
+        """A run with new workers, so that no policy gains from what another left in their caches."""
         hooks: list[RunHook] = [PowerHook(self.options, self.machine), KvHook(self.machine.backend)]
         if self.prefill_workers is not None:
             hooks.append(PrefillHook(self.prefill_workers, self.machine))
@@ -132,6 +132,8 @@ class Session:
     def summary(self, run: PolicyRun, policy: Policy, tally: Tally) -> dict[str, Any]:
         summary = run.summary(policy.name, tally)
         summary["notes"] += self.options.notes([policy])
+        if summary["counts"]["completed"] and all(stage["kind"] == "tool" for stage in summary["stages"]):
+            summary["notes"] += self.options.notes_without_llm_calls()
         return summary
 
 

@@ -30,14 +30,14 @@ int nvmlDeviceGetTotalEnergyConsumption(long gpu, unsigned long long* mj) {
 """
 READER = """
 import json, os, sys
-from agentsched.host import counters
+from agentsched.host import energy_counters
 for visible in json.loads(sys.argv[1]):
     os.environ.update({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
     try:
-        nvml = counters.Nvml()
+        nvml = energy_counters.Nvml()
         print(*nvml.names, nvml.joules())
         nvml.close()
-    except counters.Unavailable as error:
+    except energy_counters.CounterUnavailable as error:
         print(error)
 """
 
@@ -60,10 +60,10 @@ def test_rapl_sums_the_packages_alone_and_each_wraps_by_itself(fake_host):
 
 
 def test_rapl_says_why_it_cannot_be_read(fake_host):
-    with pytest.raises(energy_counters.Unavailable, match="no RAPL"):
+    with pytest.raises(energy_counters.CounterUnavailable, match="no RAPL"):
         energy_counters.Rapl(fake_host.root)
     fake_host.zone("intel-rapl:0", "package-0", "")
-    with pytest.raises(energy_counters.Unavailable, match="holds no number"):
+    with pytest.raises(energy_counters.CounterUnavailable, match="holds no number"):
         energy_counters.Rapl(fake_host.root)
 
 
