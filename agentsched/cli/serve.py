@@ -85,7 +85,7 @@ async def _serve(daemon: Daemon, options: ServeOptions, command: Sequence[str]) 
         token = options.token()
         if command:
             url = daemon.url + (f"/token/{token}" if token else "")
-            return await _run(command, {**os.environ, **_variables(url, options)})
+            return await _run(command, {**os.environ, **_variables(url, options, command)})
         _allow_many_connections()
         stop = asyncio.Event()
         _on_stopping_signals(lambda number: stop.set())
@@ -100,8 +100,8 @@ async def _serve(daemon: Daemon, options: ServeOptions, command: Sequence[str]) 
         return 0
 
 
-def _variables(url: str, options: ServeOptions) -> dict[str, str]:
-    variables = dict(child_environment(url, os.environ))
+def _variables(url: str, options: ServeOptions, command: Sequence[str] = ()) -> dict[str, str]:
+    variables = child_environment(url, os.environ, command)
     if options.llm:
         variables |= {
             "OPENAI_BASE_URL": f"{url}/v1",

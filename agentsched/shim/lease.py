@@ -202,14 +202,21 @@ def _leave_descriptors_free(descriptor: int) -> None:
     if descriptor < limit // 2:
         return
     running = running_leases()
-    # The daemon has ended the leases of commands that exited, and that the program has not reaped.
-    ended = [lease for lease in running if _is_ready(lease.fileno(), select.POLLIN, 0)]
+    ended = [lease for lease in running if _has_exited(lease.pid or 0)]
     for lease in ended:
         lease.close()
     if descriptor > limit * 3 // 4 and not ended:
         for lease in running[:8]:  # Makes room for the pipes of this command.
             lease.close()
         raise OSError("this process is close to its limit on open files")
+
+
+def _has_exited(pid: int) -> bool:
+    """Leaves the process for the program to reap."""
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return True
 
 
 def _is_ready(descriptor: int, event: int, timeout_s: float) -> int:

@@ -161,11 +161,14 @@ def test_no_sigpipe_comes_from_the_socket_or_the_warning(daemon, program, fault)
     assert child.wait() == 7
 
 
-def test_leases_do_not_use_up_the_file_descriptors(daemon, program):
-    child = program("""
+@pytest.mark.parametrize("command", ["true", "cat"])
+def test_leases_do_not_use_up_the_file_descriptors(daemon, program, command):
+    child = program(f"""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        children = [subprocess.Popen(["true"]) for _ in range(100)]
+        children = [subprocess.Popen("{command}") for _ in range(100)]
+        print("started")
         print(sum(child.wait() for child in children))
         """)
+    assert child.stdout.readline() == "started\n"
     assert child.communicate()[0] == "0\n"
