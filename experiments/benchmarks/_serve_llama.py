@@ -1,0 +1,50 @@
+"""The KV comparison against a real llama-server, whose slots hold half of the sessions."""
+
+import argparse
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx2
+
+from agentsched.core.errors import InputError
+
+from ._serve_gguf import cached_gguf
+from ._serve_kv import Sessions, compare, runs_table
+from ._serve_rig import listening
+from ._serve_workers import command_times_s
+
+PROGRAMS = ()
+_SESSIONS, _TURNS = 4, 3
+
+
+def prepare() -> None:
+    """The model may have to be downloaded, which cannot be done in the namespace."""
+    if not shutil.which("llama-server"):
+        raise InputError("the part llama needs llama-server on PATH")
+    cached_gguf()
+
+
+@contextmanager
+def _llama_server() -> Iterator[str]:
+    # With no cache in host memory, a context that loses its slot is lost.
+    flags = f"--metrics --parallel {_SESSIONS // 2} --ctx-size {_SESSIONS * 1024} --cache-ram 0"
+    with listening("llama-server", "--model", cached_gguf(), *flags.split()) as server:
+        while httpx2.get(f"{server.url}/health", trust_env=False).is_error:
+            time.sleep(0.1)
+        yield f"{server.url}/v1"
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    sessions = Sessions(command_times_s(_SESSIONS, _TURNS - 1), 1024, 16, 8)
+    return {"basis": "measured", "runs": compare(_llama_server, sessions, rounds=1)}
+
+
+def render(report: dict[str, Any]) -> str:
+    figures, gain = runs_table(report["runs"])
+    return (
+        f"{_SESSIONS} sessions of {_TURNS} turns, llama-server with SmolLM2-135M and {_SESSIONS // 2} slots "
+        f"(measured, once)\n{figures}\nGain: {gain:.2f}x. This server does not report its cache's size."
+    )
