@@ -61,7 +61,10 @@ def patch(subprocess: Any) -> None:
             raise
         lease.input_pipes |= _pipes(self.stdin)
         lease.output_pipes |= _pipes(self.stdout, self.stderr)
-        lease.spawned(self.pid)
+        if isinstance(self.pid, int):
+            lease.spawned(self.pid)
+        else:  # A subclass or a mock has spawned nothing.
+            lease.close()
 
     __init__.__wrapped__ = original  # type: ignore[attr-defined]
     __init__.__doc__, __init__.__qualname__ = original.__doc__, original.__qualname__

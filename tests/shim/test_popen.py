@@ -52,6 +52,16 @@ def test_a_failed_spawn_raises_as_usual_and_frees_the_lease(daemon, program):
     assert child.communicate("\n") == ("FileNotFoundError\nTypeError\nTypeError\n", "")
 
 
+def test_a_subclass_that_spawns_nothing_frees_the_lease(daemon, program):
+    program("""
+        class DryRun(subprocess.Popen):
+            def _execute_child(self, *args): pass
+        kept = DryRun("true")
+        input()
+        """)
+    assert "pid" not in daemon.ended(1)[0]
+
+
 def test_the_wait_comes_before_the_spawn_and_ctrl_c_ends_it(daemon, program, tmp_path, terminal_signals):
     daemon.cores(0)
     child = program("""
