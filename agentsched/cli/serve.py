@@ -115,8 +115,8 @@ def _variables(url: str, options: ServeOptions) -> dict[str, str]:
 
 
 async def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    early: list[int] = []
-    _on_stopping_signals(early.append)
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    _on_stopping_signals(signals.put_nowait)
     try:
         child = await asyncio.create_subprocess_exec(*command, env=environment, close_fds=False)
     except OSError as error:
@@ -124,16 +124,16 @@ async def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
     _allow_many_connections()  # Only now, so that the command keeps the limit that it was given.
 
-    def pass_on(number: int) -> None:
-        # A terminal has sent its own signals to the command already.
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_the_foreground():
-            with suppress(ProcessLookupError):
-                child.send_signal(number)
+    async def pass_on() -> None:
+        while number := await signals.get():
+            # A terminal has sent its own signals to the command already.
+            if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_the_foreground():
+                with suppress(ProcessLookupError):
+                    child.send_signal(number)
 
-    _on_stopping_signals(pass_on)
-    for number in early:
-        pass_on(number)
+    passing = asyncio.create_task(pass_on())
     status = await child.wait()
+    passing.cancel()
     return 128 - status if status < 0 else status
 
 

@@ -118,25 +118,16 @@ class Daemon:
         commands, upstream = self._commands, self._upstream
         counts = self._gateway.counts if self._gateway else {}
         calls, hurried = counts.get("calls", 0), counts.get("hurried", 0) + commands.hurried
-        notes = [f"Scheduled {calls:,} LLM calls and {commands.count:,} commands."]
+        notes = [f"LLM calls scheduled: {calls:,}. Commands scheduled: {commands.count:,}."]
         if calls and not commands.count:
-            notes = [f"No command reached agentsched, so only the LLM was scheduled ({calls:,} calls)."]
-        elif commands.count and not calls:
-            notes = [f"No LLM call reached agentsched, so only commands were scheduled ({commands.count:,})."]
-        if hurried:
-            notes.append(
-                f"{hurried:,} calls had waited as long as they may, and began without the policy's consent."
-            )
-        if commands.unmeasured:
-            notes.append(
-                f"The CPU time of {commands.unmeasured:,} commands could not be seen, so each held a core."
-            )
-        if estimated := counts.get("estimated"):
-            notes.append(f"The server gave no token counts for {estimated:,} calls, so those are estimates.")
-        if upstream and upstream.retried:
-            notes.append(
-                f"LLM calls were tried again {upstream.retried:,} times; latencies include the waits."
-            )
+            notes.append("No command reached agentsched, so only the LLM was scheduled.")
+        counted = {
+            "Calls that waited as long as they may, and then began out of turn": hurried,
+            "Commands whose CPU time could not be seen, and which each held a core": commands.unmeasured,
+            "LLM calls whose token counts are estimates, since the server gave none": counts.get("estimated"),
+            "Retries of LLM calls, whose waits are in the latencies": upstream and upstream.retried,
+        }
+        notes += [f"{what}: {count:,}." for what, count in counted.items() if count]
         if self._driver.sink_error is not None:
             notes.append(f"Some records could not be stored: {self._driver.sink_error}")
         return notes

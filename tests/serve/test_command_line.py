@@ -29,7 +29,7 @@ def test_the_command_keeps_its_streams_and_its_status(server, tmp_path, monkeypa
         [*SERVE, *flags, "--", sys.executable, "-c", PROGRAM], input=b"hi", capture_output=True
     )
     assert (done.returncode, done.stdout) == (3, b"hi\n"), done.stderr
-    assert b"Scheduled 1 LLM calls and 1 commands" in done.stderr
+    assert b"LLM calls scheduled: 1. Commands scheduled: 1." in done.stderr
     (run,) = json.loads((tmp_path / "out/summary.json").read_text())["runs"]
     assert list(run["classes"]) == ["session"] and run["counts"]["completed"] == 1
 

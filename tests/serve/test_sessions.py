@@ -71,7 +71,7 @@ def test_no_call_waits_past_the_bound(server, serve, policy, until):
     until(lambda: upstream.seen)
     assert served.chat("late") == "about late"
     assert [record["status"] for record in served.stop()] == ["cancelled", "completed"]
-    assert "1 calls had waited as long as they may" in served.printed
+    assert "began out of turn: 1." in served.printed
 
 
 def test_only_as_many_run_as_the_kv_cache_holds_and_fcfs_only_observes(server, serve, until):
