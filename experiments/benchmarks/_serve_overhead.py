@@ -189,7 +189,7 @@ def render(report: dict[str, Any]) -> str:
             + f". That is {gain:.1f}x LiteLLM's, of at least 2x: {verdict(gain >= 2)}.",
             f"{streams['open']:,} of {streams['asked']:,} streams open in {streams['resident_mb']:.0f} MB, "
             f"of at most {_MOST_STREAMS_MB}: {verdict(held)}.",
-            f"MB after each tenth of {report['calls']:,} calls: {' '.join(f'{mb:.0f}' for mb in resident_mb)}",
+            f"MB at each tenth of {report['calls']:,} calls: {' '.join(f'{mb:.0f}' for mb in resident_mb)}",
             f"The second half adds {growth:.1%}, of at most {_MOST_GROWTH:.0%}: "
             f"{verdict(growth <= _MOST_GROWTH)}.",
         ]

@@ -30,7 +30,8 @@ _TASKS = [
     for number in (7, 8)
 ]
 _CODEX_FLAGS = (
-    "exec --skip-git-repo-check --model scripted -c model_provider=served -c model_providers.served.name=served "
+    "exec --skip-git-repo-check --model scripted "
+    "-c model_provider=served -c model_providers.served.name=served "
     "-c check_for_update_on_startup=false -c analytics.enabled=false -c feedback.enabled=false "
     "--disable plugins --disable apps"
 )
