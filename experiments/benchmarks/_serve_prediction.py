@@ -31,13 +31,18 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     for _ in range(args.rounds):
         with tempfile.TemporaryDirectory() as scratch:
             folders = {workers: Path(scratch, str(workers)) for workers in counts}
+            real_s = {}
             for workers, out in folders.items():
-                run_batches(job, [workers], out)
+                (batch,) = run_batches(job, [workers], out)
+                (run,) = read_folder(out).runs.values()
+                # The folder's makespan would begin with a command that the harness runs while it starts.
+                real_s[workers] = _figures(run) | {"makespan": batch["makespan_s"]}
             for case in cases:
                 flags = ("--concurrency", case["predicted"], "--policy", "auto")
                 (simulated,) = commands.agentsched("simulate", folders[case["recorded"]], *flags)["runs"]
-                (real,) = read_folder(folders[case["predicted"]]).runs.values()
-                case["rounds"].append({"real_s": _figures(real), "simulated_s": _figures(simulated)})
+                case["rounds"].append(
+                    {"real_s": real_s[case["predicted"]], "simulated_s": _figures(simulated)}
+                )
     return {"basis": "emulated-llm", "cases": cases}
 
 
