@@ -29,6 +29,7 @@ def main(mode: str, text: str, *rest: str) -> int:
 
 def _hold_until_exit(lease: Lease, shell: int) -> None:
     """Keeps the connection open in the background, and none of the shell's pipes."""
+    os.setsid()  # Codex kills the shell's process group when it exits, before the daemon has seen the exit.
     os.closerange(0, lease.fileno())
     os.closerange(lease.fileno() + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     poll = select.poll()

@@ -14,7 +14,9 @@ def as_cli(name, env, text):
     if name == "claude":
         script = f"true && eval {shlex.quote(text)} && pwd -P >| cwd"
         return ["bash", "-c", shlex.join([env["CLAUDE_CODE_SHELL_PREFIX"], script])]
-    return [env["SHELL"] if name == "opencode" else "bash", "-c", text]
+    if name == "codex":
+        return ["bash", "-c", f"__CODEX_SNAPSHOT_OVERRIDE_0=\nexec bash -c {shlex.quote(text)}"]
+    return [env["SHELL"], "-c", text]
 
 
 @pytest.mark.parametrize("cli", ["claude", "opencode", "codex"])
@@ -27,8 +29,14 @@ def test_a_hook_changes_no_output_even_without_a_daemon(daemon, start, cli, up):
     assert (*child.communicate("in"), child.returncode) == ("in", "it's\n", 5)
     if up:
         (lease,) = daemon.ended(1)
-        assert (lease["command"], lease["max_wait_s"]) == (TEXT, 10)
-        assert lease["pid"] == child.pid if cli == "codex" else lease["status"] == 5
+        assert (lease["command"], lease["max_wait_s"], lease["status"]) == (TEXT, 10, 5)
+
+
+def test_a_login_shell_is_leased_and_reads_its_profile_once(daemon, start, tmp_path):
+    (tmp_path / ".bash_profile").write_text("echo profile; mine() { echo function; }")
+    child = start(["bash", "-lc", "mine"], daemon.env(["codex"], HOME=str(tmp_path)))
+    assert child.communicate()[0] == "profile\nfunction\n"
+    assert daemon.ended(1)[0]["pid"] == child.pid
 
 
 @pytest.mark.parametrize("flags", ["", " -v"])
