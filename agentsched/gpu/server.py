@@ -1,9 +1,11 @@
 """A profile with the user's limits applied, and how many replicas of it there are."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from agentsched.config.validation import checked
 from agentsched.core.errors import InputError
 from agentsched.gpu.profile import DEFAULT, GpuProfile, load_profile
 
@@ -14,10 +16,16 @@ class Server:
     replicas: int
 
     @classmethod
-    def of(cls, gpu: str | None, gpus: int | None, speed: float = 1.0, **limits: Any) -> "Server":
-        """`gpus` counts GPUs, not replicas. A limit that is None stays as the profile has it."""
+    def of(
+        cls, gpu: str | Mapping[str, Any] | None, gpus: int | None, speed: float = 1.0, **limits: Any
+    ) -> "Server":
+        """`gpus` counts GPUs, not replicas. A limit that is None stays as the profile has it.
+
+        `gpu` names a profile, or has its fields.
+        """
         changes = {name: value for name, value in limits.items() if value is not None}
-        profile = dataclasses.replace(load_profile(gpu or DEFAULT), **changes)
+        profile = checked(GpuProfile, gpu) if isinstance(gpu, Mapping) else load_profile(gpu or DEFAULT)
+        profile = dataclasses.replace(profile, **changes)
         if speed != 1:
             profile = dataclasses.replace(profile, step=profile.step.faster(speed))
         replicas, spare = divmod(gpus or profile.gpus, profile.gpus)

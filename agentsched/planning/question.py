@@ -85,7 +85,9 @@ def ask(
     profile, gpus = None, range(1)
     if any(entry.uses_llm for entry in scenario.classes):
         fixed = options.gpus or (scenario.system.gpus if seeks_rate else None)
-        server = Server.of(scenario.system.gpu, fixed, max_seqs=scenario.system.max_seqs)
+        server = Server.of(
+            scenario.system.gpu or scenario.fitted_gpu, fixed, max_seqs=scenario.system.max_seqs
+        )
         profile, least = server.profile, server.replicas * server.profile.gpus
         most = least if fixed or seeks_rate else options.max_gpus or max(SOUGHT_GPUS, least)
         if most < least:

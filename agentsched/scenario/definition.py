@@ -77,6 +77,8 @@ class Scenario:
     every `mix_every` requests, else from the classes' own shares. `order` repeats if it is too short.
     A call that is lost with its node runs again if its tool is among the `idempotent`, or those are None.
     `given` has the options that the user wrote, in a scenario file or in its place.
+    A `served` one replays a run of the daemon. `fitted_gpu` has the fields of the GPU profile to use if
+    the system names none, and `fit_notes` describe it.
     """
 
     source: str
@@ -98,4 +100,7 @@ class Scenario:
     dvfs_target_s: float | None = None
     idempotent: Collection[str] | None = None
     notes: Sequence[str] = ()
+    served: bool = False
+    fitted_gpu: Mapping[str, Any] | None = None
+    fit_notes: Sequence[str] = ()
     given: Mapping[str, Any] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import statistics
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from agentsched.metrics.records import RequestRecord, Span
 from agentsched.scenario.demand import Demand, LlmDemand, Pause, Program, ToolDemand
@@ -14,15 +14,25 @@ _SHORTEST_PAUSE_S = 0.005
 """A shorter gap between two calls is the driver's overhead, not a pause of the agent."""
 
 
-def programs(requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int) -> list[Program]:
-    """One for each request, in the same order. `cores` are those of the recorded machine."""
+def programs(
+    requests: Sequence[RequestRecord],
+    spans: Sequence[Span],
+    cores: int,
+    llm_demands: Mapping[int, LlmDemand] | None = None,
+) -> list[Program]:
+    """One for each request, in the same order. `cores` are those of the recorded machine.
+
+    `llm_demands`, by span id, are used in place of those that the spans suggest.
+    """
     spans = without_failed_batches([span for span in spans if span.guess != "wasted"])
     by_request = defaultdict(list)
     for span in spans:
         by_request[span.request].append(span)
     costs = ToolCosts(spans, cores)
     prefixes: dict[str | None, int] = {}
-    return [_program(request, by_request[request.id], costs, prefixes) for request in requests]
+    return [
+        _program(request, by_request[request.id], costs, prefixes, llm_demands or {}) for request in requests
+    ]
 
 
 class ToolCosts:
@@ -72,7 +82,11 @@ def _off_core_s(span: Span) -> float:
 
 
 def _program(
-    request: RequestRecord, spans: Sequence[Span], costs: ToolCosts, prefixes: dict[str | None, int]
+    request: RequestRecord,
+    spans: Sequence[Span],
+    costs: ToolCosts,
+    prefixes: dict[str | None, int],
+    llm_demands: Mapping[int, LlmDemand],
 ) -> Program:
     steps: list[Demand] = []
     after: list[Sequence[int]] = []
@@ -100,6 +114,8 @@ def _program(
         step_of[span.id] = step_of[last.id] = len(steps)
         if span.kind == "tool":
             steps.append(costs.of(span))
+        elif span.id in llm_demands:
+            steps.append(llm_demands[span.id])
         else:
             # What was found in the cache is taken to be a prefix that calls with this opening share.
             first = prefixes.setdefault(span.prefix, len(prefixes)) << 32

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from agentsched.config.sim_options import SourceOptions
 from agentsched.core.errors import InputError
-from agentsched.core.policy import Policy, Setting
+from agentsched.core.policy import N_MAX, Policy, Setting
 from agentsched.features.kv import sim as kv
 from agentsched.features.power import sim as power
 from agentsched.features.prefill import sim as prefill
@@ -18,6 +18,7 @@ from agentsched.gpu.server import Server
 from agentsched.metrics.records import Memory, Sink
 from agentsched.metrics.run_data import RunData
 from agentsched.metrics.summary import Tally
+from agentsched.policies.fcfs import Fcfs
 from agentsched.scenario.definition import Scenario
 from agentsched.sim.driver import Simulation
 from agentsched.sim.node_changes import NodeChanges
@@ -105,7 +106,7 @@ def _server(scenario: Scenario) -> Server | None:
     nodes = system.members
     if system.remote_llm or (nodes and not any(node.lasts for node in nodes)):
         limits |= {"host_cores": 0.0, "tokenize_s": 0.0, "detokenize_s": 0.0}
-    return Server.of(system.gpu, system.gpus, system.gpu_speed, **limits)
+    return Server.of(system.gpu or scenario.fitted_gpu, system.gpus, system.gpu_speed, **limits)
 
 
 class _Run:
@@ -115,7 +116,12 @@ class _Run:
         self, scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
     ) -> None:
         system, offering = scenario.system, offer(scenario)
-        self.rules = policy.build(Setting(system.total_cores, offering.batch))
+        setting = Setting(system.total_cores, offering.batch)
+        if scenario.served:  # As the daemon sets its policy up.
+            setting = Setting(system.total_cores, max_queue=0)
+            if isinstance(policy, Fcfs) and policy.n_max is None:
+                policy = dataclasses.replace(policy, n_max=max(N_MAX, scenario.requests))
+        self.rules = policy.build(setting)
         fleet = Fleet(server.profile, server.replicas, system.kv) if server else None
         self.simulation = simulation = Simulation(scenario, offering, self.rules, fleet, sinks)
         self.nodes = NodeChanges(simulation)
@@ -214,6 +220,8 @@ def _environment(scenario: Scenario, server: Server | None) -> dict[str, Any]:
     }
     if isinstance(scenario.system.nodes, tuple):
         environment["nodes"] = [node._asdict() for node in scenario.system.members]
+    if scenario.fitted_gpu is not None:
+        environment["fitted_gpu"] = scenario.fitted_gpu
     if server is None:
         return environment | {"gpu": None, "gpus": None}
     profile = server.profile

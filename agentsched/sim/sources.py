@@ -23,6 +23,7 @@ from agentsched.formats.limits import MAX_ROWS
 from agentsched.formats.scenario_file import parse_scenario, read_scenario
 from agentsched.formats.stored import Stored, locate, read_folder
 from agentsched.formats.text import read_text
+from agentsched.gpu.profile import GpuProfile
 from agentsched.metrics.records import RequestRecord, Span
 from agentsched.metrics.run_data import RunData
 from agentsched.scenario import replay
@@ -32,6 +33,7 @@ from agentsched.scenario.demand import Program
 from agentsched.scenario.mixes import parse_mix
 from agentsched.scenario.sampling import RecordedClass, SampledClass
 from agentsched.sim.recorded_nodes import from_time, recorded_nodes, without_lost_calls
+from agentsched.sim.served_run import read_served
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | RunData
 
@@ -146,6 +148,8 @@ def _replay(
     spans: Sequence[Span],
     notes: list[str],
 ) -> Scenario:
+    if environment.get("served"):
+        return _served(source, environment, requests, spans, notes)
     completed = [request for request in requests if request.status == "completed"]
     if not completed:
         raise InputError(f"{source} has no completed request to replay")
@@ -174,7 +178,36 @@ def _replay(
     arrivals_s = None if load.concurrency else [request.arrival_s - first_s for request in completed]
     if environment.get("dvfs", "off") not in ("off", "phase") and environment.get("dvfs_write", True):
         notes.append("The run was made under DVFS, so its costs are those of a lowered clock.")
-    return dataclasses.replace(_recorded(source, system, programs, arrivals_s, notes), load=load, power=power)
+    scenario = dataclasses.replace(
+        _recorded(source, system, programs, arrivals_s, notes), load=load, power=power
+    )
+    if isinstance(fitted := environment.get("fitted_gpu"), Mapping):  # It was itself a served run's replay.
+        checked(GpuProfile, fitted, f"{source}: fitted_gpu")
+        return dataclasses.replace(
+            scenario, system=system.model_copy(update={"gpu": None}), fitted_gpu=fitted
+        )
+    return scenario
+
+
+def _served(
+    source: str,
+    environment: Mapping[str, Any],
+    requests: Sequence[RequestRecord],
+    spans: Sequence[Span],
+    notes: Sequence[str],
+) -> Scenario:
+    system = recorded_system(environment, source)
+    run = read_served(requests, spans, system.cores)
+    if not run.programs:
+        raise InputError(f"{source} has no answered LLM call and no command to replay")
+    system = system.model_copy(update={"gpus": run.servers or None, "remote_llm": True})
+    return dataclasses.replace(
+        _recorded(source, system, run.programs, run.arrivals_s, [*notes, *run.notes, *run.fit_notes]),
+        load=Load(None, run.workers),
+        served=True,
+        fitted_gpu=run.fitted_gpu,
+        fit_notes=run.fit_notes,
+    )
 
 
 def recorded_system(environment: Mapping[str, Any], source: str) -> System:
@@ -238,6 +271,8 @@ def _adjusted(scenario: Scenario, options: SourceOptions, sought: Collection[str
         changes.setdefault("nodes", tuple(node._replace(cores=0) for node in nodes))
     if "gpu" in changes:
         changes.setdefault("gpus", None)
+        notes = [note for note in notes if note not in scenario.fit_notes]
+        scenario = dataclasses.replace(scenario, fitted_gpu=None)
     if "gpu" in changes and scenario.order is not None:
         # A recorded run lists the limits of its own GPU, which another does not have.
         changes = dict.fromkeys(("max_seqs", "max_batch_tokens", "kv_tokens", "prefix_cache")) | changes

@@ -19,7 +19,7 @@ def run(profile: GpuProfile, measured: MeasuredRun, first: int | None = None) ->
         (0.0 if measured.clients else request.arrival_s - zero_s, LlmDemand(*request[:2]))
         for request in measured.requests
     )
-    return _serve(profile, calls, measured.clients, first or len(measured.requests))
+    return serve(profile, calls, measured.clients, first or len(measured.requests))
 
 
 def closed_loop(profile: GpuProfile, point: SweepPoint, *, staggered: bool = True) -> SweepPoint:
@@ -33,14 +33,14 @@ def closed_loop(profile: GpuProfile, point: SweepPoint, *, staggered: bool = Tru
     demands = chain(
         (LlmDemand(inputs + done, outputs - done) for done in ahead), repeat(LlmDemand(inputs, outputs))
     )
-    served = _serve(profile, zip(repeat(0.0), demands), clients, (_WARM_UP_ROUNDS + 1) * clients)[-clients:]
+    served = serve(profile, zip(repeat(0.0), demands), clients, (_WARM_UP_ROUNDS + 1) * clients)[-clients:]
     return point._replace(
         ttft_s=statistics.fmean(request.ttft_s for request in served),
         tpot_s=statistics.fmean(request.tpot_s or 0.0 for request in served),
     )
 
 
-def _serve(
+def serve(
     profile: GpuProfile, calls: Iterable[tuple[float, LlmDemand]], clients: int | None, wanted: int
 ) -> list[RequestTiming]:
     """Send each call at its time, or later when a client is free, until the first `wanted` have ended."""

@@ -1,0 +1,127 @@
+"""Fits a profile to the LLM calls of a served run, quickly enough to do before each replay.
+
+Most such calls are not streamed, so only whole times are read. Regression divides them into a fixed delay,
+a time for each output token, and the slowing by other calls. A replay then sets the overall speed.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import nnls
+
+from agentsched.analysis.calibration import load_replay
+from agentsched.gpu.profile import GpuProfile, StepTime
+from agentsched.scenario.demand import LlmDemand
+
+NAME = "the recorded server"
+
+_SHORTEST_S = 1e-6
+_UNLIMITED = 65_536
+_MOST_REPLAYED = 3000
+_WORTH_A_TERM = 0.85
+"""A more complex model must leave at most this share of the squared error, or it may be fitting noise."""
+_NOISE = 0.02
+"""An error of this share of the mean time is not worth explaining."""
+
+
+class ServedCall(NamedTuple):
+    demand: LlmDemand
+    uncached_tokens: int
+    start_s: float
+    end_s: float
+    server: str | None
+
+
+class ServedFit(NamedTuple):
+    """`error` is the mean error of a replayed call, over the mean time. `peak` is at one server."""
+
+    profile: GpuProfile
+    error: float
+    peak: int
+    slows_under_load: bool
+
+
+def fit(calls: Sequence[ServedCall], **limits: Any) -> ServedFit:
+    """`limits` are fields of the profile that are known."""
+    by_server = defaultdict(list)
+    for call in sorted(calls, key=lambda call: call.start_s):
+        by_server[call.server].append(call)
+    *columns, present = np.hstack([_loads(own) for own in by_server.values()])
+    took_s, outputs, seqs, context, prefill = columns
+    peak = int(present.max())
+
+    def regress(slots: int, terms: int) -> tuple[float, int, list[float]]:
+        """With more calls than `slots`, each also waits for its turn."""
+        steps = outputs * np.maximum(1.0, seqs / slots)
+        table = np.column_stack([np.ones_like(steps), steps, prefill, outputs * seqs, outputs * context])
+        scales = np.maximum(table[:, :terms].mean(axis=0), _SHORTEST_S)
+        # Where terms cannot be told apart, as under a steady load, this penalty favours the earlier one.
+        penalty = 0.01 * math.sqrt(len(took_s)) * np.arange(terms)
+        weights, residual = nnls(np.vstack([table[:, :terms] / scales, penalty]), np.append(took_s, 0.0))
+        squares = residual**2 + len(took_s) * (_NOISE * took_s.mean()) ** 2
+        return squares, slots, [*(weights / scales).tolist(), *[0.0] * (5 - terms)]
+
+    best = unloaded = regress(_UNLIMITED, 2)
+    slot_counts = [slots for power in range(10) for slots in (1 << power, 3 << power) if slots < peak]
+    for rivals in ([regress(_UNLIMITED, 5)], [regress(slots, 5) for slots in slot_counts]):
+        if rivals and min(rivals)[0] < _WORTH_A_TERM * best[0]:
+            best = min(rivals)
+    _, slots, (delay_s, base_s, per_prefill_s, per_seq_s, per_context_s) = best
+    profile = GpuProfile(
+        NAME,
+        StepTime(max(base_s, _SHORTEST_S), per_seq_s, per_context_s, per_prefill_s),
+        basis="fitted",
+        max_seqs=slots,
+        max_batch_tokens=_UNLIMITED,
+        first_token_extra_s=delay_s,
+        **limits,
+    )
+    profile, error = _at_recorded_speed(profile, max(by_server.values(), key=len)[:_MOST_REPLAYED])
+    return ServedFit(profile, error, peak, best is not unloaded and peak > 1)
+
+
+def _loads(calls: Sequence[ServedCall]) -> Any:
+    """Rows with one column for each of a server's calls.
+
+    They are its time and output tokens; the mean calls, context and uncached tokens in flight meanwhile;
+    and the calls in flight as it began.
+    """
+    start_s, end_s, uncached, inputs, outputs = np.array(
+        [(call.start_s, call.end_s, call.uncached_tokens, *call.demand[:2]) for call in calls], dtype=float
+    ).T
+    end_s = np.maximum(end_s, start_s + _SHORTEST_S)
+    times_s = np.concatenate([start_s, end_s])
+    order = np.argsort(times_s, kind="stable")
+
+    def mean_in_flight(amounts: Any) -> Any:
+        levels = np.cumsum(np.concatenate([amounts, -amounts])[order])
+        integral = np.zeros(len(times_s))
+        integral[order[1:]] = np.cumsum(levels[:-1] * np.diff(times_s[order]))
+        return (integral[len(calls) :] - integral[: len(calls)]) / (end_s - start_s)
+
+    present = np.arange(1, len(calls) + 1) - np.searchsorted(np.sort(end_s), start_s, side="right")
+    means = map(mean_in_flight, (np.ones(len(calls)), inputs + outputs / 2, uncached))
+    return np.array([end_s - start_s, outputs, *means, present])
+
+
+def _at_recorded_speed(profile: GpuProfile, calls: Sequence[ServedCall]) -> tuple[GpuProfile, float]:
+    """Scaled so that these calls, sent at their recorded times, take their recorded time on average."""
+    took_s = np.array([max(call.end_s - call.start_s, _SHORTEST_S) for call in calls])
+    arrivals = [(call.start_s - calls[0].start_s, call.demand) for call in calls]
+    slowest, fastest = 0.25, 4.0
+    for _ in range(9):
+        speed = math.sqrt(slowest * fastest)
+        scaled = dataclasses.replace(
+            profile, step=profile.step.faster(speed), first_token_extra_s=profile.first_token_extra_s / speed
+        )
+        replayed_s = np.array(
+            [call.latency_s for call in load_replay.serve(scaled, arrivals, None, len(calls))]
+        )
+        if abs(replayed_s.mean() / took_s.mean() - 1) < 0.002:
+            break
+        slowest, fastest = (speed, fastest) if replayed_s.mean() > took_s.mean() else (slowest, speed)
+    return scaled, float(np.abs(replayed_s - took_s).mean() / took_s.mean())
