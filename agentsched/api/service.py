@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, ExitStack
 from typing import Any, Self, TypeVar
 
 from agentsched import policies
-from agentsched.api.discovery import Needs, discover
+from agentsched.api.discovery import AgentNeeds, discover
 from agentsched.config.option_group import warn
 from agentsched.config.options import ServiceOptions
 from agentsched.core.errors import check_amount
@@ -64,7 +64,7 @@ class Runtime:
         self._options = checked_options(ServiceOptions, options)
         warn(self._options.notes([self._policy]))
         self._nodes = NodeSet()
-        self._needs: dict[Hashable, Needs] = {}
+        self._needs: dict[Hashable, AgentNeeds] = {}
         needs = [discover(agent) for agent in agents]
         self._tools = [*tools, *(tool for need in needs for tool in need.tools)]
         self._uses_llm = any(need.uses_llm for need in needs)
@@ -214,7 +214,7 @@ class Runtime:
         run.driver.act()
         return run.driver, lease
 
-    def _needs_of(self, agent: Agent) -> Needs:
+    def _needs_of(self, agent: Agent) -> AgentNeeds:
         if isinstance(agent, Tool):
             return discover(agent)
         # By its code, since a service may make a new closure or partial for every request.
@@ -234,7 +234,7 @@ def _output_of(lease: Lease, on_end: Callable[[RequestRecord], object] | None) -
     if on_end is not None:
         on_end(lease.record)
     if isinstance(lease.error, asyncio.CancelledError):
-        # Nobody cancelled the caller, whose `except Exception` would miss a CancelledError.
+        # The caller was not cancelled, and its `except Exception` would miss a CancelledError.
         raise RuntimeError("the request was cancelled, by its agent or because the Runtime closed")
     if lease.error is None:
         return lease.record.output
@@ -246,7 +246,7 @@ def _output_of(lease: Lease, on_end: Callable[[RequestRecord], object] | None) -
 
 @functools.cache
 def _warn_of_nested(keywords: str) -> None:
-    """Once, since a service may do it in every request."""
+    """Warn once that a nested `submit` ignores these keywords. A service may pass them in every request."""
     logging.getLogger("agentsched").warning(
         "agentsched: %s had no effect: a submit inside an agent is a part of that agent's request", keywords
     )

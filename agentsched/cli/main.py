@@ -17,6 +17,7 @@ from agentsched.formats.secrets import hide
 
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
+    "serve": "schedule the LLM calls and commands of a program that nobody rewrote",
     "top": "watch the sessions, queues, cores and LLM of a daemon or a Runtime",
     "simulate": "compare policies on a modelled machine",
     "plan": "find the cheapest system that meets a latency target",
@@ -82,7 +83,7 @@ def _dispatch(command: str, *rest: str) -> int:
         print("agentsched: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        # The reader, such as `head`, closed the pipe. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:

@@ -2,6 +2,8 @@
 
 A policy is a frozen set of options. For each run it builds two objects that hold the state: an
 `Admission`, which decides when requests begin, and a `Dispatch`, which decides when calls start.
+
+`policies/fcfs.py` is the shortest example.
 """
 
 from collections.abc import Mapping, Sequence
@@ -54,6 +56,10 @@ class Admission(Protocol):
 
     def remove(self, request: Request) -> None:
         """A request is gone, whether it was waiting or admitted, and all its work has stopped."""
+
+    def force(self, now_s: float, request: Request) -> None:
+        """A waiting request is admitted out of turn, because `serve` bounds every wait."""
+        raise NotImplementedError(f"{type(self).__name__} cannot admit a request out of turn")
 
     def left_cpu_stage(self, request: Request) -> None:
         """An admitted request has made its first LLM call after a tool."""

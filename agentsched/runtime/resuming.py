@@ -11,7 +11,7 @@ from agentsched.config.options import Options
 from agentsched.core.errors import InputError
 from agentsched.core.policy import Policy
 from agentsched.formats.interrupted import SETTINGS, ReopenedFolder, record_models
-from agentsched.formats.results import Log, ResultFolder, plain
+from agentsched.formats.results import RecordLog, ResultFolder, plain
 from agentsched.metrics.records import Memory, RequestRecord, Sink, Span
 from agentsched.metrics.run_data import RunData
 from agentsched.metrics.summary import Tally
@@ -86,7 +86,7 @@ def job(
     store_text: bool,
     workload: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """What a resumed run is held against. It may change how the work is done, but not the answers."""
+    """The settings that a resumed run must repeat: those that decide the answers."""
     chosen = [
         each
         for each in declarations(Options)
@@ -133,7 +133,7 @@ async def run_into(
 
 
 @contextmanager
-def _stopping_when_full(log: Log) -> Iterator[None]:
+def _stopping_when_full(log: RecordLog) -> Iterator[None]:
     """Work that cannot be recorded would have to be done again, so the first failed write ends the run."""
     task = asyncio.current_task()
     assert task is not None
@@ -158,7 +158,7 @@ def _stopping_when_full(log: Log) -> Iterator[None]:
 
 async def _go_on(
     whole: Memory,
-    log: Log,
+    log: RecordLog,
     session: "Session",
     policy: Policy,
     plan: RunPlan,
@@ -185,6 +185,9 @@ async def _go_on(
         policy.name, result.summary["basis"], session.machine.cores, None
     )
     summary["energy"] = None
+    if any(span.kind != "tool" for span in whole.spans):  # Perhaps only the kept requests called the LLM.
+        untrue = session.options.notes_without_llm_calls()
+        summary["notes"] = [note for note in summary["notes"] if note not in untrue]
     summary["notes"].append(
         f"{policy.name} was resumed: {len(rest)} of its {len(plan.orders)} requests arrived anew after an "
         "interruption, so its timings are not those of one run."

@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from agentsched.core.errors import InputError
-from agentsched.host.processes.oversight import WatchedProcess
+from agentsched.host.processes.process_monitor import WatchedProcess
 from agentsched.runtime.nodes import mirror
 from agentsched.runtime.nodes.manifest import FileEntry, manifest
 from agentsched.runtime.nodes.node import Node, NodeLost, T
-from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, Facts, NodeAgent
-from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorHandle, Surroundings
+from agentsched.runtime.nodes.node_agent import CHUNK_BYTES, NodeAgent, NodeInfo
+from agentsched.runtime.ray.actors import Actor, ActorFailed, ActorHandle, ProcessEnvironment
 from agentsched.runtime.tools import Tool
 
 _START_S = 120.0
@@ -33,7 +33,7 @@ class RemoteNode(Node):
         self._sending = asyncio.Lock()
         self._transfers = itertools.count()
         self._preparing = 0
-        self._prepared: dict[frozenset[Tool[..., Any]], Surroundings] = {}
+        self._prepared: dict[frozenset[Tool[..., Any]], ProcessEnvironment] = {}
         self.dead_marks: Collection[int] = ()
         """Those of its workers that had died by the last beat."""
         self._busy: tuple[float, float | None] = 0.0, None
@@ -44,10 +44,13 @@ class RemoteNode(Node):
         return f"{self.name} ({self.address})"
 
     async def open(self, declared: int, most: int | None, reserved: int) -> None:
-        """Its budget is the least of what Ray was told, what it can use, and `most`, less `reserved`."""
+        """Start the node's agent.
+
+        The core budget is the least of Ray's count, the usable cores and `most`, less `reserved`.
+        """
         try:
             async with asyncio.timeout(_START_S):
-                self._facts: Facts = await self._agent.ask("facts")
+                self._facts: NodeInfo = await self._agent.ask("facts")
         except TimeoutError:
             raise InputError(f"it started no process within {_START_S:g} s") from None
         except ActorFailed as error:
@@ -121,8 +124,11 @@ class RemoteNode(Node):
     def actor(self, process_class: type, **options: object) -> Actor:
         return _RemoteActor(self, process_class, **options)
 
-    async def prepare(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
-        """Workers that start together share one look at the files, which may be many."""
+    async def prepare(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
+        """Send the tools' files.
+
+        Workers that start together share one scan of them, since there may be many.
+        """
         self._preparing += 1
         try:
             async with self._sending:
@@ -134,11 +140,11 @@ class RemoteNode(Node):
             if not self._preparing:
                 self._prepared.clear()
 
-    async def _send(self, tools: Collection[Tool[..., Any]]) -> Surroundings:
+    async def _send(self, tools: Collection[Tool[..., Any]]) -> ProcessEnvironment:
         transfer = next(self._transfers)
         try:
             needed = await asyncio.to_thread(manifest, tools)
-            # At home, a file that has changed since that look must not move the tools into a mirror.
+            # On the driver's node, a file that changed after the scan must not cause a mirror.
             root, missing = await self.ask("lacks", transfer, () if self.home else needed.entries, needed.cwd)
             needed.check_sendable(missing)
             loads = _loads(missing)
@@ -148,7 +154,7 @@ class RemoteNode(Node):
             raise InputError(f"cannot copy a tool's files to the node {self}: {error}") from None
         under = root or ""
         import_path = [under + folder for folder in needed.import_path]
-        return Surroundings(
+        return ProcessEnvironment(
             {mirror.VARIABLE: root}, import_path, self.cpus if self._pinned else None, under + needed.cwd
         )
 
@@ -163,7 +169,7 @@ class RemoteNode(Node):
 
 
 class _RemoteActor(Actor):
-    """Its process id means nothing here, so the agent ends it."""
+    """An actor on another node. Its process id is not valid here, so the node's agent kills it."""
 
     def __init__(self, node: RemoteNode, process_class: type, **options: object) -> None:
         self._node = node
@@ -232,6 +238,6 @@ def _pieces(entry: FileEntry) -> Iterator[tuple[FileEntry, int, bytes]]:
 
 
 def _gist(error: BaseException) -> str:
-    """Ray wraps the cause in tracebacks."""
+    """The cause of an error, without the tracebacks that Ray wraps it in."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return next((line for line in reversed(lines) if "Error: " in line), lines[-1] if lines else "")[:300]
