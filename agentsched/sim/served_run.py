@@ -38,8 +38,11 @@ class ServedRun(NamedTuple):
 def read_served(requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int) -> ServedRun:
     """Every request that did any work is replayed, however it ended."""
     spans = _without_unanswered(spans)
-    active, notes = {span.request for span in spans}, []
-    kept = sorted((each for each in requests if each.id in active), key=lambda each: each.arrival_s)
+    # A record may end later than the work, if the daemon kept a core for a command that never came.
+    ends_s = {span.request: span.end_s for span in sorted(spans, key=lambda span: span.end_s)}
+    kept = [each._replace(finished_s=ends_s[each.id]) for each in requests if each.id in ends_s]
+    kept.sort(key=lambda each: each.arrival_s)
+    notes = []
     if len(kept) < len(requests):
         notes.append(f"{len(requests) - len(kept):,} requests that did no work are left out.")
     if not kept:

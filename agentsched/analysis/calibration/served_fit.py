@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,11 @@ NAME = "the recorded server"
 
 _SHORTEST_S = 1e-6
 _UNLIMITED = 65_536
-_MOST_REPLAYED = 3000
-_WORTH_A_TERM = 0.85
-"""A more complex model must leave at most this share of the squared error, or it may be fitting noise."""
+_MOST_REPLAYED = 1500
+_UNLOADED, _NO_PREFILL, _ALL = [0, 1], [0, 1, 3, 4], [0, 1, 2, 3, 4]
+"""The terms of a model: a delay, a step, and a step's time for prefill, sequences and context."""
+_WORTH_A_TERM = 0.93
+"""A more complex model must leave at most this share of the error, or it may be fitting noise."""
 _NOISE = 0.02
 """An error of this share of the mean time is not worth explaining."""
 
@@ -50,45 +53,49 @@ def fit(calls: Sequence[ServedCall], **limits: Any) -> ServedFit:
     by_server = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.start_s):
         by_server[call.server].append(call)
-    *columns, present = np.hstack([_loads(own) for own in by_server.values()])
-    took_s, outputs, seqs, context, prefill = columns
+    took_s, outputs, seqs, context, prefill, present = np.hstack([_loads(own) for own in by_server.values()])
     peak = int(present.max())
 
-    def regress(slots: int, terms: int) -> tuple[float, int, list[float]]:
-        """With more calls than `slots`, each also waits for its turn."""
-        steps = outputs * np.maximum(1.0, seqs / slots)
-        table = np.column_stack([np.ones_like(steps), steps, prefill, outputs * seqs, outputs * context])
-        scales = np.maximum(table[:, :terms].mean(axis=0), _SHORTEST_S)
+    def regress(slots: int, terms: list[int]) -> tuple[float, GpuProfile]:
+        """With more calls than `slots`, a call also waits through the steps of those ahead of it."""
+        steps = outputs + outputs.mean() * np.maximum(0.0, present - slots) / slots
+        batched = steps * np.minimum(1.0, slots / seqs)
+        table = np.column_stack([np.ones_like(steps), steps, prefill, batched * seqs, batched * context])[
+            :, terms
+        ]
+        scales = np.maximum(table.mean(axis=0), _SHORTEST_S)
         # Where terms cannot be told apart, as under a steady load, this penalty favours the earlier one.
-        penalty = 0.01 * math.sqrt(len(took_s)) * np.arange(terms)
-        weights, residual = nnls(np.vstack([table[:, :terms] / scales, penalty]), np.append(took_s, 0.0))
-        squares = residual**2 + len(took_s) * (_NOISE * took_s.mean()) ** 2
-        return squares, slots, [*(weights / scales).tolist(), *[0.0] * (5 - terms)]
+        penalty = 0.01 * math.sqrt(len(took_s)) * np.array(terms)
+        weights, residual = nnls(np.vstack([table / scales, penalty]), np.append(took_s, 0.0))
+        times_s = np.zeros(5)
+        times_s[terms] = weights / scales
+        delay_s, base_s, per_prefill_s, per_seq_s, per_context_s = times_s.tolist()
+        step = StepTime(max(base_s, _SHORTEST_S), per_seq_s, per_context_s, per_prefill_s)
+        engine = {"max_seqs": slots, "max_batch_tokens": _UNLIMITED, **limits}
+        return residual, GpuProfile(NAME, step, "fitted", first_token_extra_s=delay_s, **engine)
 
-    best = unloaded = regress(_UNLIMITED, 2)
+    def replayed(fits: Sequence[tuple[float, GpuProfile]]) -> list[tuple[GpuProfile, float]]:
+        sample = max(by_server.values(), key=len)[:_MOST_REPLAYED]
+        return [_at_recorded_speed(profile, sample) for _, profile in fits]
+
+    # A long call sees more prompts begin even if they do not slow it, so the regression's own error flatters
+    # the term for prefill. Replays choose among the models.
+    best = unloaded = replayed([regress(_UNLIMITED, _UNLOADED)])[0]
     slot_counts = [slots for power in range(10) for slots in (1 << power, 3 << power) if slots < peak]
-    for rivals in ([regress(_UNLIMITED, 5)], [regress(slots, 5) for slots in slot_counts]):
-        if rivals and min(rivals)[0] < _WORTH_A_TERM * best[0]:
-            best = min(rivals)
-    _, slots, (delay_s, base_s, per_prefill_s, per_seq_s, per_context_s) = best
-    profile = GpuProfile(
-        NAME,
-        StepTime(max(base_s, _SHORTEST_S), per_seq_s, per_context_s, per_prefill_s),
-        basis="fitted",
-        max_seqs=slots,
-        max_batch_tokens=_UNLIMITED,
-        first_token_extra_s=delay_s,
-        **limits,
-    )
-    profile, error = _at_recorded_speed(profile, max(by_server.values(), key=len)[:_MOST_REPLAYED])
-    return ServedFit(profile, error, peak, best is not unloaded and peak > 1)
+    queueing = sorted((regress(slots, _NO_PREFILL) for slots in slot_counts), key=itemgetter(0))[:2]
+    queueing += [regress(profile.max_seqs, _ALL) for _, profile in queueing]
+    for rivals in ([regress(_UNLIMITED, _NO_PREFILL), regress(_UNLIMITED, _ALL)], queueing):
+        if rivals and best[1] > _NOISE:
+            rival = min(replayed(rivals), key=itemgetter(1))
+            best = rival if rival[1] < _WORTH_A_TERM * best[1] else best
+    return ServedFit(*best, peak, best is not unloaded and peak > 1)
 
 
 def _loads(calls: Sequence[ServedCall]) -> Any:
     """Rows with one column for each of a server's calls.
 
-    They are its time and output tokens; the mean calls, context and uncached tokens in flight meanwhile;
-    and the calls in flight as it began.
+    They are its time and output tokens; the mean calls and context in flight meanwhile; the uncached
+    tokens of the calls that began meanwhile, itself included; and the calls in flight as it began.
     """
     start_s, end_s, uncached, inputs, outputs = np.array(
         [(call.start_s, call.end_s, call.uncached_tokens, *call.demand[:2]) for call in calls], dtype=float
@@ -104,16 +111,18 @@ def _loads(calls: Sequence[ServedCall]) -> Any:
         return (integral[len(calls) :] - integral[: len(calls)]) / (end_s - start_s)
 
     present = np.arange(1, len(calls) + 1) - np.searchsorted(np.sort(end_s), start_s, side="right")
-    means = map(mean_in_flight, (np.ones(len(calls)), inputs + outputs / 2, uncached))
-    return np.array([end_s - start_s, outputs, *means, present])
+    means = map(mean_in_flight, (np.ones(len(calls)), inputs + outputs / 2))
+    read = np.append(0.0, np.cumsum(uncached))
+    prefill = read[np.searchsorted(start_s, end_s)] - read[:-1]
+    return np.array([end_s - start_s, outputs, *means, prefill, present])
 
 
 def _at_recorded_speed(profile: GpuProfile, calls: Sequence[ServedCall]) -> tuple[GpuProfile, float]:
     """Scaled so that these calls, sent at their recorded times, take their recorded time on average."""
     took_s = np.array([max(call.end_s - call.start_s, _SHORTEST_S) for call in calls])
     arrivals = [(call.start_s - calls[0].start_s, call.demand) for call in calls]
-    slowest, fastest = 0.25, 4.0
-    for _ in range(9):
+    slowest, fastest = 0.5, 2.0
+    for _ in range(8):
         speed = math.sqrt(slowest * fastest)
         scaled = dataclasses.replace(
             profile, step=profile.step.faster(speed), first_token_extra_s=profile.first_token_extra_s / speed
