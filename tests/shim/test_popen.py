@@ -52,6 +52,16 @@ def test_a_failed_spawn_raises_as_usual_and_frees_the_lease(daemon, program):
     assert child.communicate("\n") == ("FileNotFoundError\nTypeError\nTypeError\n", "")
 
 
+def test_a_subclass_that_spawns_nothing_frees_the_lease(daemon, program):
+    program("""
+        class DryRun(subprocess.Popen):
+            def _execute_child(self, *args): pass
+        kept = DryRun("true")
+        input()
+        """)
+    assert "pid" not in daemon.ended(1)[0]
+
+
 def test_the_wait_comes_before_the_spawn_and_ctrl_c_ends_it(daemon, program, tmp_path, terminal_signals):
     daemon.cores(0)
     child = program("""
@@ -161,11 +171,14 @@ def test_no_sigpipe_comes_from_the_socket_or_the_warning(daemon, program, fault)
     assert child.wait() == 7
 
 
-def test_leases_do_not_use_up_the_file_descriptors(daemon, program):
-    child = program("""
+@pytest.mark.parametrize("command", ["true", "cat"])
+def test_leases_do_not_use_up_the_file_descriptors(daemon, program, command):
+    child = program(f"""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        children = [subprocess.Popen(["true"]) for _ in range(100)]
+        children = [subprocess.Popen("{command}") for _ in range(100)]
+        print("started")
         print(sum(child.wait() for child in children))
         """)
+    assert child.stdout.readline() == "started\n"
     assert child.communicate()[0] == "0\n"
