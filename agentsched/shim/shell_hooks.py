@@ -42,8 +42,8 @@ def _as_the_model_wrote_it(text: str) -> str:
     """Claude Code sends `source SNAPSHOT && ... && eval 'COMMAND' && pwd -P >| FILE`."""
     if "pwd -P >|" in text:
         try:
-            words = shlex.split(text)
-            return words[words.index("eval") + 1]
-        except (ValueError, IndexError):
+            backwards = shlex.split(text)[::-1]  # Its set-up has an eval of its own.
+            return backwards[backwards.index("eval") - 1]
+        except ValueError:
             pass
     return text

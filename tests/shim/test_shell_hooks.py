@@ -12,7 +12,7 @@ TEXT = """cat; a=(1 "it's"); echo "${a[1]}" >&2; exit 5"""
 def as_cli(name, env, text):
     """The command line with which this CLI runs `text`."""
     if name == "claude":
-        script = f"true && eval {shlex.quote(text)} && pwd -P >| cwd"
+        script = f"{{ eval : ; }} && eval {shlex.quote(text)} && pwd -P >| cwd"
         return ["bash", "-c", shlex.join([env["CLAUDE_CODE_SHELL_PREFIX"], script])]
     if name == "codex":
         return ["bash", "-c", f"__CODEX_SNAPSHOT_OVERRIDE_0=\nexec bash -c {shlex.quote(text)}"]
