@@ -29,6 +29,7 @@ def main(mode: str, text: str, *rest: str) -> int:
 
 def _hold_until_exit(lease: Lease, shell: int) -> None:
     """Keeps the connection open in the background, and none of the shell's pipes."""
+    os.setsid()  # Codex kills the shell's process group when it exits, before the daemon has seen the exit.
     os.closerange(0, lease.fileno())
     os.closerange(lease.fileno() + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     poll = select.poll()
@@ -41,8 +42,8 @@ def _as_the_model_wrote_it(text: str) -> str:
     """Claude Code sends `source SNAPSHOT && ... && eval 'COMMAND' && pwd -P >| FILE`."""
     if "pwd -P >|" in text:
         try:
-            words = shlex.split(text)
-            return words[words.index("eval") + 1]
-        except (ValueError, IndexError):
+            backwards = shlex.split(text)[::-1]  # Its set-up has an eval of its own.
+            return backwards[backwards.index("eval") - 1]
+        except ValueError:
             pass
     return text
