@@ -18,8 +18,7 @@ RECIPES = {
     "openai-responses": "inspect",
     "anthropic-messages": "inspect",
     "codex": "codex",
-    "codex-network": "codex",
-    "codex-full-access": "codex",
+    "codex-no-network": "codex",
 }
 """The installed program that each needs."""
 PROGRAMS = ("mini-swe-agent", "inspect", "codex")
@@ -36,9 +35,8 @@ _CODEX_FLAGS = (
     "--disable plugins --disable apps"
 )
 _CODEX_SANDBOXES = {
-    "codex": "--sandbox read-only",
-    "codex-network": "--sandbox workspace-write -c sandbox_workspace_write.network_access=true",
-    "codex-full-access": "--sandbox danger-full-access",
+    "codex": "--sandbox workspace-write -c sandbox_workspace_write.network_access=true",
+    "codex-no-network": "--sandbox workspace-write",
 }
 
 
