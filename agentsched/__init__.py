@@ -7,8 +7,8 @@ All else is private. A name is imported on first use, so a tool's worker loads o
 import importlib
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # Importing `typing` would slow every `agentsched exec`.
 if TYPE_CHECKING:
     from agentsched.analysis.colors import policy_color as policy_color
     from agentsched.api.batch import run as run

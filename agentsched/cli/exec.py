@@ -1,12 +1,17 @@
 """Run one command under a lease from `agentsched serve`, and exit as the command did."""
 
 # This runs once for every command of an agent, so it imports nothing heavy unless it has an error to report.
+from __future__ import annotations
+
 import argparse
 import os
-from typing import NoReturn
 
 from agentsched.shim.lease import BOUNDED_WAIT_S, DEFAULT_URL, Lease
 from agentsched.shim.wrapper import run_leased
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +30,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number of seconds, 0 or more, not {text!r}")
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> NoReturn:
     parser = _Parser(
         prog="agentsched exec",
         usage="%(prog)s [--timeout SECONDS] [--max-wait SECONDS] [--session NAME] -- COMMAND...",
@@ -59,4 +64,5 @@ def main(argv: list[str]) -> int:
         parser.error("give the command to run, after --")
     session = args.session or os.environ.get("AGENTSCHED_SESSION") or None
     lease = Lease(os.environ.get("AGENTSCHED_URL") or DEFAULT_URL, command, session, args.max_wait)
-    return run_leased(command, lease, args.timeout, warn=True)
+    # The standard streams are closed by now, and Python's own shutdown would take milliseconds.
+    os._exit(run_leased(command, lease, args.timeout, warn=True))

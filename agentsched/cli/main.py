@@ -1,5 +1,7 @@
 """`agentsched COMMAND`. Exits with 0 on success, 1 when requests failed, and 2 on bad input."""
 
+from __future__ import annotations
+
 import errno
 import importlib
 import io
@@ -7,9 +9,11 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from typing import Any, TextIO, cast
 
 # `agentsched exec` runs for every command of an agent, so anything slow to load is imported where it is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TextIO
 
 COMMANDS = {
     "run": "run a workload for real, and compare policies on it",
@@ -55,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.excepthook = _print_crash
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text may not fit the locale.
-    out, err = (stream and cast(TextIO, _WithoutSecrets(stream)) for stream in (sys.stdout, sys.stderr))
+    out: Any
+    err: Any
+    out, err = (stream and _WithoutSecrets(stream) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         return _dispatch(*words)
 

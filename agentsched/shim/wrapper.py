@@ -50,7 +50,9 @@ def run_leased(argv: list[str], lease: Lease, timeout_s: float | None = None, *,
     children.command_pid = pid
     deadline = time.monotonic() + (timeout_s or float("inf"))
     while children.status is None and (left_s := deadline - time.monotonic()) > 0:
-        if received := signal.sigtimedwait(watched, min(left_s, 86400)):
+        received = signal.sigtimedwait(watched, min(left_s, 86400))
+        # If we were stopped until after the deadline, the result is not a real signal.
+        if received and time.monotonic() < deadline:
             _pass_on(received, pid)
         children.reap()
     if children.status is None:

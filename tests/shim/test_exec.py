@@ -79,6 +79,15 @@ def test_signals_reach_the_command(execute, number, terminal_signals):
     assert child.wait() == 42
 
 
+def test_stopping_and_continuing_reach_the_command(daemon, execute):
+    child = execute("--", "sh", "-c", "echo $$; exec cat", process_group=0)
+    both = [psutil.Process(child.pid), psutil.Process(int(child.stdout.readline()))]
+    child.send_signal(signal.SIGTSTP)
+    daemon.until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in both))
+    child.send_signal(signal.SIGCONT)
+    assert (child.communicate("a"), child.returncode) == (("a", ""), 0)
+
+
 def test_sigkill_ends_the_command_and_its_lease(daemon, execute):
     child = execute("--", "sh", "-c", "echo $$; exec sleep 90")
     pid = int(child.stdout.readline())
