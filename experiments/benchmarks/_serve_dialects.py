@@ -89,7 +89,7 @@ def _responses_body(answer: Answer) -> Json:
 
 def _responses_stream(answer: Answer) -> Iterator[bytes]:
     body = _responses_body(answer)
-    begun = body | {"status": "in_progress", "output": [], "usage": None}
+    begun: Json = body | {"status": "in_progress", "output": [], "usage": None}
     events: list[tuple[str, Json]] = [("created", {"response": begun})]
     for index, item in enumerate(body["output"]):
         place = {"output_index": index, "item_id": item["id"]}
@@ -134,7 +134,7 @@ def _messages_body(answer: Answer) -> Json:
 
 def _messages_stream(answer: Answer) -> Iterator[bytes]:
     body = _messages_body(answer)
-    begun = body | {"content": [], "stop_reason": None, "usage": body["usage"] | {"output_tokens": 1}}
+    begun: Json = body | {"content": [], "stop_reason": None, "usage": body["usage"] | {"output_tokens": 1}}
     yield _event({"type": "message_start", "message": begun})
     for index, block in enumerate(body["content"]):
         if block["type"] == "text":

@@ -5,6 +5,7 @@ import asyncio
 import itertools
 import json
 import resource
+import secrets
 import statistics
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from aiohttp import ClientSession, ClientTimeout, TCPConnector
+from aiohttp import ClientResponse, ClientSession, ClientTimeout, TCPConnector
 
 from agentsched.analysis.text_table import table
 from agentsched.host import cores
@@ -41,6 +42,8 @@ _MOST_STREAMS_MB = 300
 _MOST_GROWTH = 0.05
 """Memory is flat if the second half of the calls adds at most this share."""
 _SESSION_NUMBERS = itertools.count()
+_KEY = f"sk-{secrets.token_hex(32)}"
+"""A LiteLLM proxy does not start without one."""
 
 
 def _conversations() -> Iterator[dict[str, Any]]:
@@ -53,11 +56,15 @@ def _conversations() -> Iterator[dict[str, Any]]:
 
 
 def _client(url: str) -> ClientSession:
-    return ClientSession(url, connector=TCPConnector(limit=0), timeout=ClientTimeout(), raise_for_status=True)
+    headers = {"Authorization": f"Bearer {_KEY}"}
+    return ClientSession(
+        url, headers=headers, connector=TCPConnector(limit=0), timeout=ClientTimeout(), raise_for_status=True
+    )
 
 
 async def _call_times_s(url: str, calls: int, clients: int = 1) -> list[float]:
-    times_s, numbers = [], iter(range(calls))
+    times_s: list[float] = []
+    numbers = iter(range(calls))
 
     async def converse() -> None:
         for _, body in zip(numbers, _conversations(), strict=False):
@@ -102,7 +109,8 @@ def _calls_per_s(url: str, calls: int) -> float:
 
 def _throughput(model: str, pinned: list[object], args: argparse.Namespace) -> dict[str, list[float]]:
     upstream = {"model": "openai/scripted", "api_base": f"{model}/v1"}
-    config = {"model_list": [{"model_name": "scripted", "litellm_params": upstream}]}
+    models = [{"model_name": "scripted", "litellm_params": upstream}]
+    config = {"model_list": models, "general_settings": {"master_key": _KEY}}
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "litellm.yaml")).write_text(json.dumps(config))
         litellm = [
@@ -133,7 +141,7 @@ def _resident_mb(daemon: Listener) -> float:
 
 async def _open_streams(daemon: Listener, streams: int) -> dict[str, float]:
     """Memory when each stream has relayed a few seconds of chunks."""
-    responses = []
+    responses: list[ClientResponse] = []
 
     async def begin() -> None:
         body = next(_conversations()) | {"model": "endless", "stream": True}
