@@ -110,7 +110,7 @@ def _sessions(stats: Stats) -> _Table:
     sessions = stats.get("sessions") or {"oldest": (), "open": 0}
     rows = [
         [
-            each["name"] or each["id"],
+            f"{each['id']} {each['name'] or ''}",
             each["state"],
             _age(each["age_s"]),
             *(_count(each[key]) for key in ("llm_calls", "commands", "tokens")),

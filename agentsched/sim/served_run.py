@@ -158,13 +158,13 @@ def _fitted(
         [ServedCall(demands[c.id], uncached[c.id], c.start_s, c.end_s, c.node) for c in calls],
         prefix_cache=any(call.cached_tokens != 0 for call in calls),
     )
-    seen = f"It had at most {found.peak:,} call{'s' * (found.peak != 1)} at once"
+    seen = f"The server had at most {found.peak:,} call{'s' * (found.peak != 1)} at once"
     notes = [
         f"A GPU here is one server like the recorded one, fitted to the times of {len(calls):,} LLM calls "
         f"(mean error of a call: {found.error:.0%}). --gpu names a modelled GPU instead.",
         f"{seen}, so its speed under more is extrapolated."
         if found.slows_under_load
-        else f"{seen} and did not slow down, so it never does here. To size GPUs, record a busier run.",
+        else f"{seen} and did not slow down, so it never does here: size GPUs from a busier run.",
         "Its KV cache never fills here, unless --kv-tokens gives its size.",
     ]
     return dataclasses.asdict(found.profile), servers, notes

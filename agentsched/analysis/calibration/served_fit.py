@@ -27,8 +27,8 @@ _UNLOADED, _NO_PREFILL, _ALL = [0, 1], [0, 1, 3, 4], [0, 1, 2, 3, 4]
 """The terms of a model: a delay, a step, and a step's time for prefill, sequences and context."""
 _WORTH_A_TERM = 0.93
 """A more complex model must leave at most this share of the error, or it may be fitting noise."""
-_NOISE = 0.02
-"""An error of this share of the mean time is not worth explaining."""
+_NOISE = 0.015
+"""It must also lower the error by this share of the mean time."""
 
 
 class ServedCall(NamedTuple):
@@ -87,7 +87,7 @@ def fit(calls: Sequence[ServedCall], **limits: Any) -> ServedFit:
     for rivals in ([regress(_UNLIMITED, _NO_PREFILL), regress(_UNLIMITED, _ALL)], queueing):
         if rivals and best[1] > _NOISE:
             rival = min(replayed(rivals), key=itemgetter(1))
-            best = rival if rival[1] < _WORTH_A_TERM * best[1] else best
+            best = rival if rival[1] < min(_WORTH_A_TERM * best[1], best[1] - _NOISE) else best
     return ServedFit(*best, peak, best is not unloaded and peak > 1)
 
 
