@@ -10,7 +10,9 @@ run: setup
 
 setup: $(INSTALLED)
 
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile the package.
 test: lint
+	$(BIN)/python -m compileall -q agentsched workloads experiments
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: setup

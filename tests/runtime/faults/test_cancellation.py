@@ -58,17 +58,17 @@ async def scenario(runtime, folder, crowd):
     assert await following == "whole"
 
     # Its task exists, and has yet to take its first step.
-    driver, flight = runtime._launch(agent, "just admitted", "cpu", None, None)
-    assert flight.request.state == "admitted"
-    driver.cancel(flight)
-    await flight.landed
+    driver, lease = runtime._open_lease(agent, "just admitted", "cpu", None, None)
+    assert lease.request.state == "admitted"
+    driver.cancel(lease)
+    await lease.closed
 
     streaming = submit("mid-stream")
     await until(lambda: pieces)
     await cancel(streaming)
     assert await submit("nested") == ["whole", "whole"]
     assert "just admitted" not in entered and entered.count("queued") < crowd
-    assert driver._backend.pressure().kv_usage == 0
+    assert runtime._run._machine.llm_load().kv_usage == 0
     return runtime.stats()
 
 
