@@ -21,6 +21,8 @@ _MISSES = 2
 _MOST_CHARS = 4000
 _QUOTING = re.compile(r"""['"\\`]""")
 
+Claim = tuple[ServedSession, Turn | None]
+
 
 def _plain(text: str) -> str:
     """Without the quoting that a wrapper adds, and with a space around each word."""
@@ -80,7 +82,7 @@ class AskedCommands:
             raise
         asyncio.get_running_loop().call_later(_KEPT_S, self._expire, asked, turn, tool)
 
-    def claim(self, text: str, caller: object, bounded: bool) -> tuple[ServedSession, Turn | None] | None:
+    def claim(self, text: str, caller: object, bounded: bool) -> Claim | None:
         """The session whose last reply asked for this command, and any turn that was kept for it.
 
         `caller` stands for the thread that runs it, which tells apart sessions that ask for the same.

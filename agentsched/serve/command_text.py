@@ -9,7 +9,15 @@ CONTAINER_ENGINES = ("docker", "podman", "nerdctl")
 
 _SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "fish")
 _PREFIXES = ("env", "exec", "sudo", "nice", "nohup", "time", "timeout", "command", "stdbuf", "setsid")
+_KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!")
 _SET_UP = (
+    "for",
+    "case",
+    "fi",
+    "done",
+    "esac",
+    "[",
+    "[[",
     "cd",
     "export",
     "source",
@@ -62,7 +70,9 @@ def name_of(words: Sequence[str], depth: int = 0) -> str:
     """The program and its subcommand, such as `git diff`. Other arguments are left out: one may be secret."""
     for part in _simple_commands(words):
         while part and (
-            "=" in part[0] or os.path.basename(part[0]) in _PREFIXES or part[0][:1] in "-0123456789"
+            "=" in part[0]
+            or os.path.basename(part[0]) in _PREFIXES + _KEYWORDS
+            or part[0][:1] in "-0123456789"
         ):
             part = part[1:]
         if not part or part[0] in _SET_UP:

@@ -20,14 +20,16 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from agentsched.host.processes.tree_meter import ProcessTable
-from agentsched.serve.asked_commands import AskedCommands
+from agentsched.host.processes.tree_meter import ProcessTable, ProcessTree
+from agentsched.serve.asked_commands import AskedCommands, Claim
 from agentsched.serve.command_text import name_of, words_of
 from agentsched.serve.running_command import SAMPLE_S, RunningCommand
 from agentsched.serve.sessions import Sessions
 from agentsched.serve.turns import Turn
 
 _HEARTBEAT_S = 5.0
+_SPAWN_S = 10.0
+"""A client that has not spawned its command by then, as when it is stopped, loses the lease."""
 _STUCK_S = 300.0
 """If no command has begun or ended for this long, the oldest that waits begins: the others may need it."""
 _MOST_LINE_BYTES = 8 << 20
@@ -73,13 +75,16 @@ class Commands:
             raise web.HTTPBadRequest(text=f"not a command: {problem['loc']}: {problem['msg']}") from None
         response = web.StreamResponse(headers={"content-type": "application/x-ndjson"})
         response.force_close()
-        await response.prepare(request)
         visible = ask.pid_namespace is not None and ask.pid_namespace == self._pid_namespace
-        with suppress(ConnectionError, ValidationError, web.RequestPayloadError):
-            if visible and ask.client_pid and self._table.is_inside_a_tree(ask.client_pid):
-                await response.write(json.dumps({"start": True, "nested": True}).encode() + b"\n")
+        with suppress(ConnectionError, ValidationError, web.RequestPayloadError, TimeoutError):
+            await response.prepare(request)
+            outer = self._table.tree_around(ask.client_pid) if visible and ask.client_pid else None
+            claim = self._claim(ask)
+            # A leased command may be a whole agent, whose own commands are those that its replies ask for.
+            if outer is not None and claim is None:
+                await response.write(b'{"start": true, "nested": true}\n')
             else:
-                await self._lease(request, response, ask, visible)
+                await self._lease(request, response, ask, self._turn_for(ask, claim), visible, outer)
         return response
 
     def close(self) -> None:
@@ -89,16 +94,26 @@ class Commands:
             self._timer.cancel()
 
     async def _lease(
-        self, request: web.BaseRequest, response: web.StreamResponse, ask: _Ask, visible: bool
+        self,
+        request: web.BaseRequest,
+        response: web.StreamResponse,
+        ask: _Ask,
+        turn: Turn,
+        visible: bool,
+        outer: ProcessTree | None,
     ) -> None:
-        words = words_of(ask.command)
-        turn, command = self._turn_for(ask, name_of(words)), None
+        command = None
         try:
             await self._wait(turn, response, ask.max_wait_s)
-            command = RunningCommand(turn, words, self._typical_cpu_s.get(turn.call.name))
+            command = RunningCommand(
+                turn, words_of(ask.command), self._typical_cpu_s.get(turn.call.name), outer
+            )
             self._running[command] = None
             await response.write(b'{"start": true}\n')
-            while command.exit_status is None and (line := await _read_line(request)):
+            while command.exit_status is None:
+                async with asyncio.timeout(None if command.spawned else _SPAWN_S):
+                    if not (line := await _read_line(request)):
+                        break
                 report = _Report.model_validate_json(line)
                 if report.pid is not None and not command.spawned:
                     command.watch(self._table.tree(report.pid) if visible else None)
@@ -110,19 +125,21 @@ class Commands:
             elif command.exit_status is None or not self._left_work_behind(command):
                 self._end(command)
 
-    def _turn_for(self, ask: _Ask, name: str) -> Turn:
-        text = ask.command if isinstance(ask.command, str) else " ".join(ask.command)
-        claim = self._asked.claim(text, (ask.client_pid, ask.thread), ask.max_wait_s is not None)
-        if claim is None and not isinstance(ask.command, str) and ask.command:  # As in `bash -c TEXT`.
-            claim = self._asked.claim(
-                ask.command[-1], (ask.client_pid, ask.thread), ask.max_wait_s is not None
-            )
+    def _claim(self, ask: _Ask) -> Claim | None:
+        # The last word alone is the text of `bash -c TEXT`.
+        texts = (
+            [ask.command] if isinstance(ask.command, str) else [" ".join(ask.command), *ask.command[1:][-1:]]
+        )
+        caller, bounded = (ask.client_pid, ask.thread), ask.max_wait_s is not None
+        return next(filter(None, (self._asked.claim(text, caller, bounded) for text in texts)), None)
+
+    def _turn_for(self, ask: _Ask, claim: Claim | None) -> Turn:
         session, kept = claim or (None, None)
         if session is None and ask.session:
             session = self._sessions.named(ask.session)
         session = session or self._sessions.new("command", resumable=False)
         session.commands += 1
-        return kept or Turn(self._sessions, session, "tool", name)
+        return kept or Turn(self._sessions, session, "tool", name_of(words_of(ask.command)))
 
     async def _wait(self, turn: Turn, response: web.StreamResponse, most_s: float | None) -> None:
         if not self._waiting:
@@ -139,7 +156,7 @@ class Commands:
             waiting.cancel()
             del self._waiting[turn]
         self._progress_s = time.monotonic()
-        self.hurried += turn.hurried
+        self.hurried += turn.hurried and most_s != 0  # A later stage of a pipeline asks not to wait.
 
     def _left_work_behind(self, command: RunningCommand) -> bool:
         if command not in self._running or not command.spawned:

@@ -21,7 +21,11 @@ _WINDOW_S = 0.3
 class RunningCommand:
     """Work that cannot be seen, as in an unknown container, is never taken to be asleep."""
 
-    def __init__(self, turn: Turn, words: Sequence[str], typical_cpu_s: float | None) -> None:
+    def __init__(
+        self, turn: Turn, words: Sequence[str], typical_cpu_s: float | None, outer: ProcessTree | None
+    ) -> None:
+        """`outer` is the tree of a leased command that spawns this one."""
+        self._outer = outer
         self.turn = turn
         self.spawned = False
         self.exit_status: int | None = None
@@ -82,7 +86,10 @@ class RunningCommand:
         wall_s, cpu_s = time.monotonic() - self._start_s, None
         if not self._unseen and (self._tree is not None or self.reported_cpu_s is not None):
             inside_s = self._container.used_s() if self._container else 0.0
-            cpu_s = max(self._cpu_s, (self.reported_cpu_s or 0.0) + inside_s)
+            others_s = self._tree.others_s if self._tree else 0.0
+            cpu_s = max(self._cpu_s, (self.reported_cpu_s or 0.0) - others_s + inside_s)
+        if self._outer is not None:
+            self._outer.others_s += self.reported_cpu_s or self._cpu_s
         runqueue_s = None
         if cpu_s is not None and self._tree is not None:
             runqueue_s = max(0.0, wall_s - self._asleep_s - cpu_s / self._most_cores)

@@ -40,6 +40,7 @@ def spawn(stack):
         ("source /tmp/snap && eval 'cargo build' < /dev/null", "cargo build"),
         ("curl -H 'Authorization: Bearer abc", "curl"),
         ("git https://user:password@host/", "git"),
+        ("for f in *.c; do if [ -s $f ]; then gcc $f; fi; done", "gcc"),
         ("", "shell"),
     ],
 )
@@ -130,6 +131,15 @@ def test_a_command_belongs_to_the_session_that_asked_for_it(server, serve):
     names = [(record["class"], [span["name"] for span in record["spans"]]) for record in served.stop()]
     asked = [("session", ["llm", name]) for name in ("ls", "grep", "ls")]
     assert names == [*asked, ("command", ["false"]), ("session", ["date", "date"])]
+
+
+def test_the_commands_of_an_agent_that_is_itself_a_command_are_scheduled(server, serve, spawn):
+    served = serve("--llm", server().url, *ONE_CORE)
+    worker = spawn(served.lease("worker"), ["cat"], stdin=-1)
+    served.chat("run: make")
+    (lease := served.lease("make", client_pid=worker.pid)).granted().finish()
+    assert b"nested" not in lease._heard
+    assert [span["name"] for span in served.stop()[1]["spans"]] == ["llm", "make"]
 
 
 def test_a_reply_waits_in_the_place_of_a_hook_and_keeps_the_core_for_it(server, serve, spawn):

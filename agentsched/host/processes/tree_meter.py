@@ -48,12 +48,15 @@ class ProcessTree:
         self._members: dict[int, _Stat | None] = {}
         self._orphans_s = 0.0
         """The CPU time of ended members that no member had waited for."""
+        self.others_s = 0.0
+        """The CPU time of children that were trees of their own. The kernel adds it to their parent's."""
         self.add(root)
 
     def add(self, pid: int) -> None:
         self._members[pid], self._owners[pid] = None, self
 
     def measure(self) -> TreeSample:
+        self._members = {pid: last for pid, last in self._members.items() if self._owners.get(pid) is self}
         now = {pid: stat for pid in self._members if (stat := _stat(pid))}
         for pid, last in self._members.items():
             if pid not in now:
@@ -62,7 +65,7 @@ class ProcessTree:
         self._members = dict(now)
         alive = {pid: stat for pid, stat in now.items() if stat.state not in b"ZX"}
         return TreeSample(
-            self._orphans_s + sum(stat.cpu_s for stat in now.values()),
+            self._orphans_s - self.others_s + sum(stat.cpu_s for stat in now.values()),
             any(stat.state in b"RD" for stat in alive.values()),
             bool(alive),
             self._root in alive,
@@ -86,10 +89,10 @@ class ProcessTable:
             self._seen = {name for name in self._seen if not (name.isdigit() and int(name) > pid)}
         return ProcessTree(pid, self._owners)
 
-    def is_inside_a_tree(self, pid: int) -> bool:
+    def tree_around(self, pid: int) -> ProcessTree | None:
         while self._owners and pid > 1 and pid not in self._owners:
             pid = stat.parent if (stat := _stat(pid)) else 0
-        return pid in self._owners
+        return self._owners.get(pid)
 
     def find_new_processes(self) -> None:
         names = set(os.listdir("/proc"))
