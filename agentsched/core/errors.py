@@ -32,10 +32,11 @@ class LlmError(RuntimeError):
 
 def describe(error: BaseException) -> str:
     """Its type and message. A user's exception may fail to print."""
+    name = "LlmError" if isinstance(error, LlmError) else type(error).__name__  # Its subclasses are private.
     try:
-        return f"{type(error).__name__}: {error}".removesuffix(": ")
+        return f"{name}: {error}".removesuffix(": ")
     except Exception:
-        return type(error).__name__
+        return name
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

@@ -33,6 +33,8 @@ class ResumeMismatch(InputError):
 class ReopenedFolder(ResultFolder):
     def _claim(self) -> None:
         self.stored = read_folder(self.path)
+        for policy in self.stored.policies:  # An earlier release left these readable by all.
+            (self.path / policy).chmod(0o700)
         self._runs = list(self.stored.runs.values())
         self._was_empty = not self._runs and not any(
             next(self.stored.each_request(policy), None) for policy in self.stored.policies

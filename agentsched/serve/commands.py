@@ -10,7 +10,6 @@ Each message is a line of JSON. The daemon only reads about processes: it never 
 """
 
 import asyncio
-import json
 import os
 import time
 from collections import OrderedDict

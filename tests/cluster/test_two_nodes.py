@@ -330,11 +330,13 @@ async def both(_):
 
 
 def test_speculation_and_cpu_prefill_run_together_on_the_drivers_node(network, node):
+    small = "[step]\nbase_s = 0.01\n[size]\ntoken_flops = 2e6\npair_flops = 2e3\nkv_bytes = 1e3\n"
+    (network.project / "small.toml").write_text(f"format = 1\n{small}")
     outputs, summary, spans = run(
         network,
         FEATURES
         + """
-options = {"llm": "emulated", "speculate": True, "prefill": "cpu", "prefill_threads": 1, "dvfs": "phase"}
+options = {"llm": "emulated:small.toml", "speculate": True, "prefill": "cpu", "dvfs": "phase"}
 result = ags.run(agent, list("abcdefgh"), concurrency=1, address=ADDRESS, **options)
 print(json.dumps([result.outputs, result.summary, [span._asdict() for span in result.spans]]))
 """,

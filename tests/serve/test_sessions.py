@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from aiohttp import web
@@ -91,3 +92,30 @@ def test_only_as_many_run_as_the_kv_cache_holds_and_fcfs_only_observes(server, s
         served.until(lambda stats, expected=expected: expected.items() <= stats["llm"].items())
         go.set()
         assert {each.getresponse().status for each in asked} == {200}
+
+
+def test_a_flood_through_one_daemon_does_not_starve_another_of_the_same_server(server, serve):
+    slots, waiting, done = asyncio.Semaphore(4), [], threading.Event()
+
+    async def answer(request, body):
+        waiting.append(request)
+        async with slots:
+            waiting.pop()
+            upstream.gauges = f"vllm:num_requests_waiting {len(waiting)}\nvllm:kv_cache_usage_perc 0.95\n"
+            await asyncio.sleep(0.02)
+        return await upstream.chat(request, body)
+
+    def flood(number):
+        while not done.is_set():
+            flooded.chat(f"flood {number}")
+
+    (upstream := server(answer)).gauges = KV_GAUGES
+    flooded, other = (serve("--llm", upstream.url, "--max-wait", 600) for _ in range(2))
+    with ThreadPoolExecutor(40) as threads:
+        floods = threads.map(flood, range(40))
+        try:
+            flooded.until(lambda stats: stats["llm"]["queued"])
+            assert [other.chat(str(number)) for number in range(10)] == [f"about {n}" for n in range(10)]
+        finally:
+            done.set()
+        assert len(list(floods)) == 40
