@@ -17,6 +17,7 @@ from agentsched.core.errors import InputError
 from agentsched.core.events import LlmLoad
 from agentsched.core.policy import Policy, Setting
 from agentsched.core.work import HOME
+from agentsched.formats.plain import plain
 from agentsched.host.cores import allowed_cpus
 from agentsched.host.tenancy import Tenancy
 from agentsched.metrics.live import Live
@@ -110,6 +111,7 @@ class Daemon:
             "cores": self._options.budget,
             "llm": self._upstream and ",".join(each.endpoint.base for each in self._upstream.replicas),
             "model": (models[0][0] or None) if models else None,
+            "server_kv_tokens": self._upstream and self._upstream.kv_tokens,
             "max_wait_s": self._options.max_wait_s,
             "requests": self._sessions.counts["offered"],
         }
@@ -161,7 +163,7 @@ class Daemon:
             case "POST", "/agentsched/command":
                 return await self._commands.handle(request)
             case "GET", "/agentsched/stats":
-                return web.json_response(self.stats())
+                return web.json_response(plain(self.stats()))
             case "GET", "/metrics":
                 return web.Response(body=exposition(self.stats()), content_type="text/plain")
         if self._gateway is None:

@@ -53,6 +53,7 @@ class ServedSession:
     lineage: Lineage = field(default_factory=_SessionLineage)
     admitted_s: float | None = None
     idle_since_s: float = 0.0
+    last_call_ended_s: float | None = None
     status: Status = "completed"
     """That of its last LLM call."""
     error: str | None = None
@@ -249,7 +250,7 @@ class Sessions:
             status,
             session.arrival_s,
             session.admitted_s,
-            session.idle_since_s,
+            session.last_call_ended_s or session.idle_since_s,
             session.input or None,
             session.output or None,
             session.error if status == "failed" else None,

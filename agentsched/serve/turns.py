@@ -87,6 +87,7 @@ class Turn:
         ready_s = max(self._asked_s, self._driver.clock.origin_s + (self.session.admitted_s or 0.0))
         spans = []
         if figures is not None:
+            self.session.last_call_ended_s = self._driver.clock.now_s()
             start_s, first_s = times_s.get("start_s"), times_s.get("first_token_s")
             spans = [SpanDraft(self.call.kind, start_s, None, first_s, figures, ready_s=ready_s)]
         finished, self._finished = self._finished, None

@@ -36,6 +36,8 @@ class Upstream:
             for each in parse_endpoints("llm", urls)
         ]
         self.retried = 0
+        self.kv_tokens: int | None = None
+        """The size of a replica's KV cache, once one has told it."""
         self._proxies = {replica: replica.endpoint.proxy() for replica in self.replicas}
         self._retries = retries
         self._poller = Poller(self.replicas, _POLL_S)
@@ -62,6 +64,7 @@ class Upstream:
         replica = choose(self.replicas, time.monotonic(), history)
         replica.outstanding += 1
         replica.calls += 1
+        self.kv_tokens = (replica.load and replica.load.kv_tokens) or self.kv_tokens
         if not replica.healthy:  # The others pass it over until this trial call has shown how it is.
             replica.resting_until_s = time.monotonic() + REST_S
         self._poller.start()

@@ -35,10 +35,12 @@ class ServedRun(NamedTuple):
     notes: Sequence[str]
 
 
-def read_served(requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int) -> ServedRun:
-    """Every request that did any work is replayed, however it ended."""
+def read_served(
+    requests: Sequence[RequestRecord], spans: Sequence[Span], cores: int, kv_tokens: int | None
+) -> ServedRun:
+    """Every request that did any work is replayed, however it ended. `kv_tokens` is one server's."""
     spans = _without_unanswered(spans)
-    # A record may end later than the work, if the daemon kept a core for a command that never came.
+    # A session whose last call got no answer ends at the call before.
     ends_s = {span.request: span.end_s for span in sorted(spans, key=lambda span: span.end_s)}
     kept = [each._replace(finished_s=ends_s[each.id]) for each in requests if each.id in ends_s]
     kept.sort(key=lambda each: each.arrival_s)
@@ -79,7 +81,9 @@ def read_served(requests: Sequence[RequestRecord], spans: Sequence[Span], cores:
     if not calls:
         return ServedRun(programs, workers, arrivals_s, None, 0, (), notes)
     servers = len({span.node for span in calls})
-    return ServedRun(programs, workers, arrivals_s, *_fitted(calls, demands, uncached, servers), notes)
+    return ServedRun(
+        programs, workers, arrivals_s, *_fitted(calls, demands, uncached, servers, kv_tokens), notes
+    )
 
 
 def _without_unanswered(spans: Sequence[Span]) -> list[Span]:
@@ -149,7 +153,11 @@ def _conversations(calls: Sequence[Span]) -> tuple[dict[int, LlmDemand], dict[in
 
 
 def _fitted(
-    calls: Sequence[Span], demands: Mapping[int, LlmDemand], uncached: Mapping[int, int], servers: int
+    calls: Sequence[Span],
+    demands: Mapping[int, LlmDemand],
+    uncached: Mapping[int, int],
+    servers: int,
+    kv_tokens: int | None,
 ) -> tuple[dict[str, Any], int, list[str]]:
     from agentsched.analysis.calibration.served_fit import ServedCall, fit
 
@@ -165,6 +173,7 @@ def _fitted(
         f"{seen}, so its speed under more is extrapolated."
         if found.slows_under_load
         else f"{seen} and did not slow down, so it never does here: size GPUs from a busier run.",
-        "Its KV cache never fills here, unless --kv-tokens gives its size.",
     ]
-    return dataclasses.asdict(found.profile), servers, notes
+    if kv_tokens is None:
+        notes.append("Its KV cache never fills here, unless --kv-tokens gives its size.")
+    return dataclasses.asdict(found.profile) | {"kv_tokens": kv_tokens}, servers, notes

@@ -14,6 +14,7 @@ from agentsched.config.policy_options import PolicyOptions
 from agentsched.config.shared_options import LoadOptions
 from agentsched.config.sim_options import LoadTable, SourceOptions, SystemOptions
 from agentsched.config.validation import checked
+from agentsched.core.declarations import Whole
 from agentsched.core.errors import InputError, unknown
 from agentsched.core.policy import Policy, Setting
 from agentsched.features.power.governors import governor_for
@@ -197,7 +198,8 @@ def _served(
     notes: Sequence[str],
 ) -> Scenario:
     system = recorded_system(environment, source)
-    run = read_served(requests, spans, system.cores)
+    kv_tokens = Whole().check(f"{source}: server_kv_tokens", environment.get("server_kv_tokens"))
+    run = read_served(requests, spans, system.cores, kv_tokens)
     if not run.programs:
         raise InputError(f"{source} has no answered LLM call and no command to replay")
     system = system.model_copy(update={"gpus": run.servers or None, "remote_llm": True})

@@ -165,7 +165,7 @@ def test_replies_are_not_held_once_no_command_comes(server, serve):
     assert {each.getresponse().status for each in asked} == {200}
     records = served.stop()
     assert {span["kind"] for record in records for span in record["spans"]} == {"llm"}
-    assert max(record["finished_s"] for record in records) < 2 * 30 / 2
+    assert all(record["finished_s"] <= record["spans"][0]["end_s"] for record in records)
 
 
 def test_bad_messages_get_an_error_or_end_the_lease(serve):

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
+import agentsched as ags
+
 KV_GAUGES = """vllm:num_requests_waiting 0
 vllm:kv_cache_usage_perc 0.5
 vllm:cache_config_info{block_size="16",num_gpu_blocks="1000"} 1
@@ -92,6 +94,8 @@ def test_only_as_many_run_as_the_kv_cache_holds_and_fcfs_only_observes(server, s
         served.until(lambda stats, expected=expected: expected.items() <= stats["llm"].items())
         go.set()
         assert {each.getresponse().status for each in asked} == {200}
+    served.stop()
+    assert ags.simulate(served.out).environment["kv_tokens"] == 16_000
 
 
 def test_a_flood_through_one_daemon_does_not_starve_another_of_the_same_server(server, serve):
