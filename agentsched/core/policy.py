@@ -26,11 +26,14 @@ class Setting:
     """What a policy may take its defaults from. `batch` means that all requests arrive at time 0.
 
     With `max_queue`, requests are rejected once so many wait, so admission has to stop somewhere.
+    `in_turn` asks that tool calls keep their order. Finishing some requests early lowers the mean latency,
+    but leaves too few at the end to fill the cores, and a harness is done only when its last task is.
     """
 
     cores: int
     batch: bool = False
     max_queue: int | None = None
+    in_turn: bool = False
 
     @property
     def b_cap(self) -> int:

@@ -1,7 +1,6 @@
 """The daemon: one listener for the gateway, command leases and statistics, over one lease driver."""
 
 import asyncio
-import dataclasses
 import errno
 import importlib.metadata
 import platform
@@ -15,7 +14,7 @@ from aiohttp import web
 from agentsched.config.serve_options import ServeOptions
 from agentsched.core.errors import InputError
 from agentsched.core.events import LlmLoad
-from agentsched.core.policy import Policy, Setting
+from agentsched.core.policy import Policy
 from agentsched.core.work import HOME
 from agentsched.formats.plain import plain
 from agentsched.host.cores import allowed_cpus
@@ -23,7 +22,7 @@ from agentsched.host.tenancy import Tenancy
 from agentsched.metrics.live import Live
 from agentsched.metrics.records import Sink
 from agentsched.metrics.summary import Tally
-from agentsched.policies.fcfs import Fcfs
+from agentsched.policies.served import served_rules
 from agentsched.runtime.exposition import exposition
 from agentsched.runtime.http_guard import check_listener, guard
 from agentsched.runtime.leases import LeaseDriver
@@ -44,13 +43,10 @@ class Daemon:
     def __init__(self, options: ServeOptions, policy: Policy, port: int, sinks: Sequence[Sink] = ()) -> None:
         self._options, self._policy, self._port, self._token = options, policy, port, options.token()
         check_listener(options.host, self._token)
-        if isinstance(policy, Fcfs) and policy.n_max is None:  # It only observes.
-            policy = dataclasses.replace(policy, n_max=sys.maxsize)
         self._upstream = (
             Upstream(options.llm, options.api_key_env, options.llm_retries) if options.llm else None
         )
-        # With no room for a queue, `auto` keeps new sessions out while calls of those it has admitted wait.
-        self._rules = policy.build(Setting(options.budget, max_queue=0))
+        self._rules = served_rules(policy, options.budget, sys.maxsize)
         self._live, self._tally = Live(), Tally(endless=True)
         self._sinks: list[Sink] = [self._live, self._tally, *sinks]
 

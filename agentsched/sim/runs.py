@@ -18,7 +18,7 @@ from agentsched.gpu.server import Server
 from agentsched.metrics.records import Memory, Sink
 from agentsched.metrics.run_data import RunData
 from agentsched.metrics.summary import Tally
-from agentsched.policies.fcfs import Fcfs
+from agentsched.policies.served import served_rules
 from agentsched.scenario.definition import Scenario
 from agentsched.sim.driver import Simulation
 from agentsched.sim.node_changes import NodeChanges
@@ -116,12 +116,11 @@ class _Run:
         self, scenario: Scenario, policy: Policy, server: Server | None, sinks: Sequence[Sink]
     ) -> None:
         system, offering = scenario.system, offer(scenario)
-        setting = Setting(system.total_cores, offering.batch)
-        if scenario.served:  # As the daemon sets its policy up.
-            setting = Setting(system.total_cores, max_queue=0)
-            if isinstance(policy, Fcfs) and policy.n_max is None:
-                policy = dataclasses.replace(policy, n_max=max(N_MAX, scenario.requests))
-        self.rules = policy.build(setting)
+        self.rules = (
+            served_rules(policy, system.total_cores, max(N_MAX, scenario.requests))
+            if scenario.served
+            else policy.build(Setting(system.total_cores, offering.batch))
+        )
         fleet = Fleet(server.profile, server.replicas, system.kv) if server else None
         self.simulation = simulation = Simulation(scenario, offering, self.rules, fleet, sinks)
         self.nodes = NodeChanges(simulation)

@@ -75,6 +75,12 @@ def test_it_finds_the_shape_of_the_load(load, workers, timed):
     assert (scenario.load.concurrency, scenario.arrivals_s is not None) == (workers, timed)
 
 
+def test_a_served_batch_ends_as_soon_under_auto_as_with_commands_in_turn():
+    served = as_served(real(3.0, requests=48))
+    auto, in_turn = (ags.simulate(served, policy=name).summary["makespan_s"] for name in ("auto", "per-core"))
+    assert auto <= 1.01 * in_turn
+
+
 def test_the_schedulers_waits_are_not_think_time():
     run = real(12, "comb")
     assert run.summary["latency_s"]["wait"]["mean"] > 1

@@ -38,11 +38,14 @@ class _Line:
 
 
 class Ranking:
-    def __init__(self, forecast: WorkForecast, unit_s: float, by_work: bool) -> None:
-        """`unit_s` is about how long a unit of work takes. Unless `by_work`, calls keep their order."""
+    def __init__(self, forecast: WorkForecast, unit_s: float, by_work: bool, in_turn: bool = False) -> None:
+        """`unit_s` is about how long a unit of work takes. Unless `by_work`, calls keep their order.
+
+        With `in_turn` they also keep it while none is favoured, that is while the KV cache has room.
+        """
         self._forecast = forecast
         self._unit_s = unit_s
-        self._by_work = by_work
+        self._by_work, self._in_turn = by_work, in_turn
         self._lines: dict[_Key, _Line] = {}
         self._keys: dict[Call, _Key] = {}
         self._waiting: dict[str, int] = {}
@@ -59,7 +62,7 @@ class Ranking:
         self._keys[call] = key = place, call.pool, call.threads, favoured
         line = self._lines.get(key) or self._lines.setdefault(key, _Line())
         line.calls[call.id] = call
-        heappush(line.order, (call.request.id if self._by_work else call.id, call.id))
+        heappush(line.order, (call.request.id if self._ranks(call) else call.id, call.id))
         name = call.request.group
         self._waiting[name] = self._waiting.get(name, 0) + 1
 
@@ -86,7 +89,7 @@ class Ranking:
         firsts = [line.first() for line in self._lines.values()]
         if len(firsts) < 2:
             return firsts
-        if not self._by_work:
+        if not any(map(self._ranks, firsts)):
             return sorted(firsts, key=lambda call: call.id)
         if evenly:
             beside, turns = self._forecast.beside, self._forecast.turns
@@ -110,6 +113,9 @@ class Ranking:
         for other in self._waiting:
             gain = -work if other == name else work * _SHARE / (1 - _SHARE) / others
             self._earned[other] = max(0.0, self._earned.get(other, 0.0) + gain)
+
+    def _ranks(self, call: Call) -> bool:
+        return self._by_work and (not self._in_turn or self._keys[call][-1])
 
     def _promote_overdue(self, firsts: list[Call]) -> None:
         """Promote old calls.

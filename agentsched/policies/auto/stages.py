@@ -37,7 +37,7 @@ class Stages(Dispatch, Learner):
         )
         intake.resized = self._cores.resize
         self._window = Window(learned="limits" in on)
-        self._tools = Ranking(forecast, 1.0, by_work="order" in on)
+        self._tools = Ranking(forecast, 1.0, by_work="order" in on, in_turn=setting.in_turn)
         self._llm = Ranking(forecast, _TOKEN_S, by_work="order" in on)
         self._residency = Residency(Ranking(forecast, _TOKEN_S, by_work="order" in on))
         self._minds_kv = "kv" in on
