@@ -230,7 +230,8 @@ ags.run(hide, range(3), policy="per-core", address={network.address!r})
 
 
 def leftovers(machine):
-    return [line for line in machine.commands() if line.startswith(("sleep", "ray::Agent", "ray::Worker"))]
+    ours = "sleep", "ray::NodeAgent", "ray::Worker"
+    return [line for line in machine.commands() if line.startswith(ours)]
 
 
 def wait_until(condition):
@@ -247,10 +248,11 @@ def test_two_services_divide_each_node_and_one_takes_all_when_the_other_ends(net
 import asyncio
 async def cores(runtimes, expected):
     for _ in range(300):
-        if (seen := [runtime.stats()["cores"] for runtime in runtimes]) == expected:
+        seen = [runtime.stats()["cores"] for runtime in runtimes], runtimes[0].stats()["tenants"]
+        if seen == (expected, len(runtimes)):
             break
         await asyncio.sleep(0.1)
-    return seen, runtimes[0].stats()["tenants"]
+    return seen
 
 async def main():
     nap = ags.tool(time.sleep, name="nap")

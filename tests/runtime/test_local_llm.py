@@ -27,16 +27,18 @@ async def gives_up(_):
     call.cancel()
 
 
-def kill_the_engine(_=None):
-    kill_all(each for each in psutil.Process().children(recursive=True) if mentions(each, "ray::_Host"))
+def kill_the_engine():
+    engines = [each for each in psutil.Process().children(True) if mentions(each, "ray::EngineProcess")]
+    kill_all(engines)
+    return engines
 
 
 async def loses_the_engine(_):
-    return await ags.chat(QUESTION, max_tokens=50, ignore_eos=True, on_text=kill_the_engine)
+    return await ags.chat(QUESTION, max_tokens=50, ignore_eos=True, on_text=lambda _: kill_the_engine())
 
 
 async def finds_it_dead(_):
-    kill_the_engine()
+    assert kill_the_engine()
     return await streams(None)
 
 

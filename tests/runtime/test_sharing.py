@@ -84,7 +84,9 @@ def test_caps_and_workers_follow_the_share_and_an_idle_runtime_lends_its_cores(
         neighbour.share(2)
         async with ags.Runtime("comb", tools=[wait_for], cores=2) as runtime:
             assert runtime.stats()["workers"] == 2
-            assert neighbour.share(2) == 2
+            async with asyncio.timeout(60):
+                while neighbour.share(2) != 2:
+                    await asyncio.sleep(0.02)
             tasks = [asyncio.create_task(runtime.submit(wait_for, tmp_path / "go")) for _ in range(6)]
             while neighbour.share(2) == 2:
                 await asyncio.sleep(0.02)
